@@ -1,0 +1,37 @@
+//! Reads a device's memory: the heap for the CPU, CubeCL's pools for a GPU.
+
+#[cfg(feature = "cubecl")]
+pub(crate) mod gpu;
+pub(crate) mod heap;
+pub(crate) mod limit;
+#[cfg(feature = "cuda")]
+mod nvml;
+#[cfg(feature = "cubecl")]
+mod pools;
+mod resident;
+
+use crate::event::Reading;
+
+pub trait Gauge: Send + Sync {
+    /// Starts a phase: the high-water marks drop to the present level.
+    fn open(&self);
+
+    /// The figures so far. It never waits for the device, so a failing thread may call it.
+    fn peek(&self) -> Reading;
+
+    /// Ends a phase. The device must be idle.
+    fn close(&self) -> Reading {
+        self.peek()
+    }
+}
+
+/// For the timed pass.
+pub(crate) struct Unprobed;
+
+impl Gauge for Unprobed {
+    fn open(&self) {}
+
+    fn peek(&self) -> Reading {
+        Reading::default()
+    }
+}
