@@ -1,0 +1,195 @@
+//! Chooses a convolution's algorithm, and runs its three passes.
+
+use super::geometry::{Geometry, elements};
+use super::{long, sliced};
+use crate::cpu;
+use burn::tensor::{DType, Tensor};
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::Instant;
+
+/// From this many taps on, a 1D filter is handled as a product along its length. Burn's autotune
+/// launches about 22 kernels per tap for a weight gradient, and the CPU kernels copy whole filters.
+const LONG_FILTER: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Algorithm {
+    /// The backend's own kernels, on slices that fit the workspace.
+    Sliced,
+    /// Matrix products over blocks of the filter's taps.
+    Long,
+    /// CPU: a matrix product that reads overlapping rows in place.
+    Direct,
+    /// CPU: a quarter of the multiplications, for 3×3 planes.
+    Winograd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Plan {
+    pub geometry: Geometry,
+    pub algorithm: Algorithm,
+    /// In elements.
+    pub workspace: usize,
+    pub element_size: usize,
+    pub is_tuned: bool,
+}
+
+impl Plan {
+    pub fn by_shape(geometry: Geometry, bytes: usize, dtype: DType, is_tuned: bool) -> Self {
+        let (element_size, workspace) = (dtype.size(), bytes / dtype.size());
+        let plan =
+            Self { geometry, algorithm: Algorithm::Sliced, workspace, element_size, is_tuned };
+        let is_preferred = |plan: &Self| match plan.algorithm {
+            Algorithm::Long => geometry.taps() >= LONG_FILTER,
+            Algorithm::Winograd => cpu::winograd::pays(&geometry),
+            Algorithm::Direct | Algorithm::Sliced => true,
+        };
+        let preferred = || plan.candidates().filter(is_preferred);
+        preferred()
+            .find(Self::fits)
+            .or_else(|| preferred().min_by_key(Self::most_scratch))
+            .unwrap_or(plan)
+    }
+
+    /// The algorithms that can compute this convolution, the usually fastest first.
+    fn candidates(self) -> impl Iterator<Item = Self> {
+        let Self { geometry, is_tuned, .. } = self;
+        let is_1d = geometry.first_axis == 2 && geometry.groups == 1;
+        let is_long = is_1d && geometry.taps() >= LONG_FILTER;
+        let able = [
+            (Algorithm::Long, is_1d),
+            (Algorithm::Winograd, is_tuned && cpu::winograd::supports(&geometry)),
+            (Algorithm::Direct, is_tuned && !is_long),
+            (Algorithm::Sliced, !is_tuned && !is_long),
+        ];
+        able.into_iter()
+            .filter(|(_, able)| *able)
+            .map(move |(algorithm, _)| Self { algorithm, ..self })
+    }
+
+    fn most_scratch(&self) -> usize {
+        self.scratch().into_iter().max().unwrap_or(0)
+    }
+
+    fn fits(&self) -> bool {
+        self.most_scratch() <= self.workspace * self.element_size
+    }
+
+    /// The candidate with the fastest forward pass and weight gradient.
+    pub fn fastest<const D: usize>(self, x: &Tensor<D>, weight: &Tensor<D>) -> Self {
+        static WINNERS: LazyLock<Mutex<HashMap<Plan, Plan>>> = LazyLock::new(Mutex::default);
+        let time = |plan: &Self| {
+            let run = |_| {
+                // A device that has failed reports it at the caller's next read.
+                let _ = x.device().sync();
+                let started = Instant::now();
+                let _gradient = plan.weight_gradient(x, &plan.forward(x, weight, None));
+                let _ = x.device().sync();
+                started.elapsed()
+            };
+            // The first run may compile kernels.
+            (0..2).map(run).min()
+        };
+        let mut winners = WINNERS.lock().unwrap_or_else(PoisonError::into_inner);
+        *winners.entry(self).or_insert_with(|| {
+            let fitting: Vec<Self> = self.candidates().filter(Self::fits).collect();
+            if fitting.len() < 2 {
+                self
+            } else {
+                fitting.into_iter().min_by_key(time).unwrap_or(self)
+            }
+        })
+    }
+
+    /// Bytes borrowed by the forward pass, the input's gradient and the weight's gradient.
+    pub fn scratch(&self) -> [usize; 3] {
+        let elements = match self.algorithm {
+            Algorithm::Sliced => [sliced::scratch(self); 3],
+            Algorithm::Long if self.is_tuned_long() => [0, long::scratch(self), 0],
+            Algorithm::Long => [long::scratch(self); 3],
+            Algorithm::Direct => cpu::direct::scratch(&self.geometry, self.workspace),
+            Algorithm::Winograd => cpu::winograd::scratch(&self.geometry, self.workspace),
+        };
+        elements.map(|elements| elements * self.element_size)
+    }
+
+    fn is_tuned_long(&self) -> bool {
+        self.is_tuned && self.geometry.axes[2].dilation == 1
+    }
+
+    /// Whether the weight's gradient is larger than what must be kept to compute it later.
+    /// An input that is not an activation is the caller's, and stays alive anyway.
+    pub fn is_worth_deferring(&self, is_activation: bool) -> bool {
+        let Geometry { groups, .. } = self.geometry;
+        let input = if is_activation { elements(self.geometry.input()) } else { 0 };
+        groups == 1 && input + elements(self.geometry.output()) < elements(self.geometry.weight())
+    }
+
+    pub fn forward<const D: usize>(
+        &self,
+        x: &Tensor<D>,
+        weight: &Tensor<D>,
+        bias: Option<&Tensor<1>>,
+    ) -> Tensor<D> {
+        let Self { geometry, workspace, .. } = self;
+        match self.algorithm {
+            Algorithm::Sliced => sliced::forward(self, x, weight, bias),
+            Algorithm::Long if self.is_tuned_long() => {
+                cpu::long::forward(geometry, x, weight, bias)
+            }
+            Algorithm::Long => long::forward(self, x, weight, bias),
+            Algorithm::Direct => cpu::direct::forward(geometry, *workspace, x, weight, bias),
+            Algorithm::Winograd => cpu::winograd::forward(geometry, *workspace, x, weight, bias),
+        }
+    }
+
+    /// Lays the output's gradient out once for the passes that read it.
+    pub fn prepare<const D: usize>(&self, gradient: Tensor<D>) -> Tensor<D> {
+        if self.is_tuned { cpu::channels_last(gradient) } else { gradient }
+    }
+
+    pub fn bias_gradient<const D: usize>(&self, gradient: &Tensor<D>) -> Tensor<1> {
+        if self.is_tuned {
+            return cpu::fused::channel_sums(gradient);
+        }
+        let others: Vec<usize> = (0..D).filter(|axis| *axis != 1).collect();
+        gradient.clone().sum_dims(&others).reshape([self.geometry.channels_out])
+    }
+
+    pub fn input_gradient<const D: usize>(
+        &self,
+        weight: &Tensor<D>,
+        gradient: &Tensor<D>,
+    ) -> Tensor<D> {
+        let Self { geometry, workspace, .. } = self;
+        match self.algorithm {
+            Algorithm::Sliced => sliced::input_gradient(self, weight, gradient),
+            Algorithm::Long => long::input_gradient(self, weight, gradient),
+            Algorithm::Direct => {
+                cpu::direct::input_gradient(geometry, *workspace, weight, gradient)
+            }
+            Algorithm::Winograd => {
+                cpu::winograd::input_gradient(geometry, *workspace, weight, gradient)
+            }
+        }
+    }
+
+    pub fn weight_gradient<const D: usize>(
+        &self,
+        x: &Tensor<D>,
+        gradient: &Tensor<D>,
+    ) -> Tensor<D> {
+        let Self { geometry, workspace, .. } = self;
+        match self.algorithm {
+            Algorithm::Sliced => sliced::weight_gradient(self, x, gradient),
+            Algorithm::Long if self.is_tuned_long() => {
+                cpu::long::weight_gradient(geometry, x, gradient)
+            }
+            Algorithm::Long => long::weight_gradient(self, x, gradient),
+            Algorithm::Direct => cpu::direct::weight_gradient(geometry, *workspace, x, gradient),
+            Algorithm::Winograd => {
+                cpu::winograd::weight_gradient(geometry, *workspace, x, gradient)
+            }
+        }
+    }
+}

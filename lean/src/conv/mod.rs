@@ -1,0 +1,145 @@
+//! Convolution under a workspace limit.
+
+mod algorithm;
+mod deferred;
+pub(crate) mod geometry;
+mod layer;
+mod long;
+mod sliced;
+
+pub(crate) use deferred::Deferred;
+pub use layer::ConvLayer;
+pub(crate) use sliced::shaped;
+
+use crate::footprint::default_workspace;
+use crate::{Footprint, gradients, graph};
+use algorithm::Plan;
+use burn::tensor::{DType, Device, Tensor, ops::ConvOptions};
+use geometry::{Geometry, elements};
+
+/// `layer.forward(x)` with bounded scratch: [`Conv::forward`] with the default settings.
+///
+/// ```
+/// use burn::{nn::conv::Conv3dConfig, prelude::*};
+///
+/// let device = Device::flex();
+/// let layer = Conv3dConfig::new([3, 8], [3, 3, 3]).init(&device);
+/// let x = Tensor::ones([1, 3, 5, 5, 5], &device);
+/// assert!(burn_lean::conv(&layer, x.clone()).all_close(layer.forward(x), None, Some(1e-5)));
+/// ```
+pub fn conv<const D: usize>(layer: &impl ConvLayer<D>, x: Tensor<D>) -> Tensor<D> {
+    Conv::new().forward(layer, x)
+}
+
+/// Convolution in one to three dimensions that picks its algorithm within a workspace limit.
+///
+/// ```
+/// use burn::{nn::conv::Conv2dConfig, prelude::*, tensor::ops::ConvOptions};
+///
+/// let device = Device::flex();
+/// let conv = burn_lean::Conv::new().workspace(1 << 20).timed();
+/// let layer = Conv2dConfig::new([16, 16], [3, 3]).init(&device);
+/// let x = Tensor::ones([2, 16, 32, 32], &device);
+/// assert_eq!(conv.forward(&layer, x.clone()).dims(), [2, 16, 30, 30]);
+///
+/// let causal = ConvOptions::new_with_padding([1, 1], [(2, 0), (2, 0)], [1, 1], 1);
+/// assert!(conv.footprint(&x.dims(), &layer.weight.dims(), &causal, &device).backward <= 1 << 20);
+/// assert_eq!(conv.apply(x, layer.weight.val(), None, causal).dims(), [2, 16, 32, 32]);
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conv {
+    workspace: Option<usize>,
+    is_timed: bool,
+}
+
+impl Conv {
+    /// Chooses by shape, within 16 MiB on the CPU and an eighth of the largest buffer on a GPU.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Limits the scratch of each pass. A limit below the smallest possible piece of work
+    /// yields that piece; [`Conv::footprint`] tells.
+    pub fn workspace(self, bytes: u64) -> Self {
+        Self { workspace: Some(usize::try_from(bytes).unwrap_or(usize::MAX)), ..self }
+    }
+
+    /// Times each algorithm that fits on the first call with a shape, and keeps the fastest.
+    pub fn timed(self) -> Self {
+        Self { is_timed: true, ..self }
+    }
+
+    /// Computes `layer.forward(x)`.
+    pub fn forward<const D: usize>(&self, layer: &impl ConvLayer<D>, x: Tensor<D>) -> Tensor<D> {
+        layer.run(self, x)
+    }
+
+    /// The functional form. Like Burn's, it panics on shapes that do not fit.
+    ///
+    /// # Shapes
+    ///
+    /// - x: `[batch, channels_in, ..N axes]`
+    /// - weight: `[channels_out, channels_in / groups, ..N axes]`
+    pub fn apply<const D: usize, const N: usize>(
+        &self,
+        x: Tensor<D>,
+        weight: Tensor<D>,
+        bias: Option<Tensor<1>>,
+        options: ConvOptions<N>,
+    ) -> Tensor<D> {
+        let geometry = Geometry::new(&x.dims(), &weight.dims(), &options);
+        let fits = |bias: &Tensor<1>| bias.dims() == [geometry.channels_out];
+        assert!(bias.as_ref().is_none_or(fits), "the bias needs one value per output channel");
+        let ((x, of_x), (weight, of_weight)) = (graph::split(x), graph::split(weight));
+        let (bias, of_bias) = bias.map(graph::split).unzip();
+
+        let mut plan = self.plan(geometry, &x.device(), x.dtype());
+        if self.is_timed {
+            plan = plan.fastest(&x, &weight);
+        }
+        let y = plan.forward(&x, &weight, bias.as_ref());
+
+        let (wants_x, weight_id) = (of_x.is_tracked(), of_weight.id());
+        let wants_bias = of_bias.as_ref().is_some_and(graph::Source::is_tracked);
+        let (x, weight) = (weight_id.map(|id| (x, id)), wants_x.then_some(weight));
+        let sources = [of_x, of_weight].into_iter().chain(of_bias).collect();
+        graph::attach(sources, y, move |gradient| {
+            let gradient = plan.prepare(gradient);
+            let of_bias = wants_bias.then(|| plan.bias_gradient(&gradient).into_dispatch());
+            // The weight goes first: that frees the input before its gradient is allocated.
+            let of_weight = x.and_then(|(x, id)| {
+                let factors = Deferred::new(plan, x, gradient.clone());
+                let due = match plan.is_worth_deferring(wants_x) {
+                    true => gradients::defer(id, factors),
+                    false => Some(factors),
+                };
+                due.map(Deferred::whole)
+            });
+            let of_x = weight.map(|weight| plan.input_gradient(&weight, &gradient).into_dispatch());
+            vec![of_x, of_weight, of_bias]
+        })
+    }
+
+    /// The cost for an input and a weight of these shapes, with the algorithm chosen by shape.
+    pub fn footprint<const N: usize>(
+        &self,
+        input: &[usize],
+        weight: &[usize],
+        options: &ConvOptions<N>,
+        device: &Device,
+    ) -> Footprint {
+        let geometry = Geometry::new(input, weight, options);
+        let dtype = DType::from(device.settings().float_dtype);
+        let [forward, of_input, of_weight] = self.plan(geometry, device, dtype).scratch();
+        Footprint {
+            kept: (elements(geometry.input()) * dtype.size()) as u64,
+            forward: forward as u64,
+            backward: of_input.max(of_weight) as u64,
+        }
+    }
+
+    fn plan(&self, geometry: Geometry, device: &Device, dtype: DType) -> Plan {
+        let workspace = self.workspace.unwrap_or_else(|| default_workspace(device));
+        Plan::by_shape(geometry, workspace, dtype, crate::cpu::is_tuned(device, dtype))
+    }
+}

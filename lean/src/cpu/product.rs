@@ -1,0 +1,158 @@
+//! The one micro-kernel behind every convolution: a matrix product whose left rows lie anywhere.
+//!
+//! Rows may overlap, as a convolution's windows do, which a GEMM library could take only after
+//! unfolding them. Invariant: `Product::run` checks the farthest element that each pointer
+//! reaches before the loops use it.
+
+use super::tasks::Shared;
+use super::vector::{load, padded, store, vectorized};
+use pulp::Simd;
+
+/// Columns of the right operand that are packed together.
+pub(super) const PANEL: usize = 64;
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(super) enum Onto<'a> {
+    Zero,
+    /// One value per column.
+    Row(&'a [f32]),
+    Output,
+}
+
+/// `out[out_rows[r] + c] = onto + Σ left[left_rows[r] + segment + k · left_step] · right[i · right_step + c]`,
+/// over all segments and `k < len`, where `i` counts the terms.
+pub(super) struct Product<'a> {
+    pub left: &'a [f32],
+    pub left_rows: &'a [usize],
+    pub segments: &'a [usize],
+    pub len: usize,
+    pub left_step: usize,
+    /// Each row must be padded to whole vectors.
+    pub right: &'a [f32],
+    pub right_step: usize,
+    pub columns: usize,
+    pub onto: Onto<'a>,
+    pub out_rows: &'a [usize],
+}
+
+impl Product<'_> {
+    pub fn write(&self, out: &mut [f32]) {
+        // SAFETY: the borrow is exclusive.
+        unsafe { self.run(Shared::new(out), 0) }
+    }
+
+    /// Writes at `start + out_rows[r]`.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may touch those rows' columns.
+    pub unsafe fn run(&self, out: Shared, start: usize) {
+        let last = |offsets: &[usize]| {
+            offsets.iter().copied().max().expect("a product has rows and terms")
+        };
+        assert!(self.left_rows.len() == self.out_rows.len() && self.len > 0);
+        assert!(
+            last(self.left_rows) + last(self.segments) + (self.len - 1) * self.left_step
+                < self.left.len()
+        );
+        let terms = self.segments.len() * self.len;
+        assert!((terms - 1) * self.right_step + padded(self.columns) <= self.right.len());
+        checked(self, out.pointer(start, last(self.out_rows) + self.columns));
+    }
+}
+
+vectorized! {
+    fn checked<'a, S>(simd, product: &'a Product<'a>, out: *mut f32) {
+        let mut column = 0;
+        while column < product.columns {
+            let vectors = (product.columns - column).div_ceil(S::F32_LANES);
+            // As many accumulators as the registers hold, and enough to hide the latency.
+            // SAFETY: `run` has checked the bounds.
+            column += S::F32_LANES * unsafe {
+                match (vectors, S::REGISTER_COUNT >= 32) {
+                    (4.., true) => block::<S, 6, 4>(simd, product, out, column),
+                    (3, true) => block::<S, 8, 3>(simd, product, out, column),
+                    (2, true) => block::<S, 8, 2>(simd, product, out, column),
+                    (2.., false) => block::<S, 6, 2>(simd, product, out, column),
+                    _ => block::<S, 8, 1>(simd, product, out, column),
+                }
+            };
+        }
+    }
+}
+
+/// `VECTORS` vectors of columns for all rows, `ROWS` at a time. Returns `VECTORS`.
+#[inline(always)]
+#[expect(
+    clippy::needless_range_loop,
+    reason = "constant bounds let the accumulators stay in registers"
+)]
+unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    product: &Product,
+    out: *mut f32,
+    column: usize,
+) -> usize {
+    let (lanes, rows) = (S::F32_LANES, product.left_rows.len());
+    let is_whole = column + VECTORS * lanes <= product.columns;
+    let mut initial = [simd.splat_f32s(0.0); VECTORS];
+    if let Onto::Row(values) = product.onto {
+        for v in 0..VECTORS {
+            initial[v] = load(simd, &values[column + v * lanes..product.columns]);
+        }
+    }
+    let accumulates = matches!(product.onto, Onto::Output);
+    for first in (0..rows).step_by(ROWS) {
+        // A last, short group repeats its last row and stores it once.
+        let mut offsets = [0; ROWS];
+        for r in 0..ROWS {
+            offsets[r] = product.left_rows[(first + r).min(rows - 1)];
+        }
+        let mut sums = [initial; ROWS];
+        let mut right = product.right.as_ptr().wrapping_add(column);
+        for &segment in product.segments {
+            let mut left = product.left.as_ptr().wrapping_add(segment);
+            for _ in 0..product.len {
+                let mut factors = initial;
+                for v in 0..VECTORS {
+                    factors[v] = unsafe { right.add(v * lanes).cast::<S::f32s>().read_unaligned() };
+                }
+                for r in 0..ROWS {
+                    let value = simd.splat_f32s(unsafe { *left.add(offsets[r]) });
+                    for v in 0..VECTORS {
+                        sums[r][v] = simd.mul_add_e_f32s(value, factors[v], sums[r][v]);
+                    }
+                }
+                left = left.wrapping_add(product.left_step);
+                right = right.wrapping_add(product.right_step);
+            }
+        }
+        if is_whole && first + ROWS <= rows {
+            for r in 0..ROWS {
+                let row =
+                    unsafe { out.add(product.out_rows[first + r] + column).cast::<S::f32s>() };
+                for v in 0..VECTORS {
+                    let mut sum = sums[r][v];
+                    if accumulates {
+                        sum = simd.add_f32s(sum, unsafe { row.add(v).read_unaligned() });
+                    }
+                    unsafe { row.add(v).write_unaligned(sum) };
+                }
+            }
+            continue;
+        }
+        // A copy, so that only this path indexes the sums by variables.
+        let edge = std::hint::black_box(sums);
+        for (sums, &row) in edge.iter().zip(&product.out_rows[first..]) {
+            let row = unsafe {
+                std::slice::from_raw_parts_mut(out.add(row + column), product.columns - column)
+            };
+            for (&sum, target) in sums.iter().zip(row.chunks_mut(lanes)) {
+                let sum = if accumulates { simd.add_f32s(sum, load(simd, target)) } else { sum };
+                store(simd, target, sum);
+            }
+        }
+    }
+    VECTORS
+}

@@ -1,0 +1,73 @@
+//! Spreads tasks over Rayon's threads.
+
+use std::marker::PhantomData;
+use std::sync::{Mutex, PoisonError};
+
+/// Below this many elementary operations, waking a thread costs more than it saves.
+const PARALLEL_WORK: usize = 1 << 17;
+
+/// How many threads this much work deserves.
+pub(super) fn workers(work: usize) -> usize {
+    (work / PARALLEL_WORK).clamp(1, rayon::current_num_threads())
+}
+
+/// Runs every task, with one thread for each element of `scratch`. The caller is one of them.
+pub(super) fn with_scratch<S: Send, T>(
+    scratch: &mut [S],
+    tasks: impl Iterator<Item = T> + Send,
+    run: impl Fn(&mut S, T) + Sync,
+) {
+    let queue = Mutex::new(tasks);
+    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let work = |scratch: &mut S| std::iter::from_fn(next).for_each(|task| run(scratch, task));
+    match scratch {
+        [] => unreachable!("there is always one worker"),
+        [only] => work(only),
+        [own, others @ ..] => rayon::in_place_scope(|scope| {
+            others.iter_mut().for_each(|scratch| scope.spawn(|_| work(scratch)));
+            work(own);
+        }),
+    }
+}
+
+pub(super) fn each<T>(work: usize, tasks: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) {
+    with_scratch(&mut vec![(); workers(work)], tasks, |(), task| run(task));
+}
+
+/// An output that several threads write at once, in interleaved places.
+#[derive(Clone, Copy)]
+pub(super) struct Shared<'a> {
+    start: *mut f32,
+    len: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: access goes through `part`, whose callers keep to their own elements.
+unsafe impl Send for Shared<'_> {}
+unsafe impl Sync for Shared<'_> {}
+
+impl<'a> Shared<'a> {
+    pub fn new(values: &'a mut [f32]) -> Self {
+        Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
+    }
+
+    /// For kernels whose input may be their output. It must not be written through.
+    pub fn read_only(values: &'a [f32]) -> Self {
+        Self { start: values.as_ptr().cast_mut(), len: values.len(), borrow: PhantomData }
+    }
+
+    /// A pointer to `len` elements from `start`, checked to lie inside.
+    #[inline(always)]
+    pub fn pointer(self, start: usize, len: usize) -> *mut f32 {
+        assert!(start <= self.len && len <= self.len - start);
+        self.start.wrapping_add(start)
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else may touch these elements while the slice lives.
+    #[inline(always)]
+    pub unsafe fn part(self, start: usize, len: usize) -> &'a mut [f32] {
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(start, len), len) }
+    }
+}

@@ -1,0 +1,67 @@
+//! Conveniences over `pulp`'s portable vectors.
+//!
+//! Vector code must be inlined all the way up to `with_simd`, where the instruction set is enabled.
+//! So it is all `#[inline(always)]`, and uses plain loops in place of closures.
+
+use pulp::Simd;
+
+/// Floats in the widest vector. Padding to this lets kernels read whole vectors on any machine.
+pub(super) const LANES: usize = 16;
+
+pub(super) fn padded(len: usize) -> usize {
+    len.next_multiple_of(LANES)
+}
+
+/// The vector at the start of `values`, filled with zeros if they run out.
+#[inline(always)]
+pub(super) fn load<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
+    match values.get(..S::F32_LANES) {
+        Some(whole) => bytemuck::pod_read_unaligned(bytemuck::cast_slice(whole)),
+        None => simd.partial_load_f32s(values),
+    }
+}
+
+/// Stores as many lanes as fit.
+#[inline(always)]
+pub(super) fn store<S: Simd>(simd: S, values: &mut [f32], vector: S::f32s) {
+    match values.get_mut(..S::F32_LANES) {
+        Some(whole) => whole.copy_from_slice(bytemuck::cast_slice(&[vector])),
+        None => simd.partial_store_f32s(values, vector),
+    }
+}
+
+/// Defines a function whose body is compiled for each instruction set, with `simd` in scope.
+macro_rules! vectorized {
+    ($(#[$meta:meta])* $vis:vis fn $name:ident<$life:lifetime, $s:ident>($simd:ident, $($arg:ident: $ty:ty),* $(,)?) $(-> $out:ty)? $body:block) => {
+        $(#[$meta])*
+        $vis fn $name<$life>($($arg: $ty),*) $(-> $out)? {
+            struct Call<$life> { $($arg: $ty),* }
+            impl<$life> pulp::WithSimd for Call<$life> {
+                type Output = vectorized!(@output $($out)?);
+
+                #[inline(always)]
+                fn with_simd<$s: pulp::Simd>(self, $simd: $s) -> Self::Output {
+                    let Self { $($arg),* } = self;
+                    $body
+                }
+            }
+            $crate::cpu::vector::arch().dispatch(Call { $($arg),* })
+        }
+    };
+    (@output) => { () };
+    (@output $out:ty) => { $out };
+}
+pub(super) use vectorized;
+
+/// The best instruction set here. `BURN_LEAN_SIMD=avx2` or `none` picks a lesser one, so that one
+/// machine can test them all.
+pub(super) fn arch() -> pulp::Arch {
+    static ARCH: std::sync::LazyLock<pulp::Arch> =
+        std::sync::LazyLock::new(|| match std::env::var("BURN_LEAN_SIMD").as_deref() {
+            Ok("none") => pulp::Arch::Scalar,
+            #[cfg(target_arch = "x86_64")]
+            Ok("avx2") => pulp::x86::V3::try_new().map_or(pulp::Arch::Scalar, pulp::Arch::V3),
+            _ => pulp::Arch::new(),
+        });
+    *ARCH
+}

@@ -1,0 +1,181 @@
+//! Reads a CPU tensor in place, whatever its layout.
+
+use super::{buffer::Buffer, tasks};
+use crate::pool::{three, volume};
+use burn::backend::{Flex, flex::FlexTensor};
+use burn::tensor::Tensor;
+use std::ops::Range;
+
+/// A tensor as `[batch, channels, depth, height, width]`, with strides that are not negative.
+pub(super) struct View {
+    tensor: FlexTensor,
+    pub dims: [usize; 5],
+    pub strides: [usize; 5],
+}
+
+pub(super) fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
+    tensor.try_into_primitive::<Flex>().expect("tensors of one op must share a device")
+}
+
+pub(super) fn channels_last_strides([_, channels, depth, height, width]: [usize; 5]) -> [usize; 5] {
+    let line = width * channels;
+    [depth * height * line, 1, height * line, line, channels]
+}
+
+/// The elements of a tensor in row-major order, copied only if they are not.
+pub(super) struct Dense(FlexTensor);
+
+impl Dense {
+    pub fn of<const D: usize>(tensor: Tensor<D>) -> Self {
+        let tensor = primitive(tensor);
+        Self(if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() })
+    }
+
+    pub fn values(&self) -> &[f32] {
+        &self.0.storage()[self.range()]
+    }
+
+    /// Copies first if the storage is shared.
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        let range = self.range();
+        &mut self.0.storage_mut()[range]
+    }
+
+    pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
+        Tensor::from_primitive::<Flex>(self.0)
+    }
+
+    fn range(&self) -> Range<usize> {
+        let layout = self.0.layout();
+        layout.start_offset()..layout.start_offset() + layout.num_elements()
+    }
+}
+
+impl View {
+    pub fn of<const D: usize>(tensor: Tensor<D>) -> Self {
+        let dims = volume(&tensor.dims());
+        let mut tensor = primitive(tensor);
+        if tensor.layout().strides().iter().any(|stride| *stride < 0) {
+            tensor = tensor.to_contiguous();
+        }
+        let strides: [usize; D] =
+            std::array::from_fn(|axis| tensor.layout().strides()[axis] as usize);
+        let [depth, height, width] = three(&strides[2..], 0);
+        Self { tensor, dims, strides: [strides[0], strides[1], depth, height, width] }
+    }
+
+    /// From the first element on.
+    pub fn values(&self) -> &[f32] {
+        &self.tensor.storage()[self.tensor.layout().start_offset()..]
+    }
+
+    /// The elements of a channels-last view that nothing else shares.
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        let (start, len) = (self.tensor.layout().start_offset(), self.len());
+        &mut self.tensor.storage_mut()[start..][..len]
+    }
+
+    pub fn len(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    pub fn is_unique(&self) -> bool {
+        self.tensor.is_unique()
+    }
+
+    pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
+        Tensor::from_primitive::<Flex>(self.tensor)
+    }
+
+    fn is_channels_last(&self) -> bool {
+        let expected = channels_last_strides(self.dims);
+        (0..5).all(|axis| self.dims[axis] == 1 || self.strides[axis] == expected[axis])
+    }
+
+    /// Copies a box to `target`, channels-last and `width` floats to a position. Whatever lies
+    /// outside the tensor, or beyond `channels`, becomes zero.
+    ///
+    /// `origin` and `extent` are over batch, depth, height and width.
+    pub fn gather(
+        &self,
+        origin: [isize; 4],
+        extent: [usize; 4],
+        channels: Range<usize>,
+        width: usize,
+        target: &mut [f32],
+    ) {
+        let values = self.values();
+        let [batch, _, depth, height, columns] = self.dims;
+        let [per_sample, per_channel, per_plane, per_line, per_column] = self.strides;
+        let inside = |at: usize, axis: usize, len: usize| {
+            at.checked_add_signed(origin[axis]).filter(|at| *at < len)
+        };
+        let clamp = |column: isize| (column - origin[3]).clamp(0, extent[3] as isize) as usize;
+        let (first, end, count) = (clamp(0), clamp(columns as isize), channels.len());
+        let is_packed = per_channel == 1 || count == 1;
+
+        let mut lines = target.chunks_exact_mut(extent[3] * width);
+        for n in 0..extent[0] {
+            for d in 0..extent[1] {
+                for (h, line) in (0..extent[2]).zip(&mut lines) {
+                    let place = (inside(n, 0, batch), inside(d, 1, depth), inside(h, 2, height));
+                    let ((Some(n), Some(d), Some(h)), true) = (place, first < end) else {
+                        line.fill(0.0);
+                        continue;
+                    };
+                    let column = (origin[3] + first as isize) as usize;
+                    let start = n * per_sample + d * per_plane + h * per_line + column * per_column;
+                    let source = &values[start + channels.start * per_channel..];
+                    line[..first * width].fill(0.0);
+                    line[end * width..].fill(0.0);
+                    let line = &mut line[first * width..end * width];
+                    if is_packed && per_column == count && count == width {
+                        line.copy_from_slice(&source[..line.len()]);
+                        continue;
+                    }
+                    if count < width {
+                        line.fill(0.0);
+                    }
+                    for (column, position) in line.chunks_exact_mut(width).enumerate() {
+                        let (source, position) =
+                            (&source[column * per_column..], &mut position[..count]);
+                        if is_packed {
+                            position.copy_from_slice(&source[..count]);
+                        } else {
+                            position
+                                .iter_mut()
+                                .enumerate()
+                                .for_each(|(c, value)| *value = source[c * per_channel]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The same tensor, stored densely and channels-last.
+pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    let (dims, view) = (tensor.dims(), View::of(tensor));
+    if view.is_channels_last() {
+        return view.into_tensor();
+    }
+    let [_, channels, depth, height, width] = view.dims;
+    // SAFETY: `gather` writes every element of every line.
+    let mut copy = unsafe { Buffer::uninit(view.len()) };
+    let lines_at_once = (1usize << 14).div_ceil(width * channels);
+    let blocks = copy.chunks_mut(lines_at_once * width * channels).enumerate();
+    tasks::each(view.len(), blocks, |(block, lines)| {
+        for (at, line) in (block * lines_at_once..).zip(lines.chunks_mut(width * channels)) {
+            let origin = [at / (height * depth), at / height % depth, at % height, 0];
+            view.gather(
+                origin.map(|at| at as isize),
+                [1, 1, 1, width],
+                0..channels,
+                channels,
+                line,
+            );
+        }
+    });
+    copy.into_channels_last(dims)
+}

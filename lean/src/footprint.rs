@@ -1,0 +1,45 @@
+//! What an op costs in memory.
+
+/// The bytes that an op needs beyond its outputs and gradients, worked out from shapes alone.
+///
+/// ```
+/// use burn_lean::Footprint;
+///
+/// // 1,000 samples of 4 KiB, each of which makes 1 MiB of activations, 10 at a time.
+/// let cost = Footprint::chunked(1000, 10, 4 << 10, 1 << 20);
+/// assert_eq!((cost.kept, cost.backward), (4000 << 10, 10 << 20));
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// Held from the forward pass to the backward pass; for an optimizer, between steps.
+    pub kept: u64,
+    /// Borrowed while the forward pass runs.
+    pub forward: u64,
+    /// Borrowed while the backward pass, or the optimizer's step, runs.
+    pub backward: u64,
+}
+
+impl Footprint {
+    /// Of [`checkpoint`](crate::checkpoint), given the bytes of the segment's input and of what
+    /// it would otherwise keep. The forward figure is an upper bound.
+    pub fn checkpoint(input: u64, activations: u64) -> Self {
+        Self { kept: input, forward: activations, backward: activations }
+    }
+
+    /// Of [`chunked`](crate::chunked), given the same two figures for one sample.
+    pub fn chunked(batch: u64, chunk: u64, input: u64, activations: u64) -> Self {
+        Self::checkpoint(batch.saturating_mul(input), chunk.min(batch).saturating_mul(activations))
+    }
+}
+
+/// The scratch that one op may borrow unless told otherwise: what suits a CPU's cache, or on a GPU
+/// a share of the largest buffer, so that launches stay few.
+pub(crate) fn default_workspace(device: &burn::tensor::Device) -> usize {
+    #[cfg(feature = "cubecl")]
+    if let burn::backend::DispatchDevice::Cube(gpu) = device.clone().inner().as_dispatch() {
+        return (gpu.client().properties().memory.max_page_size / 8).min(512 << 20) as usize;
+    }
+    let _ = device;
+    16 << 20
+}

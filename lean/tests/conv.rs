@@ -1,0 +1,171 @@
+//! Convolution against Burn's, over random shapes and workspace limits.
+
+mod common;
+
+use burn::nn::{
+    PaddingConfig1d, PaddingConfig2d,
+    conv::{Conv1dConfig, Conv2dConfig},
+};
+use burn::prelude::*;
+use burn::tensor::module::{conv1d, conv2d, conv3d};
+use burn::tensor::ops::{ConvOptions, PadMode};
+use burn_lean::Conv;
+use common::*;
+use fastrand::Rng;
+
+type Stock<const D: usize, const N: usize> =
+    fn(Tensor<D>, Tensor<D>, Option<Tensor<1>>, ConvOptions<N>) -> Tensor<D>;
+
+struct Case<const D: usize, const N: usize> {
+    input: [usize; D],
+    weight: [usize; D],
+    options: ConvOptions<N>,
+}
+
+fn case<const D: usize, const N: usize>(
+    rng: &mut Rng,
+    [inputs, outputs, groups]: [usize; 3],
+    kernel: [usize; N],
+    most_step: usize,
+    most_room: usize,
+) -> Case<D, N> {
+    let [stride, dilation] = [(); 2].map(|()| [(); N].map(|()| rng.usize(1..=most_step)));
+    let padding =
+        [(); N].map(|()| if rng.bool() { (1, 1) } else { (rng.usize(..4), rng.usize(..4)) });
+    let (mut input, mut weight) = ([rng.usize(1..4); D], [outputs * groups; D]);
+    (input[1], weight[1]) = (inputs * groups, inputs);
+    for axis in 0..N {
+        let span = (kernel[axis] - 1) * dilation[axis] + 1;
+        input[2 + axis] =
+            span.saturating_sub(padding[axis].0 + padding[axis].1).max(1) + rng.usize(..most_room);
+        weight[2 + axis] = kernel[axis];
+    }
+    Case {
+        input,
+        weight,
+        options: ConvOptions::new_with_padding(stride, padding, dilation, groups),
+    }
+}
+
+fn any_case<const D: usize, const N: usize>(rng: &mut Rng) -> Case<D, N> {
+    let most = if rng.bool() { 5 } else { 80 / N };
+    let channels = [rng.usize(1..most), rng.usize(1..2 * most), rng.usize(..5).max(2) - 1];
+    let kernel = [(); N].map(|()| rng.usize(1..5));
+    case(rng, channels, kernel, 3, 36 / (N * N))
+}
+
+fn check<const D: usize, const N: usize>(
+    rng: &mut Rng,
+    device: &Device,
+    case: Case<D, N>,
+    stock: Stock<D, N>,
+) {
+    let Case { input, weight, options } = case;
+    let mut lean = match rng.usize(..3) {
+        0 => Conv::new(),
+        _ => Conv::new().workspace(
+            1 << rng.usize(if *device == Device::flex().autodiff() { 8..24 } else { 16..24 }),
+        ),
+    };
+    if rng.usize(..4) == 0 {
+        lean = lean.timed();
+    }
+    println!("{input:?} * {weight:?}, {options:?}, {lean:?}");
+    let (x, w, b) = (normal(input, device), normal(weight, device), normal([weight[0]], device));
+    let has_bias = rng.bool();
+    let run = |conv: &dyn Fn(Tensor<D>, Tensor<D>, Option<Tensor<1>>) -> Tensor<D>| {
+        let (x, w, b) = (
+            x.clone().detach().require_grad(),
+            w.clone().detach().require_grad(),
+            b.clone().detach().require_grad(),
+        );
+        let y = conv(x.clone(), w.clone(), has_bias.then(|| b.clone()));
+        let gradients = weighted_sum(y.clone()).backward();
+        let of_bias = b.grad(&gradients).map_or(Vec::new(), values);
+        (
+            y.dims(),
+            [
+                values(y),
+                values(x.grad(&gradients).unwrap()),
+                values(w.grad(&gradients).unwrap()),
+                of_bias,
+            ],
+        )
+    };
+    let (dims, found) = run(&|x, w, b| lean.apply(x, w, b, options.clone()));
+    let (expected_dims, expected) = run(&|x, w, b| {
+        let padding: [_; D] = std::array::from_fn(|axis| {
+            axis.checked_sub(2).map_or((0, 0), |axis| options.padding[axis])
+        });
+        let unpadded = ConvOptions::new(options.stride, [0; N], options.dilation, options.groups);
+        stock(x.pad(padding, PadMode::Constant(0.0)), w, b, unpadded)
+    });
+    assert_eq!(dims, expected_dims);
+    for (at, what) in
+        ["output", "input gradient", "weight gradient", "bias gradient"].iter().enumerate()
+    {
+        assert_close(&found[at], &expected[at], what);
+    }
+}
+
+/// Burn's own grouped conv1d has a wrong weight gradient when the stride leaves input unread.
+fn conv1d_as_2d(
+    x: Tensor<3>,
+    w: Tensor<3>,
+    b: Option<Tensor<1>>,
+    options: ConvOptions<1>,
+) -> Tensor<3> {
+    let options =
+        ConvOptions::new([1, options.stride[0]], [0, 0], [1, options.dilation[0]], options.groups);
+    conv2d(x.unsqueeze_dim(2), w.unsqueeze_dim(2), b, options).squeeze_dim(2)
+}
+
+#[test]
+fn any_shape_in_one_two_and_three_dimensions() {
+    for_each_case(120, |rng, device| {
+        let cases = (any_case(rng), any_case(rng), any_case(rng));
+        check(rng, device, cases.0, conv1d_as_2d);
+        check(rng, device, cases.1, conv2d);
+        check(rng, device, cases.2, conv3d);
+    });
+}
+
+#[test]
+fn wide_three_by_three() {
+    for_each_case(30, |rng, device| {
+        let channels = [rng.usize(24..150), rng.usize(24..150), 1];
+        let flat = case(rng, channels, [3, 3], 1, 30);
+        check(rng, device, flat, conv2d);
+        let depth = rng.usize(1..4);
+        let deep = case(rng, [channels[0] / 2, channels[1], 1], [depth, 3, 3], 1, 12);
+        check(rng, device, deep, conv3d);
+    });
+}
+
+#[test]
+fn filters_about_as_long_as_their_input() {
+    for_each_case(60, |rng, device| {
+        let most = if rng.usize(..4) == 0 { 40_000 } else { 3000 };
+        let (channels, taps) = ([rng.usize(1..4), rng.usize(1..4), 1], rng.usize(128..most));
+        let long = case(rng, channels, [taps], 2, 12);
+        check(rng, device, long, conv1d);
+    });
+}
+
+#[test]
+fn burns_layers_pad_the_same() {
+    for_each_case(20, |rng, device| {
+        let (kernel, stride) = (rng.usize(1..6), rng.usize(1..3));
+        let line = Conv1dConfig::new(2, 3, kernel)
+            .with_stride(stride)
+            .with_padding(PaddingConfig1d::Same)
+            .init(device);
+        let x = normal([2, 2, 11], device);
+        assert_close(&values(burn_lean::conv(&line, x.clone())), &values(line.forward(x)), "1D");
+        let plane = Conv2dConfig::new([2, 3], [kernel, 2])
+            .with_padding(PaddingConfig2d::Explicit(0, 1, 2, 3))
+            .init(device);
+        let x = normal([2, 2, 7, 6], device).flip([2]);
+        assert_close(&values(burn_lean::conv(&plane, x.clone())), &values(plane.forward(x)), "2D");
+    });
+}

@@ -1,0 +1,68 @@
+//! The in-place optimizers, and stepping block by block, against Burn's optimizers.
+
+mod common;
+
+use burn::module::Module;
+use burn::nn::conv::{Conv1d, Conv1dConfig};
+use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, SgdConfig, momentum::MomentumConfig};
+use burn::prelude::*;
+use burn_lean::{Conv, Optimizer};
+use common::*;
+
+#[test]
+fn three_steps_match_burns() {
+    for_each_case(160, |rng, device| {
+        let (mut stock, mut lean) = match rng.usize(..4) {
+            0 => (SgdConfig::new().init(), Optimizer::sgd(0.0)),
+            1 => (
+                SgdConfig::new()
+                    .with_momentum(Some(MomentumConfig::new().with_dampening(0.0)))
+                    .init(),
+                Optimizer::sgd(0.9),
+            ),
+            2 => (AdamConfig::new().with_epsilon(0.1).init(), Optimizer::adam().with_epsilon(0.1)),
+            _ => (
+                AdamWConfig::new()
+                    .with_weight_decay(0.3)
+                    .with_beta_1(0.8)
+                    .with_beta_2(0.9)
+                    .with_epsilon(0.1)
+                    .init(),
+                Optimizer::adamw(0.3).with_betas(0.8, 0.9).with_epsilon(0.1),
+            ),
+        };
+        // Both shapes make the weight larger than its gradient's factors.
+        let (inputs, outputs, taps) = if rng.bool() {
+            (rng.usize(1..4), rng.usize(1..3), rng.usize(128..3000))
+        } else {
+            (rng.usize(20..40), rng.usize(20..90), 3)
+        };
+        let conv = Conv::new().workspace(1 << rng.usize(13..18));
+        let x = normal([2, inputs, taps + rng.usize(..3)], device);
+        let (is_shared, is_penalised) = (rng.bool(), rng.bool());
+        let loss = |layer: &Conv1d, forward: &dyn Fn(Tensor<3>) -> Tensor<3>| {
+            let mut loss = weighted_sum(forward(x.clone()));
+            if is_shared {
+                loss = loss + forward(x.clone().cos()).sum();
+            }
+            if is_penalised { loss + layer.weight.val().square().sum() } else { loss }
+        };
+
+        let start = Conv1dConfig::new(inputs, outputs, taps).init(device);
+        let (mut expected, mut found) = (start.valid().train(), start.valid().train());
+        for _ in 0..3 {
+            let whole = GradientsParams::from_grads(
+                loss(&expected, &|x| expected.forward(x)).backward(),
+                &expected,
+            );
+            let factored = burn_lean::backward(loss(&found, &|x| conv.forward(&found, x)), &found);
+            let of_weight = |all: &GradientsParams| values(all.get::<3>(start.weight.id).unwrap());
+            assert_close(&of_weight(&factored.to_params(&found)), &of_weight(&whole), "gradient");
+            (expected, found) = (stock.step(0.1, expected, whole), lean.step(0.1, found, factored));
+        }
+        let flat = |layer: Conv1d| {
+            [values(layer.weight.val()), values(layer.bias.unwrap().val())].concat()
+        };
+        assert_close(&flat(found), &flat(expected), "weights");
+    });
+}
