@@ -1,0 +1,45 @@
+//! A block computed in the least memory, and in about the most.
+
+use crate::stock::Block;
+use burn::nn::conv::Conv3d;
+use burn::prelude::*;
+use burn::tensor::ops::PadMode;
+use burn_lean::{Fused, checkpoint, conv};
+use burn_meter::layer;
+
+impl Block {
+    pub fn forward_lean(&self, x: Tensor<5>) -> Tensor<5> {
+        let x = layer("conv", x, |x| conv(&self.conv, x));
+        let activate = Fused::new().norm(&self.norm).max_pool(self.pool.unwrap_or([1; 3])).relu();
+        layer("norm", x, |x| activate.forward(x))
+    }
+
+    /// The checkpoint makes the unfolded matrix scratch, as a library's workspace is, and not
+    /// something kept from the forward to the backward pass.
+    pub fn forward_im2col(&self, x: Tensor<5>) -> Tensor<5> {
+        self.activate(layer("conv", x, |x| {
+            checkpoint(&self.conv, x, unfolded).expect("nothing is captured")
+        }))
+    }
+}
+
+/// A 3×3×3 convolution with padding 1, through its whole unfolded matrix.
+fn unfolded(conv: &Conv3d, x: Tensor<5>) -> Tensor<5> {
+    let ([batch, inputs, depth, height, width], outputs) = (x.dims(), conv.weight.dims()[0]);
+    let padded = x.pad([(1, 1); 3], PadMode::Constant(0.0));
+    let shifted = |tap: usize| {
+        padded.clone().narrow(2, tap / 9, depth).narrow(3, tap / 3 % 3, height).narrow(
+            4,
+            tap % 3,
+            width,
+        )
+    };
+    let matrix = Tensor::stack::<6>((0..27).map(shifted).collect(), 2).reshape([
+        batch,
+        27 * inputs,
+        depth * height * width,
+    ]);
+    let product = conv.weight.val().reshape([1, outputs, 27 * inputs]).matmul(matrix);
+    let bias = conv.bias.iter().map(|bias| bias.val().reshape([1, outputs, 1]));
+    bias.fold(product, Tensor::add).reshape([batch, outputs, depth, height, width])
+}

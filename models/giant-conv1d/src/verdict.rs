@@ -1,0 +1,74 @@
+//! What is held, in copies of the weights, and does it exceed what exact Adam needs?
+
+use crate::MATMUL;
+use burn_meter::{Phase, Record, Status};
+use burn_repro_model::text::bytes;
+use burn_repro_model::{Evidence, Outcome, Verdict};
+
+pub fn judge(evidence: &Evidence) -> Verdict {
+    let size = |key| evidence.settings.get(key) as u64;
+    let [input, weights] = ["length", "kernel"].map(|key| 4 * size("channels") * size(key));
+    let floor = input + 3 * weights;
+    let mut verdict = Verdict::default();
+    verdict.findings.push(format!(
+        "The input takes {}, and the weights and each of Adam's two moments {}: {} is the floor, held for the whole run.",
+        bytes(input),
+        bytes(weights),
+        bytes(floor)
+    ));
+
+    for record in evidence.runs {
+        let run = &record.run;
+        let is_posted = ["stock", MATMUL.name].contains(&run.variant.as_str());
+        let reproduces = match (run.status, run.peak_bytes) {
+            (Status::Oom, _) => {
+                verdict.findings.extend(holders(record, input, weights));
+                // The thread's run got through its first step.
+                (run.steps_done >= Some(1)).then_some(true)
+            }
+            (Status::Ok, Some(peak)) => {
+                verdict.findings.push(format!(
+                    "{} peaks at {}: the floor plus {:.1} times the weights in gradient and temporary copies.",
+                    run.variant,
+                    bytes(peak),
+                    peak.saturating_sub(floor) as f64 / weights as f64
+                ));
+                // The thread saw six tensors of this size.
+                Some(peak >= floor + 2 * weights)
+            }
+            _ => None,
+        };
+        if let Some(reproduces) =
+            reproduces.filter(|_| is_posted && verdict.outcome != Outcome::Reproduces)
+        {
+            verdict.outcome = reproduces.into();
+        }
+    }
+    verdict
+}
+
+/// What was alive when memory ran out.
+fn holders(record: &Record, input: u64, weights: u64) -> Option<String> {
+    let (step, phase) = (record.run.failed_step?, record.run.failed_phase?);
+    let live = record.phase(step, phase).filter(|_| phase != Phase::Setup)?.live_bytes?;
+    let (moments, state) = match step {
+        1 => (0, String::new()),
+        _ => {
+            (2 * weights, format!(", Adam's moments from the first step ({})", bytes(2 * weights)))
+        }
+    };
+    let rest = if phase == Phase::Forward {
+        "the convolution's copies"
+    } else {
+        "the gradient and temporaries"
+    };
+    Some(format!(
+        "{} ran out of memory in the {phase} phase of step {step}, holding {}: the input ({}), the weights ({}){state} \
+         and {rest} ({}). None of that is the loss or the output, so deleting them frees nothing.",
+        record.run.variant,
+        bytes(live),
+        bytes(input),
+        bytes(weights),
+        bytes(live.saturating_sub(input + weights + moments))
+    ))
+}

@@ -1,0 +1,95 @@
+//! The optimizers, with PyTorch's defaults: Burn's own for every variant but `lean`.
+
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::tensor::Tensor;
+use std::collections::HashMap;
+
+const LEARNING_RATE: f64 = 1e-3;
+const MOMENTUM: f64 = 0.9;
+const EPSILON: f32 = 1e-8;
+const WEIGHT_DECAY: f64 = 0.01;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    Sgd,
+    Momentum,
+    Adam,
+    AdamW,
+}
+
+pub enum Optimizer {
+    Stock(Box<ModuleOptimizer>),
+    Lean(burn_lean::Optimizer),
+}
+
+pub enum Gradients {
+    Stock(GradientsParams),
+    Lean(burn_lean::Gradients),
+}
+
+impl Optimizer {
+    pub(crate) fn stock(rule: Rule) -> Self {
+        let momentum = MomentumConfig::new().with_momentum(MOMENTUM).with_dampening(0.0);
+        Self::Stock(Box::new(match rule {
+            Rule::Sgd => SgdConfig::new().init(),
+            Rule::Momentum => SgdConfig::new().with_momentum(Some(momentum)).init(),
+            Rule::Adam => AdamConfig::new().with_epsilon(EPSILON).init(),
+            Rule::AdamW => AdamWConfig::new()
+                .with_epsilon(EPSILON)
+                .with_weight_decay(WEIGHT_DECAY as f32)
+                .init(),
+        }))
+    }
+
+    pub(crate) fn lean(rule: Rule) -> Self {
+        Self::Lean(match rule {
+            Rule::Sgd => burn_lean::Optimizer::sgd(0.0),
+            Rule::Momentum => burn_lean::Optimizer::sgd(MOMENTUM),
+            Rule::Adam => burn_lean::Optimizer::adam(),
+            Rule::AdamW => burn_lean::Optimizer::adamw(WEIGHT_DECAY),
+        })
+    }
+
+    pub(crate) fn step<M: Module>(&mut self, model: M, gradients: Gradients) -> M {
+        match (self, gradients) {
+            (Self::Stock(optimizer), gradients) => {
+                let gradients = gradients.into_whole(&model);
+                optimizer.step(LEARNING_RATE, model, gradients)
+            }
+            (Self::Lean(optimizer), Gradients::Stock(gradients)) => {
+                optimizer.step(LEARNING_RATE, model, gradients)
+            }
+            (Self::Lean(optimizer), Gradients::Lean(gradients)) => {
+                optimizer.step(LEARNING_RATE, model, gradients)
+            }
+        }
+    }
+}
+
+impl Gradients {
+    pub(crate) fn into_whole(self, model: &impl Module) -> GradientsParams {
+        match self {
+            Self::Stock(gradients) => gradients,
+            Self::Lean(gradients) => gradients.to_params(model),
+        }
+    }
+}
+
+/// Each parameter's gradient, with its rank erased.
+pub(crate) fn by_id(
+    gradients: &GradientsParams,
+    model: &impl Module,
+) -> HashMap<ParamId, Tensor<1>> {
+    struct Collect<'a>(&'a GradientsParams, HashMap<ParamId, Tensor<1>>);
+    impl ModuleVisitor for Collect<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            let gradient = self.0.get::<D>(param.id).map(crate::weights::erase_rank);
+            self.1.extend(gradient.map(|gradient| (param.id, gradient)));
+        }
+    }
+    let mut all = Collect(gradients, HashMap::new());
+    model.visit(&mut all);
+    all.1
+}

@@ -1,0 +1,203 @@
+//! The measured training loop, and its parts for models that loop in their own way.
+
+use crate::optimizer::{self, Gradients, Optimizer, Rule};
+use crate::weights::{trainable, weights};
+use crate::{Exchange, Job};
+use burn::module::Module;
+use burn::optim::GradientsParams;
+use burn::tensor::{Device, Distribution, Int, Tensor};
+use burn_meter::internal::Event;
+use burn_meter::{Meter, Phase};
+use std::cell::RefCell;
+
+/// One job on one device.
+pub struct Session<'a> {
+    pub job: &'a Job,
+    pub device: Device,
+    /// `None` on a capture device, which records the forward ops and computes nothing.
+    meter: Option<&'a Meter>,
+    exchange: Option<&'a dyn Exchange>,
+    /// Tells apart the tensors of several models or steps in the exchange.
+    prefix: RefCell<String>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(
+        job: &'a Job,
+        device: Device,
+        meter: &'a Meter,
+        exchange: Option<&'a dyn Exchange>,
+    ) -> Self {
+        device.seed(job.seed);
+        Self {
+            job,
+            device: device.autodiff(),
+            meter: Some(meter),
+            exchange,
+            prefix: RefCell::default(),
+        }
+    }
+
+    /// For `Device::capture`.
+    pub fn capturing(job: &'a Job, device: Device) -> Self {
+        Self { job, device, meter: None, exchange: None, prefix: RefCell::default() }
+    }
+
+    pub fn size(&self, key: &str) -> usize {
+        self.job.settings.get(key)
+    }
+
+    /// The usual loop: one model, one batch, and a forward, backward and optimizer phase per step.
+    pub fn train<M: Module, B>(
+        &self,
+        rule: Rule,
+        build: impl FnOnce() -> (M, B),
+        loss: impl Fn(&M, &B) -> Tensor<1>,
+    ) {
+        let (mut model, batch) = self.phase(Phase::Setup, || {
+            let (model, batch) = build();
+            (self.adopt(model), batch)
+        });
+        let mut optimizer = self.optimizer(rule);
+        for _ in 0..self.job.steps {
+            model = self.step(|| {
+                let loss = self.forward(|| loss(&model, &batch));
+                let gradients = self.backward(loss, &model);
+                self.update(&mut optimizer, model, gradients)
+            });
+        }
+        self.finish(rule, (model, batch, optimizer));
+    }
+
+    pub fn phase<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
+        match self.meter {
+            Some(meter) => meter.phase(phase, work),
+            None => work(),
+        }
+    }
+
+    pub fn step<T>(&self, work: impl FnOnce() -> T) -> T {
+        match self.meter {
+            Some(meter) => meter.step(work),
+            None => work(),
+        }
+    }
+
+    /// Names what follows, where a run has several models or batches.
+    pub fn about(&self, prefix: String) {
+        self.prefix.replace(prefix);
+    }
+
+    /// Initialises a new model's weights now, and counts them.
+    pub fn adopt<M: Module>(&self, model: M) -> M {
+        let count = trainable(&model).iter().map(|(_, count)| count).sum();
+        if let Some(meter) = self.meter {
+            meter.emit(Event::Params { count });
+        }
+        match self.exchange {
+            Some(exchange) => exchange.share_weights(&self.prefix.borrow(), model),
+            None => model,
+        }
+    }
+
+    /// Seeded standard normal values.
+    pub fn normal<const D: usize>(&self, name: &str, dims: [usize; D]) -> Tensor<D> {
+        self.shared(
+            "input",
+            name,
+            Tensor::random(dims, Distribution::Normal(0.0, 1.0), &self.device),
+        )
+    }
+
+    /// Seeded labels below `classes`.
+    pub fn labels<const D: usize>(
+        &self,
+        name: &str,
+        dims: [usize; D],
+        classes: usize,
+    ) -> Tensor<D, Int> {
+        let drawn = Tensor::<D, Int>::random(
+            dims,
+            Distribution::Uniform(0.0, classes as f64),
+            &self.device,
+        );
+        if self.exchange.is_some() {
+            self.shared("labels", name, drawn.float()).int()
+        } else {
+            drawn
+        }
+    }
+
+    fn shared<const D: usize>(&self, kind: &str, name: &str, own: Tensor<D>) -> Tensor<D> {
+        let Some(exchange) = self.exchange else { return own };
+        let (name, dims) = (format!("{kind}.{}{name}", self.prefix.borrow()), own.dims());
+        exchange.share(&name, &dims, own.reshape([-1])).reshape(dims)
+    }
+
+    /// The dropout rate to use: none while verifying, since backends draw different masks.
+    pub fn dropout(&self, rate: f64) -> f64 {
+        if self.exchange.is_some() { 0.0 } else { rate }
+    }
+
+    pub fn optimizer(&self, rule: Rule) -> Optimizer {
+        if self.job.is_lean() { Optimizer::lean(rule) } else { Optimizer::stock(rule) }
+    }
+
+    pub fn forward(&self, loss: impl FnOnce() -> Tensor<1>) -> Tensor<1> {
+        let loss = self.phase(Phase::Forward, loss);
+        if let Some(meter) = self.meter {
+            meter.loss(&loss);
+        }
+        if let Some(exchange) = self.exchange {
+            exchange.report_loss(&self.prefix.borrow(), &loss);
+        }
+        loss
+    }
+
+    pub fn backward(&self, loss: Tensor<1>, model: &impl Module) -> Gradients {
+        let gradients = self.phase(Phase::Backward, || match self.meter {
+            None => Gradients::Stock(GradientsParams::new()),
+            Some(_) if self.job.is_lean() => Gradients::Lean(burn_lean::backward(loss, model)),
+            Some(_) => Gradients::Stock(GradientsParams::from_grads(loss.backward(), model)),
+        });
+        if let Gradients::Stock(whole) = &gradients {
+            self.confirm(|| optimizer::by_id(whole, model).into_values().collect());
+        }
+        gradients
+    }
+
+    /// While verifying, this reports the gradients instead: optimizers are checked apart.
+    pub fn update<M: Module>(
+        &self,
+        optimizer: &mut Optimizer,
+        model: M,
+        gradients: Gradients,
+    ) -> M {
+        if let Some(exchange) = self.exchange {
+            exchange.report_gradients(&self.prefix.borrow(), &model, &gradients.into_whole(&model));
+            return model;
+        }
+        let model = self.phase(Phase::Optimizer, || optimizer.step(model, gradients));
+        self.confirm(|| weights(&model).into_iter().map(|weight| weight.value).collect());
+        model
+    }
+
+    /// Drops what the run built, in the teardown phase.
+    pub fn finish(&self, rule: impl Into<Option<Rule>>, everything: impl Sized) {
+        self.phase(Phase::Teardown, || drop(everything));
+        if let (Some(exchange), Some(rule)) = (self.exchange, rule.into()) {
+            exchange.report_updates(self.optimizer(rule), &self.device);
+        }
+    }
+
+    /// A GPU reports a failed allocation only when something that depends on it is read.
+    fn confirm(&self, tensors: impl FnOnce() -> Vec<Tensor<1>>) {
+        let Some(meter) = self.meter.filter(|_| self.device != Device::flex().autodiff()) else {
+            return;
+        };
+        let total = tensors().into_iter().map(|tensor| tensor.inner().sum()).reduce(Tensor::add);
+        if let Some(Err(error)) = total.map(Tensor::try_into_data) {
+            meter.device_failed(&error);
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What the measurements say about a reported problem.
+
+use crate::Settings;
+use burn_meter::{Phase, Record, Status};
+
+/// The runs of one scenario, at one size, on one backend.
+pub struct Evidence<'a> {
+    pub runs: &'a [Record],
+    pub settings: &'a Settings,
+    /// Other runs of the same model on the same backend and device, oldest first.
+    pub history: &'a [Record],
+}
+
+impl Evidence<'_> {
+    /// A variant's run, however it ended.
+    pub fn run(&self, variant: &str) -> Option<&Record> {
+        self.runs.iter().find(|record| record.run.variant == variant)
+    }
+
+    pub fn finished(&self, variant: &str) -> Option<&Record> {
+        self.run(variant).filter(|record| record.run.status == Status::Ok)
+    }
+
+    /// Bytes that the first forward pass left behind for the backward pass.
+    pub fn kept_for_backward(record: &Record) -> Option<u64> {
+        Some(Self::live(record, 1, Phase::Forward)?.saturating_sub(Self::live(
+            record,
+            0,
+            Phase::Setup,
+        )?))
+    }
+
+    /// Live bytes at the end of a phase that finished.
+    pub fn live(record: &Record, step: u32, phase: Phase) -> Option<u64> {
+        let failed_here =
+            (record.run.failed_step, record.run.failed_phase) == (Some(step), Some(phase));
+        record.phase(step, phase).filter(|_| !failed_here)?.live_bytes
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Outcome {
+    Reproduces,
+    DoesNotReproduce,
+    /// The runs that would tell are missing, or did not get far enough.
+    #[default]
+    Undecided,
+}
+
+impl From<bool> for Outcome {
+    fn from(reproduces: bool) -> Self {
+        if reproduces { Self::Reproduces } else { Self::DoesNotReproduce }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Table {
+    pub header: Vec<String>,
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new(header: &[&str]) -> Self {
+        Self { header: header.iter().map(|name| (*name).to_owned()).collect(), rows: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    pub table: Option<Table>,
+    /// What happened here, in whole sentences.
+    pub findings: Vec<String>,
+}

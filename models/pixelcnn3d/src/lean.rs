@@ -1,0 +1,73 @@
+//! Each stage is recomputed in the backward pass, and pads one side only, so that nothing is cropped.
+
+use crate::stock::{PixelCnn, Stacks, Stage};
+use burn::prelude::*;
+use burn::tensor::ops::{ConvOptions, PadMode};
+use burn_lean::{Conv, Fused, checkpoint, conv};
+use burn_meter::layer;
+
+const NO_CAPTURE: &str = "a stage uses only its own weights";
+
+impl PixelCnn {
+    pub fn forward_lean(&self, volume: Tensor<5>) -> Tensor<5> {
+        let (first, others) = self.blocks.split_at(self.blocks.len().min(1));
+        // The stem's input is one channel, so the first checkpoint keeps next to nothing.
+        let front = |(stem, first): &(Stage, Vec<Stage>), x| {
+            first.iter().fold(stem.stem_lean(x), |stacks, block| block.block_lean(stacks))
+        };
+        let mut stacks = layer("stem", volume, |x| {
+            checkpoint(&(self.stem.clone(), first.to_vec()), x, front).expect(NO_CAPTURE)
+        });
+        for (index, block) in (1..).zip(others) {
+            let recomputed =
+                |stacks| checkpoint(block, stacks, Stage::block_lean).expect(NO_CAPTURE);
+            stacks = layer(format_args!("blocks.{index}"), stacks, recomputed);
+        }
+        let [_, _, x] = { stacks };
+        let x = layer("hidden", x, |x| conv(&self.hidden, x));
+        let x = layer("norm", x, |x| Fused::new().norm(&self.norm).relu().forward(x));
+        let x = layer("dropout", x, |x| self.dropout.forward(x));
+        layer("logits", x, |x| conv(&self.logits, x))
+    }
+}
+
+impl Stage {
+    fn stem_lean(&self, x: Tensor<5>) -> Stacks {
+        let side = x.dims()[2];
+        let shifted = |axis: usize| {
+            let mut padding = [(0, 0); 5];
+            padding[axis].0 = 1;
+            x.clone().pad(padding, PadMode::Constant(0.0)).narrow(axis, 0, side)
+        };
+        self.stacks([shifted(2), shifted(3), x.clone()], self.masked_weight())
+    }
+
+    fn block_lean(&self, stacks: Stacks) -> Stacks {
+        let residual = stacks[2].clone();
+        let [depth, vertical, horizontal] = self.stacks(stacks, self.horizontal.weight.val());
+        [depth, vertical, horizontal + residual]
+    }
+
+    fn stacks(
+        &self,
+        [depth, vertical, horizontal]: Stacks,
+        horizontal_weight: Tensor<5>,
+    ) -> Stacks {
+        let causal = |x, weight, padding| {
+            Conv::new().apply(
+                x,
+                weight,
+                None,
+                ConvOptions::new_with_padding([1; 3], padding, [1; 3], 1),
+            )
+        };
+        let relu = |x| Fused::new().relu().forward(x);
+        let depth = causal(depth, self.depth.weight.val(), [(1, 0), (1, 1), (1, 1)]);
+        let vertical = causal(vertical, self.vertical.weight.val(), [(0, 0), (1, 0), (1, 1)]);
+        let vertical = vertical + conv(&self.depth_to_vertical, depth.clone());
+        let horizontal = causal(horizontal, horizontal_weight, [(0, 0), (0, 0), (1, 0)]);
+        let horizontal = horizontal + conv(&self.depth_to_horizontal, depth.clone());
+        let horizontal = horizontal + conv(&self.vertical_to_horizontal, vertical.clone());
+        [relu(depth), relu(vertical), conv(&self.out, relu(horizontal))]
+    }
+}

@@ -1,0 +1,139 @@
+//! A PixelCNN on volumes. Three stacks see the planes before a voxel, the rows before it in its
+//! plane, and the voxels before it in its row.
+
+use burn::nn::conv::{Conv3d, Conv3dConfig};
+use burn::nn::{BatchNorm, BatchNormConfig, Dropout, DropoutConfig, PaddingConfig3d};
+use burn::prelude::*;
+use burn::tensor::ops::{ConvOptions, PadMode};
+use burn::tensor::{activation::relu, module::conv3d};
+use burn_meter::layer;
+
+pub const CLASSES: usize = 3;
+
+/// Depth, vertical and horizontal, each `[batch, channels, side, side, side]`.
+pub type Stacks = [Tensor<5>; 3];
+
+/// The convolutions of the stem or of a block.
+#[derive(Module, Debug)]
+pub struct Stage {
+    pub depth: Conv3d,
+    pub vertical: Conv3d,
+    pub horizontal: Conv3d,
+    pub depth_to_vertical: Conv3d,
+    pub depth_to_horizontal: Conv3d,
+    pub vertical_to_horizontal: Conv3d,
+    pub out: Conv3d,
+}
+
+impl Stage {
+    /// `own_padding` is each stack's padding along the axis that it looks back on.
+    fn new(inputs: usize, channels: usize, own_padding: usize, device: &Device) -> Self {
+        let conv = |inputs, kernel, [depth, height, width]: [usize; 3]| {
+            let padding = PaddingConfig3d::Explicit(depth, height, width);
+            Conv3dConfig::new([inputs, channels], kernel)
+                .with_padding(padding)
+                .with_bias(false)
+                .init(device)
+        };
+        let pointwise = || conv(channels, [1; 3], [0; 3]);
+        Self {
+            depth: conv(inputs, [2, 3, 3], [own_padding, 1, 1]),
+            vertical: conv(inputs, [1, 2, 3], [0, own_padding, 1]),
+            horizontal: conv(inputs, [1, 1, 2], [0, 0, own_padding]),
+            depth_to_vertical: pointwise(),
+            depth_to_horizontal: pointwise(),
+            vertical_to_horizontal: pointwise(),
+            out: pointwise(),
+        }
+    }
+
+    /// The stem's horizontal filter, with the voxel's own tap zeroed.
+    pub fn masked_weight(&self) -> Tensor<5> {
+        let weight = self.horizontal.weight.val();
+        let mask = Tensor::<1>::from_data([1.0, 0.0], (&weight.device(), weight.dtype()));
+        weight * mask.unsqueeze()
+    }
+
+    pub fn stem(&self, x: Tensor<5>) -> Stacks {
+        let side = x.dims()[2];
+        // Shifts the volume along an axis, so that a kernel of 2 ends `gap` before its own voxel.
+        let behind = |axis: usize, gap: usize| {
+            let mut padding = [(0, 0); 5];
+            padding[axis].0 = 1 + gap;
+            x.clone().pad(padding, PadMode::Constant(0.0)).narrow(axis, 0, side + 1)
+        };
+        let depth = apply("depth", &self.depth, &behind(2, 1));
+        let from_depth = apply("depth_to_vertical", &self.depth_to_vertical, &depth);
+        let vertical = apply("vertical", &self.vertical, &behind(3, 1)) + from_depth;
+        let from_others = apply("vertical_to_horizontal", &self.vertical_to_horizontal, &vertical)
+            + apply("depth_to_horizontal", &self.depth_to_horizontal, &depth);
+        let masked =
+            |x| conv3d(x, self.masked_weight(), None, ConvOptions::new([1; 3], [0; 3], [1; 3], 1));
+        let horizontal = layer("horizontal", behind(4, 0), masked) + from_others;
+        self.activate([depth, vertical, horizontal])
+    }
+
+    pub fn block(&self, [depth, vertical, residual]: Stacks) -> Stacks {
+        let side = depth.dims()[2];
+        let depth = apply("depth", &self.depth, &depth).narrow(2, 0, side);
+        let vertical = apply("vertical", &self.vertical, &vertical).narrow(3, 0, side);
+        let vertical = vertical + apply("depth_to_vertical", &self.depth_to_vertical, &depth);
+        let from_others = apply("depth_to_horizontal", &self.depth_to_horizontal, &depth)
+            + apply("vertical_to_horizontal", &self.vertical_to_horizontal, &vertical);
+        let horizontal =
+            apply("horizontal", &self.horizontal, &residual).narrow(4, 0, side) + from_others;
+        let [depth, vertical, horizontal] = self.activate([depth, vertical, horizontal]);
+        [depth, vertical, horizontal + residual]
+    }
+
+    fn activate(&self, [depth, vertical, horizontal]: Stacks) -> Stacks {
+        let depth = layer("depth_relu", depth, relu);
+        let vertical = layer("vertical_relu", vertical, relu);
+        let horizontal = layer("horizontal_relu", horizontal, relu);
+        [depth, vertical, apply("out", &self.out, &horizontal)]
+    }
+}
+
+fn apply(name: &str, conv: &Conv3d, x: &Tensor<5>) -> Tensor<5> {
+    layer(name, x.clone(), |x| conv.forward(x))
+}
+
+#[derive(Module, Debug)]
+pub struct PixelCnn {
+    pub stem: Stage,
+    pub blocks: Vec<Stage>,
+    pub hidden: Conv3d,
+    pub norm: BatchNorm,
+    pub dropout: Dropout,
+    pub logits: Conv3d,
+}
+
+impl PixelCnn {
+    pub fn new(channels: usize, blocks: usize, dropout: f64, device: &Device) -> Self {
+        Self {
+            stem: Stage::new(1, channels, 0, device),
+            blocks: (0..blocks).map(|_| Stage::new(channels, channels, 1, device)).collect(),
+            hidden: Conv3dConfig::new([channels; 2], [1; 3]).init(device),
+            norm: BatchNormConfig::new(channels).init(device),
+            dropout: DropoutConfig::new(dropout).init(),
+            logits: Conv3dConfig::new([channels, CLASSES], [1; 3]).with_bias(false).init(device),
+        }
+    }
+
+    /// # Shapes
+    ///
+    /// - volume: `[batch, 1, side, side, side]`
+    /// - output: `[batch, CLASSES, side, side, side]`
+    pub fn forward(&self, volume: Tensor<5>) -> Tensor<5> {
+        let mut stacks = layer("stem", volume, |x| self.stem.stem(x));
+        for (index, block) in self.blocks.iter().enumerate() {
+            stacks = layer(format_args!("blocks.{index}"), stacks, |stacks| block.block(stacks));
+        }
+        let [_, _, x] = { stacks };
+        let x = layer("hidden", x, |x| self.hidden.forward(x));
+        let x = layer("norm", x, |x| self.norm.forward(x));
+        let x = layer("relu", x, relu);
+        let x = layer("dropout", x, |x| self.dropout.forward(x));
+        layer("logits", x, |x| self.logits.forward(x))
+    }
+}

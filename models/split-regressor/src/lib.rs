@@ -1,0 +1,68 @@
+//! A per-pixel temporal net feeding a spatial net.
+
+mod lean;
+mod stock;
+mod verdict;
+
+use burn::nn::loss::{MseLoss, Reduction};
+use burn_repro_model::{Evidence, Model, Rule, Session, Settings, Variant, Verdict};
+
+const FORWARD_LOOP: Variant =
+    Variant::equivalent("forward-loop", "the poster's attempt: chunks inside one graph");
+
+pub struct SplitRegressor;
+
+impl Model for SplitRegressor {
+    fn variants(&self) -> &'static [Variant] {
+        &[Variant::STOCK, FORWARD_LOOP, Variant::LEAN]
+    }
+
+    fn check(&self, settings: &Settings) -> Result<(), String> {
+        settings.check_at_least("time", 4, "as it is halved twice")?;
+        settings.check_tensor(16, &["batch", "width", "height", "time"])?;
+        if settings.get("width") * settings.get("height") == 1 {
+            settings.check_at_least("batch", 2, "as batch norm needs two values per channel")?;
+        }
+        Ok(())
+    }
+
+    fn train(&self, session: &Session) {
+        let [batch, width, height, time, chunk] =
+            ["batch", "width", "height", "time", "chunk"].map(|key| session.size(key));
+        let build = || {
+            let frames = session.normal("frames", [batch, width, height, time]);
+            let target = session.normal("target", [batch, 1, width, height]);
+            (stock::SplitRegressor::new(&session.device), (frames, target))
+        };
+        session.train(Rule::Adam, build, |model, (frames, target)| {
+            let output = match session.job.variant.as_str() {
+                "lean" => model.forward_lean(frames.clone(), chunk),
+                "forward-loop" => model.forward_loop(frames.clone(), chunk),
+                _ => model.forward(frames.clone()),
+            };
+            MseLoss::new().forward(output, target.clone(), Reduction::Mean)
+        });
+    }
+
+    fn verdict(&self, evidence: &Evidence) -> Verdict {
+        verdict::judge(evidence)
+    }
+
+    fn twin(&self) -> &'static str {
+        include_str!("split_regressor.py")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use burn_repro_model::testing::{assert_loss_falls, train};
+
+    const SMALL: &str = "batch=2 width=4 height=3 time=16 chunk=5";
+
+    #[test]
+    fn has_the_posted_parameters_and_learns() {
+        assert_eq!(train(&SplitRegressor, "stock", SMALL, 1).params, Some(19_777));
+        assert_loss_falls(&SplitRegressor, SMALL, 20, 0.7);
+    }
+}

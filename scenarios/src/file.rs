@@ -1,0 +1,72 @@
+//! Reads a scenario's TOML.
+
+use crate::sizes::{SizeTable, Sizes};
+use crate::{Scenario, registry};
+use burn_repro_model::text;
+use serde::Deserialize;
+use std::io::Read;
+use std::path::Path;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// A scenario that names a model crate.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CrateFile {
+    model: String,
+    #[serde(default)]
+    title: String,
+    #[serde(default)]
+    reported: String,
+    #[serde(default)]
+    sizes: SizeTable,
+    #[serde(default)]
+    quick: SizeTable,
+}
+
+pub fn read(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(format!("a scenario file may be at most {}", text::bytes(MAX_FILE_BYTES)));
+    }
+    // `decode` follows a byte-order mark, if there is one.
+    let encoding =
+        if str::from_utf8(&bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
+    Ok(encoding.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn crate_file(source: &str) -> Result<CrateFile, String> {
+    toml::from_str(source).map_err(|error| error.to_string().trim_end().to_owned())
+}
+
+pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
+    let file = crate_file(source)?;
+    let names: Vec<&str> = registry::MODELS.iter().map(|(name, _)| *name).collect();
+    let (_, model) = registry::MODELS
+        .iter()
+        .find(|(name, _)| *name == file.model)
+        .ok_or_else(|| text::unknown("model", &file.model, &names))?;
+
+    // The model's first built-in scenario says which keys there are.
+    let built_in = registry::BUILT_IN
+        .iter()
+        .filter_map(|(_, source)| crate_file(source).ok())
+        .find(|other| other.model == file.model);
+    let mut sizes =
+        built_in.map(|other| Sizes { full: other.sizes, quick: other.quick }).unwrap_or_default();
+    file.sizes.keys().chain(file.quick.keys()).try_for_each(|key| sizes.check_key(key))?;
+    sizes.full.extend(file.sizes);
+    sizes.quick.extend(file.quick);
+    Ok(Scenario {
+        name: name.to_owned(),
+        title: file.title,
+        reported: file.reported,
+        model: model(),
+        family: file.model,
+        source: source.to_owned(),
+        is_built_in: false,
+        sizes,
+    })
+}

@@ -1,0 +1,115 @@
+//! Scenarios: a model, its sizes, and what was reported about it.
+
+mod file;
+mod registry;
+mod sizes;
+
+use burn_repro_model::{Model, Settings, Variant, text};
+use sizes::Sizes;
+use std::path::Path;
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub struct Scenario {
+    pub name: String,
+    pub title: String,
+    /// What the original report says.
+    pub reported: String,
+    pub model: Arc<dyn Model>,
+    /// Equal for scenarios that differ only in their sizes.
+    pub family: String,
+    /// The TOML that it was read from.
+    pub source: String,
+    pub is_built_in: bool,
+    sizes: Sizes,
+}
+
+pub fn built_in_names() -> Vec<&'static str> {
+    registry::BUILT_IN.iter().map(|(name, _)| *name).collect()
+}
+
+impl Scenario {
+    /// A built-in scenario by its name, or else a TOML file by its path.
+    pub fn load(name_or_path: &str) -> Result<Self, String> {
+        if let Some((name, source)) =
+            registry::BUILT_IN.iter().find(|(name, _)| *name == name_or_path)
+        {
+            return Ok(Self { is_built_in: true, ..Self::parse(name, source)? });
+        }
+        let path = Path::new(name_or_path);
+        if !path.is_file() && path.extension().is_none() && path.components().count() <= 1 {
+            return Err(text::unknown("scenario", name_or_path, &built_in_names())
+                + ", or the path of a TOML file");
+        }
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        file::read(path)
+            .and_then(|source| Self::parse(&name, &source))
+            .map_err(|cause| format!("{name_or_path}: {cause}"))
+    }
+
+    pub fn parse(name: &str, source: &str) -> Result<Self, String> {
+        file::parse(name, source)
+    }
+
+    /// Every key's value, after `--quick` and then each `KEY=VALUE`.
+    pub fn settings(&self, is_quick: bool, assignments: &[String]) -> Result<Settings, String> {
+        let settings = self.sizes.resolve(is_quick, assignments)?;
+        self.model.check(&settings).map_err(|cause| format!("{}: {cause}", self.name))?;
+        Ok(settings)
+    }
+
+    /// The `settings` cell of a stored run, checked like any input since it may have been edited.
+    pub fn stored_settings(&self, cell: &str) -> Result<Settings, String> {
+        self.settings(false, &cell.split_whitespace().map(str::to_owned).collect::<Vec<_>>())
+    }
+
+    /// The variants that `names` ask for: by default `stock` and `lean`.
+    pub fn variants(&self, names: &[String]) -> Result<Vec<Variant>, String> {
+        let all = self.model.variants();
+        let mut chosen: Vec<Variant> = Vec::new();
+        let defaults = [Variant::STOCK.name, Variant::LEAN.name].map(str::to_owned);
+        for name in if names.is_empty() { &defaults } else { names } {
+            let matching = || all.iter().filter(|variant| name == "all" || variant.name == name);
+            if matching().next().is_none() {
+                let choices: Vec<&str> =
+                    all.iter().map(|variant| variant.name).chain(["all"]).collect();
+                return Err(format!("{}: {}", self.name, text::unknown("variant", name, &choices)));
+            }
+            for variant in matching() {
+                if chosen.iter().all(|earlier| earlier.name != variant.name) {
+                    chosen.push(*variant);
+                }
+            }
+        }
+        Ok(chosen)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_built_in_resolves_at_both_sizes() {
+        for name in built_in_names() {
+            let scenario = Scenario::load(name).unwrap();
+            assert_ne!(
+                scenario.settings(true, &[]).unwrap(),
+                scenario.settings(false, &[]).unwrap()
+            );
+            assert_eq!(scenario.variants(&[]).unwrap().len(), 2);
+        }
+    }
+
+    #[test]
+    fn a_key_follows_another_until_it_is_set() {
+        let giant = Scenario::load("giant-conv1d").unwrap();
+        let kernel = |sets: &[&str]| {
+            giant
+                .settings(false, &Vec::from_iter(sets.iter().map(|s| s.to_string())))
+                .unwrap()
+                .get("kernel")
+        };
+        assert_eq!([kernel(&["length=1e3"]), kernel(&["kernel=10", "length=1_000"])], [1000, 10]);
+    }
+}

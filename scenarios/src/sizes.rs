@@ -1,0 +1,66 @@
+//! A scenario's keys, and the values that flags give them.
+
+use burn_repro_model::{MAX_ELEMENTS, Settings, text};
+use serde::Deserialize;
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "a size must be a positive whole number, or the name of the key that it follows"
+)]
+pub enum Size {
+    Number(u64),
+    Follows(String),
+}
+
+pub type SizeTable = BTreeMap<String, Size>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Sizes {
+    pub full: SizeTable,
+    pub quick: SizeTable,
+}
+
+impl Sizes {
+    pub fn check_key(&self, key: &str) -> Result<(), String> {
+        match self.full.contains_key(key) {
+            true => Ok(()),
+            false => Err(text::unknown("key", key, &Vec::from_iter(self.full.keys()))),
+        }
+    }
+
+    pub fn resolve(&self, is_quick: bool, assignments: &[String]) -> Result<Settings, String> {
+        let mut sizes = self.full.clone();
+        if is_quick {
+            sizes.extend(self.quick.clone());
+        }
+        for assignment in assignments {
+            let (key, value) = assignment
+                .split_once('=')
+                .ok_or_else(|| format!("`{assignment}` is not KEY=VALUE"))?;
+            self.check_key(key.trim())?;
+            sizes.insert(key.trim().to_owned(), Size::Number(number(key, value.trim())?));
+        }
+        let resolve = |(key, size): (&String, &Size)| {
+            let size = if let Size::Follows(other) = size { sizes.get(other) } else { Some(size) };
+            match size {
+                Some(Size::Number(value)) => Ok((key.clone(), number(key, &value.to_string())?)),
+                _ => Err(format!("`{key}` must be a number, or the name of a key that is one")),
+            }
+        };
+        sizes.iter().map(resolve).collect::<Result<_, _>>().map(Settings)
+    }
+}
+
+/// Also `1_000` and `1e6`. Every allowed size is exact as a float.
+fn number(key: &str, text: &str) -> Result<u64, String> {
+    match text.replace('_', "").parse::<f64>() {
+        Ok(value) if value < 1.0 => Err(format!("{key}={text} is too small; the least is {key}=1")),
+        Ok(value) if value > MAX_ELEMENTS as f64 => {
+            Err(format!("{key}={text} is too large; the most is {key}={MAX_ELEMENTS}"))
+        }
+        Ok(value) if value.fract() == 0.0 => Ok(value as u64),
+        _ => Err(format!("{key}={text} is not a whole number, such as {key}=8")),
+    }
+}
