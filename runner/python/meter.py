@@ -1,0 +1,131 @@
+"""Measures phases: CUDA by its allocator's statistics, the CPU by the profiler's memory events."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from events import emit, fail
+
+Reading = dict[str, "int | None"]
+DTYPE_NAMES = {
+    torch.float64: "f64",
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+}
+
+
+def open_device(order: dict[str, Any], threads: int) -> torch.device:
+    torch.set_num_threads(threads)
+    if order["backend"] == "pytorch":
+        return torch.device("cpu")
+    index, count = order["device"] or 0, torch.cuda.device_count()
+    if count == 0:
+        fail(
+            "crashed",
+            f"PyTorch {torch.__version__} sees no CUDA device; it needs an NVIDIA driver, "
+            "and --python must name an interpreter with a CUDA build of it",
+        )
+    if index >= count:
+        fail("crashed", f"there is no --device {index}; the last is --device {count - 1}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def resident() -> tuple["int | None", "int | None"]:
+    """This process's resident bytes, now and at their highest."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
+        return int(fields["VmRSS"].split()[0]) * 1024, int(fields["VmHWM"].split()[0]) * 1024
+    if sys.platform == "darwin":
+        import resource
+
+        return None, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return None, None
+
+
+class Meter:
+    def __init__(self, device: torch.device, measures: str, limit: "int | None") -> None:
+        self.device, self.is_probed, self.limit = device, measures == "memory", limit
+        self.is_cuda = device.type == "cuda"
+        self.step = 0
+        self.live = 0
+
+    def announce(self, backend: str, dtype: "torch.dtype | None") -> None:
+        # The first optimizer imports much of PyTorch, which belongs to no step.
+        torch.optim.SGD([torch.zeros(1, device=self.device)])
+        if self.is_probed and not self.is_cuda:
+            with self._profiled({}):
+                pass
+        emit(
+            "started",
+            backend=backend,
+            device=torch.cuda.get_device_name(self.device) if self.is_cuda else "",
+            driver=f"CUDA {torch.version.cuda}" if self.is_cuda else "",
+            dtype=DTYPE_NAMES[dtype or torch.float32],
+            framework_version=f"pytorch {torch.__version__}",
+            memory_source="cuda-allocator" if self.is_cuda else "profiler",
+            threads=torch.get_num_threads(),
+        )
+        now, most = resident()
+        emit("idle", process_bytes=now or most or 0)
+
+    @contextmanager
+    def phase(self, phase: str) -> Iterator[None]:
+        self._synchronize()
+        emit("phase_started", step=self.step, phase=phase)
+        reading: Reading = {}
+        probe = self._allocator if self.is_cuda else self._profiled
+        time_ms = None
+        try:
+            if self.is_probed:
+                with probe(reading):
+                    yield
+            else:
+                started = time.perf_counter()
+                yield
+                self._synchronize()
+                time_ms = (time.perf_counter() - started) * 1e3
+        except Exception:
+            emit("phase_cut", reading=reading)
+            raise
+        if not self.is_cuda:
+            reading["process_bytes"], reading["process_peak_bytes"] = resident()
+        emit("phase_ended", time_ms=time_ms, reading=reading)
+        peak = reading.get("peak_bytes") or 0
+        if self.is_cuda and self.limit is not None and peak > self.limit:
+            fail("oom", f"out of memory: {peak:,} bytes in use, over the limit of {self.limit:,}")
+
+    def _synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    @contextmanager
+    def _allocator(self, reading: Reading) -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats(self.device)
+        try:
+            yield
+        finally:
+            reading["live_bytes"] = torch.cuda.memory_allocated(self.device)
+            reading["peak_bytes"] = torch.cuda.max_memory_allocated(self.device)
+            reading["reserved_bytes"] = torch.cuda.max_memory_reserved(self.device)
+
+    @contextmanager
+    def _profiled(self, reading: Reading) -> Iterator[None]:
+        """The profiler sees only what is freed while it runs, so tensors must die in a phase."""
+        profile: Any = torch.autograd.profiler.profile(profile_memory=True)
+        try:
+            with profile:
+                yield
+        finally:
+            changes = (e for e in profile.kineto_results.events() if e.name() == "[memory]")
+            peak = self.live
+            for change in sorted(changes, key=lambda event: event.start_ns()):
+                self.live += change.nbytes()
+                peak = max(peak, self.live)
+            reading["live_bytes"], reading["peak_bytes"] = self.live, peak

@@ -1,0 +1,178 @@
+"""The measured training loop, and its parts for twins that loop in their own way."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from events import emit
+from exchange import Exchange
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from meter import Meter
+
+M = TypeVar("M", bound=nn.Module)
+B = TypeVar("B")
+Optimizer = list[torch.optim.Optimizer]
+
+LEARNING_RATE = 1e-3
+# For smaller weights, an optimizer each costs more time than their gradients cost memory.
+STEP_IN_BACKWARD_FROM = 1 << 20
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Session:
+    def __init__(self, work: dict[str, Any], meter: Meter) -> None:
+        job, exchange = work["job"], work["exchange"]
+        self.meter, self.device = meter, meter.device
+        self.variant: str = job["variant"]
+        self.settings: dict[str, int] = job["settings"]
+        self.steps: int = job["steps"]
+        self.is_lean = self.variant == "lean"
+        self.exchange = Exchange(exchange["given"], exchange["found"]) if exchange else None
+        self.dtype = torch.float64 if exchange and exchange["in_f64"] else torch.float32
+        self.prefix = ""
+        self.layout: torch.memory_format | None = None
+        torch.manual_seed(job["seed"])
+        torch.set_default_dtype(self.dtype)
+        if exchange:
+            torch.backends.cudnn.allow_tf32 = False
+
+    def sizes(self, *keys: str) -> list[int]:
+        return [self.settings[key] for key in keys]
+
+    def train(
+        self, rule: str, build: Callable[[], tuple[M, B]], loss: Callable[[M, B], Tensor]
+    ) -> None:
+        """The usual loop: one model, one batch, and three phases per step."""
+        with self.phase("setup"):
+            with self.device:
+                built = [build()]
+            optimizer = self.optimizer(rule, self.adopt(built[0][0]))
+        for _ in range(self.steps):
+            with self.step():
+                self.backward([self.forward(lambda: loss(*built[0]))])
+                self.update(optimizer, built[0][0])
+        self.finish(rule, built, optimizer)
+
+    def phase(self, phase: str) -> AbstractContextManager[None]:
+        return self.meter.phase(phase)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self.meter.step += 1
+        yield
+        emit("step_ended", step=self.meter.step)
+
+    def adopt(self, model: M) -> M:
+        emit("params", count=sum(weight.numel() for weight in model.parameters()))
+        model.to(self.device)
+        if self.exchange:
+            self.exchange.share_weights(self.prefix, model)
+        if self.layout is not None:
+            model.to(memory_format=self.layout)  # type: ignore[call-overload]
+        return model
+
+    def normal(self, name: str, *shape: int) -> Tensor:
+        if self.exchange:
+            return self.exchange.given(f"input.{self.prefix}{name}").to(self.device, self.dtype)
+        return torch.randn(shape, device=self.device)
+
+    def labels(self, name: str, classes: int, *shape: int) -> Tensor:
+        if self.exchange:
+            return self.exchange.given(f"labels.{self.prefix}{name}").to(self.device, torch.int64)
+        return torch.randint(classes, shape, device=self.device)
+
+    def fast_layout(self, images: Tensor) -> Tensor:
+        """Makes lean channels-last, and with it the models that are adopted afterwards."""
+        self.layout = CHANNELS_LAST.get(images.dim()) if self.is_lean else None
+        return images if self.layout is None else images.contiguous(memory_format=self.layout)
+
+    def dropout(self, rate: float) -> float:
+        return 0.0 if self.exchange else rate
+
+    def _torch_optimizer(self, rule: str, weights: list[Tensor]) -> torch.optim.Optimizer:
+        fused = True if self.is_lean else None
+        if rule in ("sgd", "momentum"):
+            momentum = 0.9 if rule == "momentum" else 0.0
+            return torch.optim.SGD(weights, LEARNING_RATE, momentum, fused=fused)
+        kind = torch.optim.AdamW if rule == "adamw" else torch.optim.Adam
+        return kind(weights, LEARNING_RATE, fused=fused)
+
+    def optimizer(self, rule: str, model: nn.Module, may_step_early: bool = True) -> Optimizer:
+        """What is left to step after backward: lean steps its large weights during it."""
+        late: list[Tensor] = []
+        for weight in model.parameters():
+            is_early = self.is_lean and may_step_early and not self.exchange
+            if is_early and weight.numel() >= STEP_IN_BACKWARD_FROM:
+                step = _stepper([self._torch_optimizer(rule, [weight])])
+                weight.register_post_accumulate_grad_hook(step)
+            else:
+                late.append(weight)
+        return [self._torch_optimizer(rule, late)] if late else []
+
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        with self.phase("forward"):
+            value = loss()
+        emit("loss", value=repr(value.item()))
+        if self.exchange:
+            self.exchange.found(f"loss.{self.prefix}value", value.reshape(1))
+        return value
+
+    def backward(self, losses: list[Tensor]) -> None:
+        """Takes the first loss out of the list, so that it is freed within the phase."""
+        with self.phase("backward"):
+            losses.pop(0).backward()
+
+    def update(self, optimizer: Optimizer, model: nn.Module) -> None:
+        """While verifying, this reports the gradients instead: optimizers are checked apart."""
+        if self.exchange:
+            self.exchange.report_gradients(self.prefix, model)
+            return
+        with self.phase("optimizer"):
+            _stepper(optimizer)(None)
+
+    def finish(self, rule: "str | None", *everything: list[Any]) -> None:
+        with self.phase("teardown"):
+            for held in everything:
+                held.clear()
+            gc.collect()
+        if self.exchange and rule:
+            start = self.exchange.given("optimizer.weight").to(self.device, self.dtype)
+            weight = nn.Parameter(start.clone())
+            optimizer = self._torch_optimizer(rule, [weight])
+            for step in (1, 2, 3):
+                weight.grad = self.exchange.given(f"optimizer.gradient{step}").to(weight)
+                optimizer.step()
+            self.exchange.found("update.optimizer", weight - start)
+
+
+def _stepper(optimizer: Optimizer) -> Callable[[object], None]:
+    def step(_: object) -> None:
+        for part in optimizer:
+            part.step()
+            part.zero_grad()
+
+    return step
+
+
+def recomputed(module: nn.Module, forward: Callable[..., Any], *inputs: Tensor) -> Any:
+    """`checkpoint`, but with the module's running statistics updated only once."""
+    calls = 0
+
+    def once(*inputs: Tensor) -> Any:
+        nonlocal calls
+        calls += 1
+        norms = [m for m in module.modules() if hasattr(m, "running_mean")] if calls > 1 else []
+        momenta = [norm.momentum for norm in norms]
+        try:
+            for norm in norms:
+                norm.momentum = 0.0  # type: ignore[assignment]
+            return forward(*inputs)
+        finally:
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.momentum = momentum
+
+    return checkpoint(once, *inputs, use_reentrant=False)

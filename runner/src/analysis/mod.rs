@@ -1,0 +1,50 @@
+//! Conclusions drawn from records alone.
+
+pub mod growth;
+pub mod regression;
+pub mod summary;
+mod work;
+
+use burn_meter::{Record, RunRow};
+use burn_repro_scenarios::Scenario;
+use std::collections::HashMap;
+use std::hash::Hash;
+
+/// Items with equal keys, in the order in which each key first appears.
+pub fn grouped<T, K: Hash + Eq>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<Vec<T>> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<T>>::new());
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert(groups.len());
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(item);
+    }
+    groups
+}
+
+/// The scenario of a stored run, if this version knows it. It never opens a file.
+pub fn scenario_of(run: &RunRow) -> Option<Scenario> {
+    match burn_repro_scenarios::built_in_names().contains(&run.scenario.as_str())
+        && run.scenario_file.is_empty()
+    {
+        true => Scenario::load(&run.scenario).ok(),
+        false => Scenario::parse(&run.scenario, &run.scenario_file).ok(),
+    }
+}
+
+/// Kernel launches in one step, on a backend that counts them.
+pub fn launches(record: &Record, step: u32) -> Option<u64> {
+    let rows = record
+        .phases
+        .iter()
+        .filter(|row| row.step == step && row.phase != burn_meter::Phase::Teardown);
+    rows.filter_map(|row| row.launches).reduce(u64::saturating_add)
+}
+
+/// Launches in the first step and in the last, if there was more than one.
+pub fn first_and_later_launches(record: &Record) -> (Option<u64>, Option<u64>) {
+    let last = record.run.steps_done.filter(|steps| *steps > 1);
+    (launches(record, 1), last.and_then(|step| launches(record, step)))
+}

@@ -1,0 +1,126 @@
+//! Repeated runs as one row.
+
+use super::grouped;
+use burn_meter::internal::median;
+use burn_meter::{Record, RunRow, Status};
+use std::collections::BTreeSet;
+
+/// Runs that differ in nothing but when they ran.
+pub struct Summary<'a> {
+    pub runs: Vec<&'a RunRow>,
+}
+
+/// A median, and the range of what it was taken from.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+}
+
+impl Timing {
+    /// Whether the two ranges overlap. A single sample has no range, so it gets 10% either way.
+    pub fn is_within_noise_of(&self, other: &Self) -> bool {
+        let range =
+            |t: &Self| if t.min == t.max { (t.min * 0.9, t.max * 1.1) } else { (t.min, t.max) };
+        let (own, other) = (range(self), range(other));
+        own.0 <= other.1 && other.0 <= own.1
+    }
+}
+
+pub fn label(run: &RunRow) -> String {
+    format!("{}/{}", run.backend, run.variant)
+}
+
+pub fn summarise<'a>(records: impl IntoIterator<Item = &'a Record>) -> Vec<Summary<'a>> {
+    let key = |run: &&'a RunRow| {
+        let texts = [
+            &run.scenario,
+            &run.settings,
+            &run.scenario_file,
+            &run.variant,
+            &run.backend,
+            &run.dtype,
+        ];
+        let build = [
+            &run.device,
+            &run.cpu,
+            &run.driver,
+            &run.features,
+            &run.framework_version,
+            &run.git_commit,
+        ];
+        (texts, build, run.threads, run.steps, run.memory_limit_bytes)
+    };
+    grouped(records.into_iter().map(|record| &record.run), key)
+        .into_iter()
+        .map(|runs| Summary { runs })
+        .collect()
+}
+
+impl<'a> Summary<'a> {
+    pub fn first(&self) -> &'a RunRow {
+        self.runs[0]
+    }
+
+    pub fn finished(&self) -> impl Iterator<Item = &'a RunRow> {
+        self.runs.iter().copied().filter(|run| run.status == Status::Ok)
+    }
+
+    pub fn failure(&self) -> Option<&'a RunRow> {
+        self.runs.iter().copied().find(|run| run.status != Status::Ok)
+    }
+
+    /// The highest of the finished runs.
+    pub fn bytes(&self, column: fn(&RunRow) -> Option<u64>) -> Option<u64> {
+        self.finished().filter_map(column).max()
+    }
+
+    pub fn first_step(&self) -> Option<f64> {
+        median(self.finished().filter_map(|run| run.first_step_ms).collect())
+    }
+
+    pub fn step(&self) -> Option<Timing> {
+        Some(Timing {
+            median: median(self.finished().filter_map(|run| run.step_ms).collect())?,
+            min: self
+                .finished()
+                .filter_map(|run| run.step_ms_min.or(run.step_ms))
+                .reduce(f64::min)?,
+            max: self
+                .finished()
+                .filter_map(|run| run.step_ms_max.or(run.step_ms))
+                .reduce(f64::max)?,
+        })
+    }
+}
+
+/// Where rows of one scenario are not like for like.
+pub fn warnings(summaries: &[Summary]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for runs in grouped(summaries.iter().map(Summary::first), |run| run.scenario.clone()) {
+        let mut differs = |what: &str, runs: &[&RunRow], column: fn(&RunRow) -> String| {
+            let values: BTreeSet<String> = runs.iter().map(|run| column(run)).collect();
+            let mut shown: Vec<&str> = values.iter().map(String::as_str).take(4).collect();
+            shown.extend((values.len() > 4).then_some("…"));
+            if values.len() > 1 {
+                warnings.push(format!(
+                    "warning: rows of {} differ in {what}: {}",
+                    runs[0].scenario,
+                    shown.join(" | ")
+                ));
+            }
+        };
+        differs("sizes, so each size has its own table", &runs, |run| run.settings.clone());
+        differs("hardware", &runs, |run| run.cpu.clone());
+        let started: Vec<&RunRow> =
+            runs.iter().copied().filter(|run| run.threads.is_some()).collect();
+        differs("threads", &started, |run| run.threads.unwrap_or(0).to_string());
+        for on_backend in grouped(started.into_iter().filter(|run| run.device != run.cpu), |run| {
+            run.backend.clone()
+        }) {
+            differs("hardware", &on_backend, |run| run.device.clone());
+        }
+    }
+    warnings
+}

@@ -1,0 +1,46 @@
+//! How much a job asks of a machine, counted from its captured forward ops.
+
+use burn::tensor::Device;
+use burn_ir::{FloatOperationIr, ModuleOperationIr as Module, OperationIr, TensorIr};
+use burn_repro_model::{Job, Session, Settings, Variant};
+use burn_repro_scenarios::Scenario;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    /// Elements of all weights, inputs and results.
+    pub elements: f64,
+    /// Multiply-adds, and one for each element of any other op.
+    pub operations: f64,
+}
+
+pub fn of(scenario: &Scenario, settings: &Settings) -> Option<Work> {
+    let settings = scenario.stored_settings(&settings.to_string()).ok()?;
+    let (job, device) = (
+        Job { variant: Variant::STOCK.name.to_owned(), settings, steps: 1, seed: 0 },
+        Device::capture(),
+    );
+    let captured = device.capture_scope(|scope| {
+        scenario.model.train(&Session::capturing(&job, device.clone()));
+        scope.complete([], [])
+    });
+
+    let size = |tensor: &TensorIr| tensor.shape.iter().map(|len| *len as f64).product::<f64>();
+    let per_output = |weight: &TensorIr| size(weight) / weight.shape[0] as f64;
+    let mut work = Work::default();
+    for op in &captured.ok()?.graph.operations {
+        let terms = match op {
+            OperationIr::Module(Module::Conv1d(conv)) => per_output(&conv.weight),
+            OperationIr::Module(Module::Conv2d(conv)) => per_output(&conv.weight),
+            OperationIr::Module(Module::Conv3d(conv)) => per_output(&conv.weight),
+            OperationIr::Module(Module::Linear(linear)) => linear.weight.shape[0] as f64,
+            OperationIr::Float(_, FloatOperationIr::Matmul(product)) => {
+                product.lhs.shape.last().map_or(1.0, |len| *len as f64)
+            }
+            _ => 1.0,
+        };
+        let elements: f64 = op.outputs().map(size).sum();
+        work.elements += elements;
+        work.operations += elements * terms;
+    }
+    Some(work)
+}

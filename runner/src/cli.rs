@@ -1,0 +1,258 @@
+//! The command line.
+
+use crate::backend::Backend;
+use clap::{Args, Parser, Subcommand};
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the scenarios, their variants and their keys
+    List(ListArgs),
+    /// Train and measure scenarios, print a verdict, and append to the results
+    Run(RunArgs),
+    /// Tabulate a scenario across backends, or rows that are already stored
+    Compare(CompareArgs),
+    /// Run a scenario over the values of a key, and show how it grows
+    Sweep(SweepArgs),
+    /// Check that variants and backends compute the same loss, gradients and updates
+    Verify(VerifyArgs),
+    /// Write stored runs up for an issue
+    Report(ReportArgs),
+    /// Show which backends work here, and what to do about each that does not
+    Doctor(DoctorArgs),
+    #[command(hide = true)]
+    Worker,
+}
+
+/// What to train.
+#[derive(Args, Clone, Default)]
+pub struct Workload {
+    /// A variant, or `all`; repeat it for several [default: stock and lean]
+    #[arg(long = "variant", value_name = "NAME", value_delimiter = ',')]
+    pub variants: Vec<String>,
+    /// Set one of the scenario's keys
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    pub assignments: Vec<String>,
+    /// Use the scenario's small sizes
+    #[arg(long)]
+    pub quick: bool,
+    /// Training steps [default: 3]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    pub steps: Option<u32>,
+    /// The seed of weights and inputs
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    pub seed: u64,
+}
+
+/// Where to train, and within what.
+#[derive(Args, Clone)]
+pub struct Machine {
+    /// The number of the GPU
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub device: Option<usize>,
+    /// Imitate a smaller card, such as 12GiB [default: the host's available memory]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = size)]
+    pub memory_limit: Option<u64>,
+    /// The longest that one run may take
+    #[arg(long, value_name = "TIME", default_value = "30m", allow_hyphen_values = true, value_parser = duration)]
+    pub timeout: Duration,
+    /// The interpreter for the PyTorch backends [default: $BURN_REPRO_PYTHON, or python3]
+    #[arg(long, value_name = "PATH")]
+    pub python: Option<PathBuf>,
+}
+
+#[derive(Args, Clone)]
+pub struct Logging {
+    /// The folder of runs.csv and phases.csv
+    #[arg(long, value_name = "DIR", default_value = "results")]
+    pub results: PathBuf,
+    /// Stored with each run
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true,
+        allow_hyphen_values = true
+    )]
+    pub note: String,
+    /// Print JSON in place of tables
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct ListArgs {
+    /// Print JSON in place of text
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// Built-in names, or paths of TOML files
+    #[arg(value_name = "SCENARIO", required = true)]
+    pub scenarios: Vec<String>,
+    /// `auto` is CUDA where it works, and else flex
+    #[arg(long, default_value = "auto")]
+    pub backend: Backend,
+    #[command(flatten)]
+    pub workload: Workload,
+    #[command(flatten)]
+    pub machine: Machine,
+    #[command(flatten)]
+    pub logging: Logging,
+}
+
+#[derive(Args)]
+pub struct CompareArgs {
+    /// A built-in name or the path of a TOML file; with --from, a filter
+    #[arg(required_unless_present = "from")]
+    pub scenario: Option<String>,
+    /// Separated by commas [default: auto]
+    #[arg(long, alias = "backend", value_delimiter = ',')]
+    pub backends: Vec<Backend>,
+    /// Rounds of runs; each round runs every backend and variant once
+    #[arg(long, value_name = "N", default_value_t = 3, allow_negative_numbers = true, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    pub repeat: u32,
+    /// Use the rows in these files or folders, and run nothing
+    #[arg(long, value_name = "CSV", num_args = 1.., conflicts_with_all = ["repeat", "quick", "assignments", "steps"])]
+    pub from: Vec<PathBuf>,
+    /// The row that ratios refer to; a backend alone means its fastest variant [default: the first row]
+    #[arg(long, value_name = "BACKEND[/VARIANT]")]
+    pub relative_to: Option<String>,
+    /// Exit with 1 if memory or time is worse than in these earlier results
+    #[arg(long, value_name = "CSV")]
+    pub baseline: Option<PathBuf>,
+    /// How much worse counts [default: 10%]
+    #[arg(long, value_name = "PERCENT", requires = "baseline", allow_hyphen_values = true, value_parser = percent)]
+    pub fail_above: Option<f64>,
+    #[command(flatten)]
+    pub workload: Workload,
+    #[command(flatten)]
+    pub machine: Machine,
+    #[command(flatten)]
+    pub logging: Logging,
+}
+
+#[derive(Args)]
+pub struct SweepArgs {
+    /// A built-in name or the path of a TOML file
+    pub scenario: String,
+    /// A key and its values; repeat it to run every combination
+    #[arg(long, value_name = "KEY=1,2,4", required = true)]
+    pub over: Vec<String>,
+    /// `auto` is CUDA where it works, and else flex
+    #[arg(long, default_value = "auto")]
+    pub backend: Backend,
+    #[command(flatten)]
+    pub workload: Workload,
+    #[command(flatten)]
+    pub machine: Machine,
+    #[command(flatten)]
+    pub logging: Logging,
+}
+
+#[derive(Args)]
+pub struct VerifyArgs {
+    /// A built-in name or the path of a TOML file
+    pub scenario: String,
+    /// Compared with stock on flex; separated by commas. Every equivalent variant runs unless --variant says otherwise
+    #[arg(long, alias = "backend", value_delimiter = ',', default_value = "auto")]
+    pub backends: Vec<Backend>,
+    /// Write weights, inputs, loss and gradients here, as safetensors
+    #[arg(long, value_name = "DIR")]
+    pub dump: Option<PathBuf>,
+    #[command(flatten)]
+    pub workload: Workload,
+    #[command(flatten)]
+    pub machine: Machine,
+    /// Print JSON in place of a table
+    #[arg(long)]
+    pub json: bool,
+    /// Accepted like everywhere else; verify stores no rows
+    #[arg(long, hide = true)]
+    pub results: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ReportArgs {
+    /// Ids of runs or invocations, or their beginnings [default: the latest invocation]
+    #[arg(value_name = "RUN_ID")]
+    pub ids: Vec<String>,
+    /// Also write one self-contained page with pictures
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// The folder of runs.csv and phases.csv
+    #[arg(long, value_name = "DIR", default_value = "results")]
+    pub results: PathBuf,
+    /// Read these files or folders in place of --results
+    #[arg(long, value_name = "CSV", num_args = 1..)]
+    pub from: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    pub machine: Machine,
+    /// Print JSON in place of a table
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    let bytes = text.parse::<bytesize::ByteSize>().map(|size| size.as_u64()).ok();
+    bytes
+        .filter(|bytes| (1..1 << 62).contains(bytes))
+        .ok_or_else(|| "expected a positive size, such as 12GiB or 500MB".into())
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
+    let duration = humantime::parse_duration(text).ok().or_else(seconds);
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "expected a positive time, such as 90s or 10m".into())
+}
+
+fn percent(text: &str) -> Result<f64, String> {
+    let number = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    number
+        .filter(|number| number.is_finite() && *number >= 0.0)
+        .map(|n| n / 100.0)
+        .ok_or_else(|| "expected a percentage, such as 10%".into())
+}
+
+/// The command line without what is private to this machine or stored in a column of its own.
+pub fn shareable_command(args: impl Iterator<Item = String>) -> String {
+    const PRIVATE: [&str; 4] = ["--results", "--python", "--note", "--baseline"];
+    let (mut args, mut words) = (args, vec!["burn-repro".to_owned()]);
+    while let Some(arg) = args.next() {
+        let flag = arg.split('=').next().unwrap_or_default();
+        if PRIVATE.contains(&flag) || flag == "--fail-above" {
+            if flag == arg {
+                args.next();
+            }
+        } else if flag != "--json" {
+            let path = std::path::Path::new(&arg);
+            let word = path
+                .file_name()
+                .filter(|_| path.is_file())
+                .map_or(arg.as_str().into(), |name| name.to_string_lossy());
+            let is_plain = word.chars().all(|c| c.is_alphanumeric() || "-_=,./%".contains(c));
+            words.push(if is_plain {
+                word.to_string()
+            } else {
+                shlex::try_quote(&word).unwrap_or_default().to_string()
+            });
+        }
+    }
+    burn_meter::internal::scrub(&words.join(" "))
+}

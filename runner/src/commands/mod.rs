@@ -1,0 +1,45 @@
+//! One module per command. Each checks all of its input before it runs anything.
+
+mod compare;
+mod doctor;
+mod list;
+mod report;
+mod run;
+mod sweep;
+mod verify;
+
+use crate::cli::Command;
+use crate::{Exit, Fallible};
+use burn_meter::Record;
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+pub fn dispatch(command: Command) -> Fallible<Exit> {
+    match command {
+        Command::List(args) => list::list(&args),
+        Command::Run(args) => run::run(&args),
+        Command::Compare(args) => compare::compare(&args),
+        Command::Sweep(args) => sweep::sweep(&args),
+        Command::Verify(args) => verify::verify(&args),
+        Command::Report(args) => report::report(&args),
+        Command::Doctor(args) => Ok(doctor::doctor(&args)),
+        Command::Worker => crate::worker::burn::serve(),
+    }
+}
+
+/// The runs in several files, each once, oldest first.
+fn stored(paths: &[PathBuf]) -> Fallible<Vec<Record>> {
+    let mut records = Vec::new();
+    for path in paths {
+        records.append(&mut burn_meter::read(path).map_err(|error| error.to_string())?);
+    }
+    let mut seen = HashSet::new();
+    records.retain(|record| seen.insert(record.run.run_id.clone()));
+    if !records.is_sorted_by_key(|record| &record.run.run_id) {
+        records.sort_by_cached_key(|record| record.run.run_id.clone());
+    }
+    match (records.is_empty(), paths) {
+        (true, [first, ..]) => Err(format!("{} holds no runs", first.display())),
+        _ => Ok(records),
+    }
+}

@@ -1,0 +1,78 @@
+use crate::cli::{VerifyArgs, Workload};
+use crate::lab;
+use crate::verify::{Candidate, Verification};
+use crate::views::{self, print};
+use crate::{Exit, Fallible};
+use burn_meter::{RunRow, Status};
+use burn_repro_model::Variant;
+use burn_repro_scenarios::Scenario;
+
+pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
+    let scenario = Scenario::load(&args.scenario)?;
+    let settings = scenario.settings(args.workload.quick, &args.workload.assignments)?;
+    let named = &args.workload.variants;
+    let mut variants = scenario.variants(&if named.is_empty() {
+        vec!["all".to_owned()]
+    } else {
+        named.clone()
+    })?;
+    if let Some(Variant { name, .. }) =
+        variants.iter().find(|v| !v.is_equivalent && named.iter().any(|name| name == v.name))
+    {
+        return Err(format!(
+            "`{name}` does not compute what `stock` does, so there is nothing to verify"
+        ));
+    }
+    variants.retain(|variant| variant.is_equivalent);
+
+    let mut candidates = Vec::new();
+    for &backend in &args.backends {
+        let backend = args.machine.resolve(backend)?;
+        for variant in &variants {
+            let candidate = Candidate { backend, variant: variant.name };
+            if candidate != Candidate::REFERENCE && !candidates.contains(&candidate) {
+                candidates.push(candidate);
+            }
+        }
+    }
+    if candidates.is_empty() {
+        return Err("stock on flex is the reference; name another --variant or other --backends to compare with it".into());
+    }
+    if let Some(folder) = &args.dump {
+        let writable = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+        writable.map_err(|error| format!("--dump {}: {error}", folder.display()))?;
+    }
+
+    // Later steps would start from weights that rounding has already driven apart.
+    let workload = Workload { steps: Some(1), ..args.workload.clone() };
+    let execute = |candidate: Candidate, exchange| {
+        let job = lab::job(&scenario, candidate.variant, &settings, &workload);
+        let run = args
+            .machine
+            .measure(&scenario, &job, candidate.backend, Some(exchange), RunRow::default())
+            .run;
+        if run.status == Status::Ok {
+            Ok(())
+        } else {
+            Err(format!("{}: {}", run.status, run.error))
+        }
+    };
+    let checks = match Verification::start(&execute)
+        .and_then(|all| all.check_all(&candidates, args.dump.as_deref()))
+    {
+        Ok(checks) => checks,
+        Err(cause) => {
+            views::progress::tell(format_args!("verify failed: {cause}"));
+            return Ok(Exit::Failed);
+        }
+    };
+    if args.json {
+        views::print_json(&checks);
+    } else {
+        print(
+            views::checks::document(&format!("{} ({settings})", scenario.name), &checks)
+                .to_terminal(),
+        );
+    }
+    Ok(if checks.iter().all(|check| check.passed) { Exit::Measured } else { Exit::Failed })
+}

@@ -1,0 +1,213 @@
+//! Turns flags into jobs, jobs into records, and records into rows.
+
+use crate::backend::Backend;
+use crate::cli::{self, Logging, Machine, Workload};
+use crate::views::progress::{Progress, tell};
+use crate::worker::{self, ExchangeOrder, Order, Supervisor, Work};
+use crate::{Exit, Fallible};
+use burn_meter::internal::{self, Event, Failure, Fold, Pass, Platform};
+use burn_meter::{Record, RunRow, Status};
+use burn_repro_model::{Job, Settings};
+use burn_repro_scenarios::Scenario;
+use std::time::{Duration, Instant};
+
+const DEFAULT_STEPS: u32 = 3;
+const PROBE_TIMEOUT: Duration = Duration::from_secs(180);
+
+/// One job for each variant that the flags ask for.
+pub fn jobs(scenario: &Scenario, workload: &Workload) -> Fallible<Vec<Job>> {
+    let settings = scenario.settings(workload.quick, &workload.assignments)?;
+    Ok(scenario
+        .variants(&workload.variants)?
+        .iter()
+        .map(|variant| job(scenario, variant.name, &settings, workload))
+        .collect())
+}
+
+pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &Workload) -> Job {
+    let steps =
+        scenario.model.fixed_steps(variant, settings).or(workload.steps).unwrap_or(DEFAULT_STEPS);
+    Job { variant: variant.to_owned(), settings: settings.clone(), steps, seed: workload.seed }
+}
+
+impl Machine {
+    fn order(&self, backend: Backend, work: Option<Work>) -> Order {
+        // A little is left, so that the machine stays responsive.
+        let host_available =
+            internal::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
+        Order {
+            backend,
+            device: self.device,
+            memory_limit: self.memory_limit,
+            host_available,
+            work,
+        }
+    }
+
+    /// Opens the backend in a worker, or says why that fails and what to do.
+    pub fn probe(&self, backend: Backend) -> Fallible<Platform> {
+        backend.check_built(self.device)?;
+        let supervisor = Supervisor {
+            python: self.python.as_deref(),
+            twin: "",
+            started: Instant::now(),
+            timeout: PROBE_TIMEOUT,
+        };
+        let mut outcome = Err("its worker reported nothing".to_owned());
+        supervisor.run(&Order { memory_limit: None, ..self.order(backend, None) }, &mut |event| {
+            match event {
+                Event::Started(platform) => outcome = Ok(platform.clone()),
+                Event::Failed(failure) => outcome = Err(failure.error.clone()),
+                _ => {}
+            }
+        });
+        outcome.map_err(|cause| match backend.is_pytorch() && !cause.contains("--") {
+            true => format!("{cause}; install PyTorch (`pip install torch`), or name an interpreter that has it with --python"),
+            false => cause,
+        })
+    }
+
+    /// A backend that works here. One that was asked for by name never falls back to another.
+    pub fn resolve(&self, backend: Backend) -> Fallible<Backend> {
+        let checked = match backend {
+            Backend::Auto => match self.probe(Backend::Cuda) {
+                Ok(_) => return Ok(Backend::Cuda),
+                Err(cause) => {
+                    tell(format_args!(
+                        "Using flex, the CPU backend. CUDA is not available: {cause}."
+                    ));
+                    return self.resolve(Backend::Flex);
+                }
+            },
+            Backend::Flex => backend.check_built(self.device),
+            _ => self.probe(backend).map(drop),
+        };
+        checked
+            .map(|()| backend)
+            .map_err(|cause| format!("the {backend} backend is not available: {cause}"))
+    }
+
+    /// Runs a job in fresh workers and folds their events into `row`.
+    pub fn measure(
+        &self,
+        scenario: &Scenario,
+        job: &Job,
+        backend: Backend,
+        exchange: Option<ExchangeOrder>,
+        row: RunRow,
+    ) -> Record {
+        let supervisor = Supervisor {
+            python: self.python.as_deref(),
+            twin: scenario.model.twin(),
+            started: Instant::now(),
+            timeout: self.timeout,
+        };
+        let execute = |pass| {
+            let (mut fold, progress) =
+                (Fold::new(row.clone()), Progress::new(&scenario.name, job, backend, pass));
+            let work = Work {
+                scenario_source: scenario.source.clone(),
+                job: job.clone(),
+                pass,
+                exchange: exchange.clone(),
+            };
+            supervisor.run(&self.order(backend, Some(work)), &mut |event| {
+                progress.show(event);
+                fold.apply(event);
+            });
+            fold
+        };
+        let autotunes = backend.is_cubecl() && internal::features().contains(&"autotune");
+        if let Some(reason) = scenario.model.defeats_autotune(job).filter(|_| autotunes) {
+            let mut fold = Fold::new(row.clone());
+            self.probe(backend)
+                .into_iter()
+                .for_each(|platform| fold.apply(&Event::Started(platform)));
+            fold.apply(&Event::Failed(Failure::new(Status::Timeout, reason)));
+            return fold.finish();
+        }
+        if backend == Backend::Flex {
+            return execute(Pass::Both).finish();
+        }
+        if exchange.is_some() {
+            return execute(Pass::Time).finish();
+        }
+        // The probe slows every op, and a second pass in the same process would find kernels compiled.
+        let mut fold = execute(Pass::Memory);
+        if fold.status() == Status::Ok {
+            fold.adopt_times(&execute(Pass::Time));
+        }
+        fold.finish()
+    }
+}
+
+/// The runs of one invocation, each stored as soon as it ends.
+pub struct Lab<'a> {
+    machine: &'a Machine,
+    logging: &'a Logging,
+    invocation_id: String,
+    pub records: Vec<Record>,
+    pub exit: Exit,
+}
+
+impl<'a> Lab<'a> {
+    /// Fails if the results could not be stored.
+    pub fn open(machine: &'a Machine, logging: &'a Logging) -> Fallible<Self> {
+        internal::check_appendable(&logging.results)
+            .map_err(|error| format!("{error} (see --results)"))?;
+        Ok(Self {
+            machine,
+            logging,
+            invocation_id: internal::new_id(),
+            records: Vec::new(),
+            exit: Exit::Measured,
+        })
+    }
+
+    pub fn blank_row(&self, scenario: &Scenario, job: &Job, backend: Backend) -> RunRow {
+        let mut row = internal::blank_run();
+        row.scenario.clone_from(&scenario.name);
+        row.variant.clone_from(&job.variant);
+        row.backend = backend.to_string();
+        row.settings = job.settings.to_string();
+        row.seed = Some(job.seed);
+        row.steps = Some(job.steps);
+        row.tool_version = env!("CARGO_PKG_VERSION").to_owned();
+        row.git_commit = env!("BURN_REPRO_COMMIT").to_owned();
+        row.command = cli::shareable_command(
+            std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()),
+        );
+        row.note.clone_from(&self.logging.note);
+        row.memory_limit_bytes = self.machine.memory_limit;
+        row.invocation_id.clone_from(&self.invocation_id);
+        if !scenario.is_built_in {
+            row.scenario_file.clone_from(&scenario.source);
+        }
+        row
+    }
+
+    /// Does nothing once the user has interrupted.
+    pub fn run(&mut self, scenario: &Scenario, job: &Job, backend: Backend) {
+        if worker::is_interrupted() {
+            self.exit = self.exit.max(Exit::Failed);
+            return;
+        }
+        let record = self.machine.measure(
+            scenario,
+            job,
+            backend,
+            None,
+            self.blank_row(scenario, job, backend),
+        );
+        Progress::summarise(&record);
+        if !matches!(record.run.status, Status::Ok | Status::Oom) {
+            self.exit = self.exit.max(Exit::Failed);
+        }
+        if let Err(error) = burn_meter::append(&self.logging.results, &record) {
+            let row = serde_json::to_string(&record.run).unwrap_or_default();
+            tell(format_args!("error: this run could not be stored: {error}\n{row}"));
+            self.exit = self.exit.max(Exit::Failed);
+        }
+        self.records.push(record);
+    }
+}

@@ -1,0 +1,36 @@
+//! Why does this training step take so much memory, and what do I do about it?
+
+mod analysis;
+mod backend;
+mod cli;
+mod commands;
+mod lab;
+mod verify;
+mod views;
+mod worker;
+
+use clap::Parser;
+use std::process::ExitCode;
+
+#[global_allocator]
+static ALLOCATOR: burn_meter::CountingAllocator = burn_meter::CountingAllocator;
+
+/// The exit status, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Exit {
+    /// Every run was measured and recorded; running out of memory is a finding.
+    Measured = 0,
+    Failed = 1,
+    BadInput = 2,
+}
+
+/// An error is bad input or a missing backend, with a message for the user.
+type Fallible<T> = Result<T, String>;
+
+fn main() -> ExitCode {
+    let exit = commands::dispatch(cli::Cli::parse().command).unwrap_or_else(|message| {
+        views::progress::tell(format_args!("error: {message}"));
+        Exit::BadInput
+    });
+    ExitCode::from(exit as u8)
+}

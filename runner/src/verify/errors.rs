@@ -1,0 +1,93 @@
+//! How far one run's tensors are from another's.
+
+use super::store::Store;
+use std::collections::BTreeMap;
+use std::io;
+
+/// A gradient this much smaller than the largest of its layer is zero but for rounding.
+const NEGLIGIBLE: f64 = 1e-3;
+
+/// Relative L2 error by tensor name; infinite for a tensor that is missing or not finite.
+pub type Errors = BTreeMap<String, f64>;
+
+fn root_mean_square(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let len = values.len().max(1) as f64;
+    (values.map(|value| value * value).sum::<f64>() / len).sqrt()
+}
+
+fn is_gradient(name: &str) -> bool {
+    name.starts_with("gradient.")
+}
+
+fn layer_of(name: &str) -> &str {
+    name.rsplit_once('.').map_or(name, |(layer, _)| layer)
+}
+
+pub struct Reference {
+    store: Store,
+    /// What each tensor's error is divided by.
+    scales: BTreeMap<String, f64>,
+}
+
+impl Reference {
+    /// Refuses a reference that could not show a wrong gradient.
+    pub fn new(store: Store) -> io::Result<Self> {
+        let mut sizes = BTreeMap::new();
+        for name in store.names()? {
+            let size = root_mean_square(store.read(&name)?.into_iter().map(f64::from));
+            if !size.is_finite() {
+                return Err(io::Error::other(format!("the reference's {name} is NaN or infinite")));
+            }
+            sizes.insert(name, size);
+        }
+        let mut by_layer = BTreeMap::<&str, f64>::new();
+        for (name, size) in sizes.iter().filter(|(name, _)| is_gradient(name)) {
+            let largest = by_layer.entry(layer_of(name)).or_default();
+            *largest = largest.max(*size);
+        }
+        let overall = by_layer.values().copied().reduce(f64::max);
+        if overall == Some(0.0) || sizes.is_empty() {
+            return Err(io::Error::other(
+                "the reference's gradients are all zero, so agreeing would prove nothing; try another --seed",
+            ));
+        }
+        // A bias before a batch norm has a true gradient of zero, so it is held against its layer's weight.
+        let scale = |(name, &size): (&String, &f64)| {
+            let in_layer = by_layer.get(layer_of(name)).copied().unwrap_or(size);
+            let scale = if size >= NEGLIGIBLE * in_layer { size } else { in_layer };
+            (name.clone(), if scale > 0.0 { scale } else { overall.unwrap_or(1.0) })
+        };
+        Ok(Self { scales: sizes.iter().map(scale).collect(), store })
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub fn errors(&self, other: &Store) -> io::Result<Errors> {
+        let mut errors = Errors::new();
+        for (name, scale) in &self.scales {
+            let expected = self.store.read(name)?;
+            let error = match other.read(name) {
+                Ok(found) if found.len() == expected.len() => {
+                    root_mean_square(
+                        found.iter().zip(&expected).map(|(a, b)| f64::from(*a) - f64::from(*b)),
+                    ) / scale
+                }
+                _ => f64::INFINITY,
+            };
+            errors.insert(name.clone(), if error.is_nan() { f64::INFINITY } else { error });
+        }
+        // A gradient where the reference has none must be zero.
+        for name in other
+            .names()?
+            .into_iter()
+            .filter(|name| is_gradient(name) && !self.scales.contains_key(name))
+        {
+            if other.read(&name)?.iter().any(|value| *value != 0.0) {
+                errors.insert(name, f64::INFINITY);
+            }
+        }
+        Ok(errors)
+    }
+}

@@ -1,0 +1,281 @@
+//! Proves that variants and backends compute the same thing.
+//!
+//! Every tensor is first held to [`TOLERANCE`] in `f32`. A deep net can miss that with correct code,
+//! because rounding flips ReLU and max-pool decisions. Then it is held to a multiple of a measured
+//! noise floor, and, where the backend has `f64`, to [`F64_TOLERANCE`] there as well.
+
+mod errors;
+mod store;
+#[cfg(test)]
+mod tests;
+
+pub use store::FolderExchange;
+
+use crate::backend::Backend;
+use crate::worker::ExchangeOrder;
+use errors::{Errors, Reference};
+use serde::Serialize;
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use store::Store;
+
+pub const TOLERANCE: f64 = 1e-4;
+/// Results are stored as `f32`, so this is about as tight as it can be.
+pub const F64_TOLERANCE: f64 = 1e-6;
+pub const FLOOR_MULTIPLE: f64 = 3.0;
+
+/// The relative nudge to weights and inputs that measures the floor. It is well above the
+/// rounding, so that whatever decision rounding flips, a nudge or its opposite flips too.
+const NUDGE: f32 = 1.0 / (1 << 18) as f32;
+/// Tuned CUDA kernels round their factors to TF32.
+const TF32_NUDGE: f32 = 1.0 / (1 << 10) as f32;
+const NUDGE_PAIRS: u64 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Candidate {
+    pub backend: Backend,
+    pub variant: &'static str,
+}
+
+impl Candidate {
+    pub const REFERENCE: Self = Self { backend: Backend::Flex, variant: "stock" };
+}
+
+/// The tensor that comes nearest to its limit, or goes furthest past it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Worst {
+    pub tensor: String,
+    pub error: f64,
+    pub limit: f64,
+}
+
+impl Worst {
+    fn of<'a>(
+        errors: impl IntoIterator<Item = (&'a String, &'a f64)>,
+        limit: impl Fn(&str) -> f64,
+    ) -> Option<Self> {
+        let all = errors.into_iter().map(|(tensor, &error)| Self {
+            tensor: tensor.clone(),
+            error,
+            limit: limit(tensor),
+        });
+        all.max_by(|a, b| (a.error / a.limit).total_cmp(&(b.error / b.limit)))
+    }
+
+    fn holds(&self) -> bool {
+        self.error <= self.limit
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Check {
+    pub backend: Backend,
+    pub variant: &'static str,
+    pub passed: bool,
+    /// `f32`, `noise-floor` or `noise-floor+f64`.
+    pub method: &'static str,
+    pub tensors: usize,
+    pub worst: Option<Worst>,
+    pub worst_in_f64: Option<Worst>,
+    pub optimizer: Option<Worst>,
+    /// Why a run gave no tensors.
+    pub error: Option<String>,
+}
+
+/// Runs a candidate for one step, or says why that failed.
+pub type Execute<'a> = &'a dyn Fn(Candidate, ExchangeOrder) -> Result<(), String>;
+
+pub struct Verification<'a> {
+    execute: Execute<'a>,
+    folder: tempfile::TempDir,
+    given: Store,
+    reference: Reference,
+    /// By the nudge's bits.
+    floors: HashMap<u32, Errors>,
+    reference_in_f64: Option<Result<Reference, String>>,
+}
+
+fn fresh_store(folder: &Path, name: &str) -> io::Result<Store> {
+    let path = folder.join(name);
+    if path.exists() {
+        std::fs::remove_dir_all(&path)?;
+    }
+    std::fs::create_dir(&path).map(|()| Store(path))
+}
+
+fn run(
+    execute: Execute,
+    candidate: Candidate,
+    given: &Store,
+    found: Store,
+    in_f64: bool,
+) -> io::Result<Store> {
+    let order = ExchangeOrder { given: given.0.clone(), found: found.0.clone(), in_f64 };
+    execute(candidate, order).map(|()| found).map_err(io::Error::other)
+}
+
+impl<'a> Verification<'a> {
+    /// Runs the reference, which also draws the weights and inputs.
+    pub fn start(execute: Execute<'a>) -> Result<Self, String> {
+        let start = || {
+            let folder = tempfile::tempdir()?;
+            let given = fresh_store(folder.path(), "given")?;
+            let found = run(
+                execute,
+                Candidate::REFERENCE,
+                &given,
+                fresh_store(folder.path(), "reference")?,
+                false,
+            )?;
+            let reference = Reference::new(found)?;
+            io::Result::Ok(Self {
+                execute,
+                folder,
+                given,
+                reference,
+                floors: HashMap::new(),
+                reference_in_f64: None,
+            })
+        };
+        start().map_err(|error| format!("stock on flex: {error}"))
+    }
+
+    pub fn check_all(
+        mut self,
+        candidates: &[Candidate],
+        dump: Option<&Path>,
+    ) -> Result<Vec<Check>, String> {
+        if let Some(folder) = dump {
+            let dumped = self.given.dump(&folder.join("given.safetensors"));
+            let dumped = dumped
+                .and_then(|()| self.reference.store().dump(&folder.join("flex-stock.safetensors")));
+            dumped.map_err(|error| format!("--dump: {error}"))?;
+        }
+        let check = |&candidate: &Candidate| {
+            let Candidate { backend, variant } = candidate;
+            let mut check = Check {
+                backend,
+                variant,
+                passed: false,
+                method: "f32",
+                tensors: 0,
+                worst: None,
+                worst_in_f64: None,
+                optimizer: None,
+                error: None,
+            };
+            if let Err(error) = self.check(candidate, dump, &mut check) {
+                (check.passed, check.error) = (false, Some(error.to_string()));
+            }
+            check
+        };
+        Ok(candidates.iter().map(check).collect())
+    }
+
+    fn run(
+        &self,
+        candidate: Candidate,
+        given: &Store,
+        name: &str,
+        in_f64: bool,
+    ) -> io::Result<Store> {
+        run(self.execute, candidate, given, fresh_store(self.folder.path(), name)?, in_f64)
+    }
+
+    fn check(
+        &mut self,
+        candidate: Candidate,
+        dump: Option<&Path>,
+        check: &mut Check,
+    ) -> io::Result<()> {
+        let found = self.run(candidate, &self.given, "candidate", false)?;
+        if let Some(folder) = dump {
+            found.dump(
+                &folder.join(format!("{}-{}.safetensors", candidate.backend, candidate.variant)),
+            )?;
+        }
+        let (updates, errors) = split_updates(self.reference.errors(&found)?);
+        check.tensors = errors.len();
+        check.optimizer = Worst::of(&updates, |_| TOLERANCE);
+        check.worst = Worst::of(&errors, |_| TOLERANCE);
+
+        if check.worst.as_ref().is_some_and(|worst| !worst.holds() && worst.error.is_finite()) {
+            let floor =
+                self.floor(if candidate.backend == Backend::Cuda { TF32_NUDGE } else { NUDGE })?;
+            let limit = |name: &str| {
+                floor.get(name).map_or(TOLERANCE, |floor| TOLERANCE.max(FLOOR_MULTIPLE * floor))
+            };
+            (check.method, check.worst) = ("noise-floor", Worst::of(&errors, limit));
+            if let Some(errors) = self.in_f64(candidate)? {
+                check.method = "noise-floor+f64";
+                check.worst_in_f64 = Worst::of(&split_updates(errors).1, |_| F64_TOLERANCE);
+            }
+        }
+        check.passed = [&check.worst, &check.worst_in_f64, &check.optimizer]
+            .into_iter()
+            .flatten()
+            .all(Worst::holds);
+        Ok(())
+    }
+
+    /// How far the reference moves from itself when its weights and inputs are nudged.
+    fn floor(&mut self, nudge: f32) -> io::Result<Errors> {
+        if let Some(floor) = self.floors.get(&nudge.to_bits()) {
+            return Ok(floor.clone());
+        }
+        let mut floor = Errors::new();
+        for (seed, nudge) in (0..NUDGE_PAIRS).flat_map(|seed| [(seed, nudge), (seed, -nudge)]) {
+            let (nudged, mut rng) =
+                (fresh_store(self.folder.path(), "nudged")?, fastrand::Rng::with_seed(seed));
+            for name in self.given.names()? {
+                let mut values = self.given.read(&name)?;
+                if name.starts_with("weight.") || name.starts_with("input.") {
+                    values.iter_mut().for_each(|value| {
+                        *value *= if rng.bool() { 1.0 + nudge } else { 1.0 - nudge }
+                    });
+                }
+                nudged.write(&name, &self.given.dims(&name)?, &values)?;
+            }
+            for (name, error) in self.reference.errors(&self.run(
+                Candidate::REFERENCE,
+                &nudged,
+                "noise",
+                false,
+            )?)? {
+                let most = floor.entry(name).or_default();
+                *most = if error.is_finite() { most.max(error) } else { *most };
+            }
+        }
+        self.floors.insert(nudge.to_bits(), floor.clone());
+        Ok(floor)
+    }
+
+    /// `None` where the backend lacks `f64`, or the model does not fit in memory at twice the size.
+    fn in_f64(&mut self, candidate: Candidate) -> io::Result<Option<Errors>> {
+        if candidate.backend.is_cubecl() {
+            return Ok(None);
+        }
+        if self.reference_in_f64.is_none() {
+            let reference = self
+                .run(Candidate::REFERENCE, &self.given, "reference-f64", true)
+                .and_then(Reference::new);
+            self.reference_in_f64 = Some(reference.map_err(|error| error.to_string()));
+        }
+        let errors = match &self.reference_in_f64 {
+            Some(Ok(reference)) => self
+                .run(candidate, &self.given, "candidate", true)
+                .and_then(|found| reference.errors(&found)),
+            Some(Err(cause)) => Err(io::Error::other(cause.clone())),
+            None => return Ok(None),
+        };
+        errors.map(Some).or_else(|error| {
+            if error.to_string().starts_with("oom") { Ok(None) } else { Err(error) }
+        })
+    }
+}
+
+/// Optimizers are checked on identical gradients, so no noise excuses them.
+fn split_updates(errors: Errors) -> (Errors, Errors) {
+    errors.into_iter().partition(|(name, _)| name.starts_with("update."))
+}

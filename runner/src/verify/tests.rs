@@ -1,0 +1,89 @@
+//! Plants mistakes in a real model, and sees them found.
+
+use super::*;
+use burn::nn::{BatchNormConfig, LinearConfig};
+use burn::prelude::*;
+use burn_meter::Meter;
+use burn_repro_model::{Job, Rule, Session, testing::exclusive};
+
+/// `tamper` sits between two layers, and is given the variant.
+fn verify(
+    tamper: fn(&str, Tensor<2>) -> Tensor<2>,
+    rule: fn(&str) -> Rule,
+) -> Result<Check, String> {
+    let _guard = exclusive();
+    let execute = |candidate: Candidate, order: ExchangeOrder| {
+        if order.in_f64 {
+            return Err("oom: a process keeps one float type".to_owned());
+        }
+        let job = Job {
+            variant: candidate.variant.to_owned(),
+            settings: Default::default(),
+            steps: 1,
+            seed: 0,
+        };
+        let (meter, exchange) = (Meter::new(&Device::flex()), FolderExchange(order));
+        let session = Session::new(&job, Device::flex(), &meter, Some(&exchange));
+        let linear = || LinearConfig::new(8, 8).init(&session.device);
+        let build = || {
+            (
+                (linear(), BatchNormConfig::new(8).init(&session.device), linear()),
+                session.normal("x", [16, 8]),
+            )
+        };
+        session.train(rule(candidate.variant), build, |(first, norm, last), x| {
+            tamper(candidate.variant, norm.forward(first.forward(x.clone())))
+                .matmul(last.weight.val())
+                .sin()
+                .mean()
+        });
+        Ok(())
+    };
+    let lean = Candidate { variant: "lean", ..Candidate::REFERENCE };
+    Ok(Verification::start(&execute)?.check_all(&[lean], None)?.remove(0))
+}
+
+#[test]
+fn correct_code_passes_despite_a_bias_whose_gradient_is_zero() {
+    let check =
+        verify(|variant, x| if variant == "lean" { x * 3.0 / 3.0 } else { x }, |_| Rule::Adam)
+            .unwrap();
+    assert!(check.passed && check.method == "f32" && check.tensors == 8, "{check:?}");
+}
+
+#[test]
+fn a_gradient_that_is_one_percent_short_fails() {
+    let leak = |variant: &str, x: Tensor<2>| {
+        if variant == "lean" { x.clone() * 0.99 + x.detach() * 0.01 } else { x }
+    };
+    let check = verify(leak, |_| Rule::Adam).unwrap();
+    let worst = check.worst.unwrap();
+    assert!(
+        !check.passed && worst.tensor.starts_with("gradient.") && (worst.error - 0.01).abs() < 1e-3,
+        "{worst:?}"
+    );
+}
+
+#[test]
+fn a_missing_gradient_a_nan_and_another_optimizer_each_fail() {
+    assert!(
+        !verify(|variant, x| if variant == "lean" { x.detach() } else { x }, |_| Rule::Adam)
+            .unwrap()
+            .passed
+    );
+    assert!(
+        !verify(|variant, x| if variant == "lean" { x.sqrt() } else { x }, |_| Rule::Adam)
+            .unwrap()
+            .passed
+    );
+    let check =
+        verify(|_, x| x, |variant| if variant == "lean" { Rule::AdamW } else { Rule::Adam })
+            .unwrap();
+    assert!(!check.passed && check.worst.unwrap().holds());
+}
+
+#[test]
+fn a_reference_without_gradients_proves_nothing() {
+    assert!(verify(|_, x| x * 0.0, |_| Rule::Adam).unwrap_err().contains("all zero"));
+    assert!(verify(|_, x| x.sqrt(), |_| Rule::Adam).unwrap_err().contains("NaN"));
+}

@@ -1,0 +1,64 @@
+use super::{Block, Document, is_numeric};
+use burn_repro_model::Table;
+use html_escape::encode_text as escaped;
+
+const HEAD: &str = r#"<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>burn-repro report</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
+h2 { border-bottom: 1px solid #d0d7de; margin-top: 2.5rem }
+table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1rem 0 }
+th, td { border-bottom: 1px solid #d0d7de; padding: .25rem .7rem; text-align: left }
+.figure { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
+pre { background: #f6f8fa; padding: .8rem; white-space: pre-wrap }
+svg { max-width: 100%; height: auto; display: block; margin: 1rem 0 }
+</style>
+<body>
+"#;
+
+impl Document {
+    pub fn to_html(&self) -> String {
+        let render = |block: &Block| match block {
+            Block::Heading(text) => format!("<h2>{}</h2>", escaped(text)),
+            Block::Subheading(text) => format!("<h3>{}</h3>", escaped(text)),
+            Block::Paragraph(text) => format!("<p>{}</p>", escaped(text)),
+            Block::List(items) => format!(
+                "<ul>{}</ul>",
+                items.iter().map(|item| format!("<li>{}</li>", escaped(item))).collect::<String>()
+            ),
+            Block::Table(content) => table(content),
+            Block::Folded(title, content) => format!(
+                "<details><summary>{}</summary>{}</details>",
+                escaped(title),
+                table(content)
+            ),
+            Block::Code { text, .. } => format!("<pre>{}</pre>", escaped(text)),
+            Block::Picture(svg) => svg.clone(),
+        };
+        format!(
+            "{HEAD}{}\n</body>\n</html>\n",
+            self.0.iter().map(render).collect::<Vec<_>>().join("\n")
+        )
+    }
+}
+
+fn table(table: &Table) -> String {
+    let classes: Vec<&str> = (0..table.header.len())
+        .map(|at| if is_numeric(table, at) { r#" class="figure""# } else { "" })
+        .collect();
+    let row = |tag: &str, cells: &[String]| {
+        let cells = cells
+            .iter()
+            .zip(&classes)
+            .map(|(cell, class)| format!("<{tag}{class}>{}</{tag}>", escaped(cell)));
+        format!("<tr>{}</tr>\n", cells.collect::<String>())
+    };
+    format!(
+        "<table>{}{}</table>",
+        row("th", &table.header),
+        table.rows.iter().map(|cells| row("td", cells)).collect::<String>()
+    )
+}

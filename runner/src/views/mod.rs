@@ -1,0 +1,46 @@
+//! Everything that people read. Views take records only, so they work the same for a crashed run,
+//! for PyTorch, and for a file from another machine.
+
+mod charts;
+pub mod checks;
+pub mod comparison;
+pub mod document;
+pub mod progress;
+pub mod report;
+pub mod runs;
+pub mod sweep;
+
+use burn_meter::{Record, RunRow, Status};
+use serde_json::Value;
+use std::io::Write;
+
+/// To standard output. A reader that has gone, such as `head`, is no error.
+pub fn print(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+pub fn print_json(value: &impl serde::Serialize) {
+    print(serde_json::to_string_pretty(value).unwrap_or_default());
+}
+
+pub fn json_row(run: &RunRow) -> Value {
+    serde_json::to_value(run).unwrap_or_default()
+}
+
+pub fn json_rows(records: &[Record]) -> Vec<Value> {
+    records.iter().map(|record| json_row(&record.run)).collect()
+}
+
+/// A figure, or a dash where it is unknown.
+fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or_else(|| "–".to_owned(), show)
+}
+
+/// The status, and where the run failed.
+fn ending(run: &RunRow) -> String {
+    match (run.status, run.failed_step, run.failed_phase) {
+        (Status::Ok, ..) | (_, None, _) | (_, _, None) => run.status.to_string(),
+        (status, Some(0), Some(phase)) => format!("{status} in {phase}"),
+        (status, Some(step), Some(phase)) => format!("{status} in step {step}, {phase}"),
+    }
+}

@@ -1,0 +1,240 @@
+//! Runs written up under the headings of Burn's issue template.
+
+use super::document::Document;
+use super::{charts, comparison, ending, runs, sweep};
+use crate::analysis::growth::{self, Series};
+use crate::analysis::summary::{self, Summary, label};
+use crate::analysis::{first_and_later_launches, grouped, scenario_of};
+use burn_meter::internal::scrub;
+use burn_meter::{Record, RunRow, Status};
+use burn_repro_model::Table;
+use burn_repro_model::text::{bytes, count, milliseconds};
+
+/// More phase tables than this would not fit into an issue.
+const MOST_DETAILED_RUNS: usize = 16;
+
+pub fn document(mut records: Vec<Record>, history: &[Record]) -> Document {
+    records.iter_mut().for_each(|record| anonymise(&mut record.run));
+    let by_scenario = grouped(records.clone(), |record| record.run.scenario.clone());
+    let series: Vec<Vec<Series>> = by_scenario
+        .iter()
+        .map(|runs| growth::series(runs, scenario_of(&runs[0].run).as_ref()))
+        .collect();
+    let summaries = summary::summarise(&records);
+    let mut document = Document::default();
+
+    document.heading("Describe the bug");
+    by_scenario
+        .iter()
+        .zip(&series)
+        .for_each(|(runs, series)| describe(&mut document, runs, series, history));
+    document.heading("To Reproduce");
+    reproduce(&mut document, &records);
+    document.heading("Expected behavior");
+    document.list(expectations(&records, &summaries));
+    document.heading("Additional context");
+    if series.iter().all(Vec::is_empty) {
+        comparison::tables(&mut document, &summaries, &[], None);
+        document.list(summary::warnings(&summaries));
+        charts::side_by_side(&summaries).into_iter().for_each(|picture| document.picture(picture));
+    }
+    environment(&mut document, &records);
+    phases(&mut document, &records);
+    document
+}
+
+/// Rows may come from any version or machine, so this trusts nothing that wrote them.
+fn anonymise(run: &mut RunRow) {
+    let user = std::env::var("USER").or_else(|_| std::env::var("USERNAME")).ok();
+    let names = [(user, "USER"), (sysinfo::System::host_name().ok(), "HOST")];
+    for text in [&mut run.command, &mut run.error, &mut run.note, &mut run.scenario] {
+        *text = scrub(text);
+    }
+    for text in [&mut run.error, &mut run.note] {
+        let hide = |piece: &str| {
+            let word = piece.trim_end_matches(|c: char| !c.is_alphanumeric());
+            let known =
+                names.iter().find(|(name, _)| name.as_deref() == Some(word) && !word.is_empty());
+            known
+                .map_or_else(|| piece.to_owned(), |(_, stand_in)| piece.replacen(word, stand_in, 1))
+        };
+        *text = text
+            .split_inclusive(|c: char| !c.is_alphanumeric() && !"-_.".contains(c))
+            .map(hide)
+            .collect();
+    }
+}
+
+fn distinct<'a>(records: &'a [Record], column: fn(&'a RunRow) -> &'a String) -> Vec<&'a String> {
+    let values = records.iter().map(|record| column(&record.run)).filter(|value| !value.is_empty());
+    grouped(values, |value| *value).into_iter().map(|equal| equal[0]).collect()
+}
+
+fn describe(document: &mut Document, records: &[Record], series: &[Series], history: &[Record]) {
+    let (name, scenario) = (&records[0].run.scenario, scenario_of(&records[0].run));
+    let title = scenario.as_ref().map(|scenario| &scenario.title).filter(|title| !title.is_empty());
+    document.subheading(title.map_or_else(|| name.clone(), |title| format!("{name}: {title}")));
+    distinct(records, |run| &run.note)
+        .into_iter()
+        .for_each(|note| document.paragraph(format!("Note: {note}")));
+
+    if series.is_empty() {
+        for runs in grouped(records.iter().cloned(), |record| {
+            (record.run.backend.clone(), record.run.settings.clone())
+        }) {
+            match &scenario {
+                Some(scenario) => runs::verdict(document, scenario, &runs, history),
+                None => runs::side_by_side(document, "", &runs),
+            }
+        }
+    }
+    document.list(series.iter().flat_map(Series::findings).collect());
+    series.iter().for_each(|series| sweep::table(document, series));
+    charts::sweeps(series).into_iter().for_each(|picture| document.picture(picture));
+    if let Some(run) = records.iter().map(|record| &record.run).find(|run| run.status != Status::Ok)
+    {
+        document.paragraph(format!("The first error: {} ended as {}.", label(run), ending(run)));
+        document.code("text", &run.error);
+    }
+}
+
+fn reproduce(document: &mut Document, records: &[Record]) {
+    for runs in
+        grouped(records.iter().filter(|record| !record.run.scenario_file.is_empty()), |record| {
+            &record.run.scenario_file
+        })
+    {
+        document.paragraph(format!("Save this as {}:", runs[0].run.scenario));
+        document.code("toml", &runs[0].run.scenario_file);
+    }
+    let commands = distinct(records, |run| &run.command);
+    if commands.is_empty() {
+        return document.paragraph(
+            "These rows come from a training loop measured with burn-meter. Add that loop here.",
+        );
+    }
+    let features = distinct(records, |run| &run.features)
+        .first()
+        .map(|list| format!(" --features {}", list.replace(' ', ",")));
+    let commit = distinct(records, |run| &run.git_commit)
+        .first()
+        .map(|commit| format!(" at commit {commit}"));
+    document.paragraph(format!("In a checkout of burn-repro{}:", commit.unwrap_or_default()));
+    let install = format!("cargo install --locked --path runner{}", features.unwrap_or_default());
+    document
+        .code("sh", commands.into_iter().fold(install, |script, command| script + "\n" + command));
+}
+
+fn expectations(records: &[Record], summaries: &[Summary]) -> Vec<String> {
+    let mut lines = Vec::new();
+    let failed = summaries.iter().filter_map(Summary::failure);
+    lines.extend(failed.map(|run| {
+        format!("{} {} ({}) finishes its steps.", run.scenario, label(run), run.settings)
+    }));
+
+    let storm = |record: &'_ Record| {
+        let (first, later) = first_and_later_launches(record);
+        first.zip(later).filter(|(first, later)| first / 10 > *later)
+    };
+    if let Some((record, (first, later))) =
+        records.iter().filter_map(|r| Some((r, storm(r)?))).max_by_key(|(_, counts)| counts.0)
+    {
+        let has_autotune = record.run.features.contains("autotune");
+        lines.push(format!(
+            "The first step launches a bounded number of kernels{}. With {} it launches {}, and a later step {}.",
+            if has_autotune { ", autotuning included" } else { "" },
+            record.run.settings,
+            count(first),
+            count(later)
+        ));
+    }
+    for rows in grouped(summaries, |summary| (&summary.first().scenario, &summary.first().settings))
+    {
+        let peaks = || rows.iter().filter_map(|row| Some((row.bytes(|run| run.peak_bytes)?, *row)));
+        let Some(((least, best), (most, worst))) =
+            peaks().min_by_key(|p| p.0).zip(peaks().max_by_key(|p| p.0))
+        else {
+            continue;
+        };
+        if most > least + least / 10 {
+            let time = |row: &Summary| {
+                row.step().map_or_else(String::new, |step| {
+                    format!(" and {} a step", milliseconds(step.median))
+                })
+            };
+            let (name, [of_best, of_worst]) =
+                (&best.first().scenario, [best, worst].map(|row| label(row.first())));
+            lines.push(format!(
+                "{name} needs about what {of_best} does, {}{}; {of_worst} takes {}{}.",
+                bytes(least),
+                time(best),
+                bytes(most),
+                time(worst)
+            ));
+        }
+    }
+    if lines.is_empty() {
+        lines.push("Nothing in these runs failed or stands out against the others; say here what you expected.".into());
+    }
+    lines
+}
+
+fn environment(document: &mut Document, records: &[Record]) {
+    let mut table = Table::new(&[
+        "backend",
+        "framework",
+        "features",
+        "device",
+        "driver",
+        "host",
+        "dtype",
+        "memory from",
+        "burn-repro",
+    ]);
+    let row = |Record { run, .. }: &Record| {
+        let threads =
+            run.threads.map_or_else(String::new, |threads| format!(", {threads} threads"));
+        let (host, tool) = (
+            format!("{}, {}{threads}", run.os, run.cpu),
+            format!("{} {}", run.tool_version, run.git_commit),
+        );
+        let cells = [
+            &run.backend,
+            &run.framework_version,
+            &run.features,
+            &run.device,
+            &run.driver,
+            &host,
+            &run.dtype,
+            &run.memory_source,
+            &tool,
+        ];
+        cells.map(String::clone).to_vec()
+    };
+    table.rows = grouped(records.iter().map(row), Vec::clone)
+        .into_iter()
+        .map(|mut equal| equal.remove(0))
+        .collect();
+    document.subheading("Environment");
+    document.table(table);
+}
+
+fn phases(document: &mut Document, records: &[Record]) {
+    let name =
+        |Record { run, .. }: &Record| format!("{} {} ({})", run.scenario, label(run), run.settings);
+    let jobs =
+        grouped(records.iter().filter(|record| !record.phases.is_empty()), |record| name(record));
+    if !jobs.is_empty() {
+        document.subheading("Phases");
+    }
+    for repeats in jobs.iter().take(MOST_DETAILED_RUNS) {
+        let record =
+            repeats.iter().find(|record| record.run.status != Status::Ok).unwrap_or(&repeats[0]);
+        document.picture(charts::timeline(&name(record), record));
+        document
+            .folded(format!("{}, run {}", name(record), record.run.run_id), runs::phases(record));
+    }
+    if jobs.len() > MOST_DETAILED_RUNS {
+        document.paragraph(format!("{} more are in phases.csv.", jobs.len() - MOST_DETAILED_RUNS));
+    }
+}

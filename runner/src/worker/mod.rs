@@ -1,0 +1,45 @@
+//! Each run has a process of its own: GPU pools never shrink, and running out of memory must not
+//! take the runner along.
+//!
+//! The parent writes one [`Order`] as a line of JSON to the worker's input and keeps that pipe open.
+//! The worker answers with events, and ends as soon as the pipe closes, so that none outlives the runner.
+
+pub mod burn;
+mod python;
+mod supervise;
+mod watchdog;
+
+pub use supervise::{Supervisor, is_interrupted};
+
+use crate::backend::Backend;
+use burn_meter::internal::Pass;
+use burn_repro_model::Job;
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub backend: Backend,
+    pub device: Option<usize>,
+    /// The user's limit, on whatever memory the backend's tensors are in.
+    pub memory_limit: Option<u64>,
+    pub host_available: Option<u64>,
+    /// `None` only checks that the backend works.
+    pub work: Option<Work>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Work {
+    pub scenario_source: String,
+    pub job: Job,
+    pub pass: Pass,
+    pub exchange: Option<ExchangeOrder>,
+}
+
+/// For `verify`: the folders of the shared tensors and of the computed ones.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExchangeOrder {
+    pub given: PathBuf,
+    pub found: PathBuf,
+    pub in_f64: bool,
+}

@@ -1,0 +1,180 @@
+//! Starts a worker, passes its events on, and turns every way that it can end into an event.
+
+use super::watchdog::{Watchdog, kernel_kills};
+use super::{Order, python};
+use burn_meter::Status;
+use burn_meter::internal::{Event, Failure};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+const POLL: Duration = Duration::from_millis(25);
+/// For a worker to report its last figures and leave by itself.
+const GRACE: Duration = Duration::from_secs(1);
+
+static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+pub fn is_interrupted() -> bool {
+    IS_INTERRUPTED.load(SeqCst)
+}
+
+pub struct Supervisor<'a> {
+    pub python: Option<&'a Path>,
+    pub twin: &'a str,
+    /// When the run began; it may span several workers.
+    pub started: Instant,
+    pub timeout: Duration,
+}
+
+enum Line {
+    Output(String),
+    Diagnostic(String),
+}
+
+/// Kills the worker on every path out.
+struct Worker(Child);
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+impl Supervisor<'_> {
+    /// The last event is always `Finished` or `Failed`, or the figures of the phase that failed.
+    pub fn run(&self, order: &Order, on_event: &mut dyn FnMut(&Event)) {
+        // Fails when the handler is already there.
+        let _ = ctrlc::set_handler(|| IS_INTERRUPTED.store(true, SeqCst));
+        if let Err(error) = self.try_run(order, on_event) {
+            on_event(&Event::Failed(Failure::new(Status::Crashed, error.to_string())));
+        }
+    }
+
+    fn try_run(&self, order: &Order, on_event: &mut dyn FnMut(&Event)) -> io::Result<()> {
+        let (command, _folder) = match order.backend.is_pytorch() {
+            true => python::command(self.python, self.twin)
+                .map(|(command, folder)| (command, Some(folder)))?,
+            false => (own_command()?, None),
+        };
+        let kills_before = kernel_kills();
+        let mut worker = spawn(command)?;
+        let (sender, lines) = mpsc::channel();
+        forward(worker.0.stdout.take(), sender.clone(), Line::Output)?;
+        forward(worker.0.stderr.take(), sender, Line::Diagnostic)?;
+        let mut lifeline = worker.0.stdin.take();
+        if let Some(input) = &mut lifeline {
+            // A worker that is already dead has left its reason on its error stream.
+            let _ = input.write_all((serde_json::to_string(order)? + "\n").as_bytes());
+        }
+
+        let mut watchdog = Watchdog::new(worker.0.id(), order);
+        let (mut ended_at, mut diagnostics) = (None::<Instant>, Vec::new());
+        while ended_at.is_none_or(|at| at.elapsed() < GRACE) {
+            match lines.recv_timeout(POLL) {
+                Ok(Line::Diagnostic(line)) if !line.trim().is_empty() => {
+                    diagnostics.drain(..diagnostics.len().saturating_sub(2));
+                    diagnostics.push(line);
+                }
+                Ok(Line::Diagnostic(_)) => {}
+                Ok(Line::Output(line)) => match serde_json::from_str::<Event>(&line) {
+                    Ok(event) if ended_at.is_none() || matches!(event, Event::PhaseCut { .. }) => {
+                        watchdog.observe(&event);
+                        on_event(&event);
+                        if matches!(event, Event::Finished | Event::Failed(_)) {
+                            ended_at = Some(Instant::now());
+                        }
+                    }
+                    _ => {}
+                },
+                Err(RecvTimeoutError::Timeout) => watchdog.poll(),
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            if let Some(failure) = self.reason_to_stop(&watchdog).filter(|_| ended_at.is_none()) {
+                on_event(&Event::Failed(failure));
+                ended_at = Some(Instant::now());
+                drop(lifeline.take());
+            }
+        }
+        if ended_at.is_none() {
+            let status = worker.0.wait()?;
+            let failure = match status.code() {
+                _ if is_interrupted() => interruption(),
+                None if kernel_kills() > kills_before => {
+                    Failure::new(Status::Oom, "out of memory: the kernel killed the worker")
+                }
+                _ => Failure::from_device(&format!(
+                    "the worker ended with {status}\n{}",
+                    diagnostics.join("\n")
+                )),
+            };
+            on_event(&Event::Failed(failure));
+        }
+        Ok(())
+    }
+
+    fn reason_to_stop(&self, watchdog: &Watchdog) -> Option<Failure> {
+        if is_interrupted() {
+            return Some(interruption());
+        }
+        if self.started.elapsed() > self.timeout {
+            let limit = humantime::format_duration(self.timeout);
+            return Some(Failure::new(
+                Status::Timeout,
+                format!("not finished after {limit}; raise --timeout"),
+            ));
+        }
+        watchdog.failure()
+    }
+}
+
+fn interruption() -> Failure {
+    Failure::new(Status::Interrupted, "stopped by the user")
+}
+
+fn own_command() -> io::Result<Command> {
+    // On Linux this still names the running program after a rebuild has replaced its file.
+    let own = Path::new("/proc/self/exe");
+    let mut command =
+        Command::new(if own.exists() { own.to_owned() } else { std::env::current_exe()? });
+    #[cfg(unix)]
+    std::os::unix::process::CommandExt::arg0(&mut command, "burn-repro");
+    command.arg("worker");
+    Ok(command)
+}
+
+fn spawn(mut command: Command) -> io::Result<Worker> {
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .env("RUST_BACKTRACE", "0");
+    // Ctrl-C then reaches the runner alone, which records the run before it stops the worker.
+    #[cfg(unix)]
+    std::os::unix::process::CommandExt::process_group(&mut command, 0);
+    let program = command.get_program().display().to_string();
+    command
+        .spawn()
+        .map(Worker)
+        .map_err(|error| io::Error::other(format!("cannot start `{program}`: {error}")))
+}
+
+fn forward(
+    pipe: Option<impl Read + Send + 'static>,
+    sender: Sender<Line>,
+    wrap: fn(String) -> Line,
+) -> io::Result<()> {
+    let read = move || {
+        for line in pipe
+            .into_iter()
+            .flat_map(|pipe| BufReader::new(pipe).split(b'\n'))
+            .map_while(Result::ok)
+        {
+            let _ = sender.send(wrap(String::from_utf8_lossy(&line).into_owned()));
+        }
+    };
+    std::thread::Builder::new().stack_size(1 << 20).spawn(read).map(drop)
+}
