@@ -1,8 +1,8 @@
 //! Gives a per-sample sub-network a batch size of its own.
 
 use crate::graph::{self, Flow, Raw};
-use crate::replay;
 use crate::segment::{self, Error};
+use crate::{cpu, replay};
 use burn::backend::{Dispatch, ops::FloatTensorOps};
 use burn::module::{Flag, Module, ModuleVisitor, Param};
 use burn::tensor::Tensor;
@@ -13,6 +13,7 @@ use std::ops::Range;
 /// The result and the gradients are those of `forward(module, input)`. The backward pass
 /// recomputes each chunk, as [`checkpoint`](crate::checkpoint) does. `forward` must treat each
 /// sample, along the first axis, by itself: a batch norm in training mode is refused.
+/// On the CPU one chunk's buffers serve the next, and are released after the last.
 ///
 /// ```
 /// use burn::{nn::LinearConfig, prelude::*};
@@ -48,6 +49,7 @@ pub fn chunked<M: Module + 'static, const D: usize, const E: usize>(
     let (input, graph_free) = (segment::untracked(input), module.clone().no_grad());
     let mut output = None;
     replay::with_seed(&device, seed, || {
+        let _reuse = cpu::reusing();
         chunks().try_for_each(|rows| {
             let part = segment::values(forward(&graph_free, input.clone().slice(rows.clone())))?;
             place(&mut output, batch, rows, part)
@@ -58,6 +60,7 @@ pub fn chunked<M: Module + 'static, const D: usize, const E: usize>(
     Ok(graph::attach(sources, output, move |gradient| {
         let (mut of_input, mut of_weights) = (None, Flow::new());
         replay::again(&device, seed, || {
+            let _reuse = cpu::reusing();
             for rows in chunks() {
                 let part = (input.clone().slice(rows.clone()), &is_wanted[..]);
                 let seed = vec![Some(gradient.clone().slice(rows.clone()).into_dispatch())];

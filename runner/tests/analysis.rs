@@ -132,6 +132,14 @@ fn every_scenario_verifies_on_flex() {
 }
 
 #[test]
+fn the_pixelcnn_verifies_at_a_size_that_it_recomputes() {
+    Sandbox::new()
+        .run("verify pixelcnn3d --set side=16 --set channels=16 --backends flex")
+        .exits(0)
+        .says("passed");
+}
+
+#[test]
 fn verify_dumps_safetensors() {
     let sandbox = Sandbox::new();
     sandbox.run("verify giant-conv1d --quick --backends flex --dump out").exits(0);

@@ -4,7 +4,7 @@
 //! Invariant: `start` is valid for `len` floats within `block`, which this buffer alone owns and
 //! which came from the global allocator with `layout`.
 
-use super::tasks;
+use super::{spare, tasks};
 use crate::pool::{of_rank, volume};
 use burn::backend::Flex;
 use burn::backend::flex::{FlexTensor, Layout as Strides};
@@ -38,11 +38,14 @@ impl Buffer {
         let layout = layout.expect("capacity overflow");
         // SAFETY: the size is not zero, and has room for the offset.
         unsafe {
-            let block = alloc::alloc(layout);
-            if block.is_null() {
-                alloc::handle_alloc_error(layout);
-            }
-            advise_huge_pages(block, layout.size());
+            let block = spare::take(layout).unwrap_or_else(|| {
+                let block = alloc::alloc(layout);
+                if block.is_null() {
+                    alloc::handle_alloc_error(layout);
+                }
+                advise_huge_pages(block, layout.size());
+                block
+            });
             let start = block.add(block.addr().wrapping_neg() % ALIGN).cast();
             Self { block, layout, start, len }
         }
@@ -95,7 +98,7 @@ fn advise_huge_pages(_block: *mut u8, _bytes: usize) {}
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: by the invariant.
-        unsafe { alloc::dealloc(self.block, self.layout) }
+        unsafe { spare::release(self.block, self.layout) }
     }
 }
 

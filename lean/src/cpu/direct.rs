@@ -126,14 +126,15 @@ impl Grid {
         })
     }
 
-    /// Copies a tile's input; returns the strides of that copy, and of the tile's positions in it.
-    fn gather(
+    /// A tile's input, copied to `scratch` if it needs padding or rearranging; the strides of that
+    /// input; and the strides of the tile's positions in it.
+    fn input<'a>(
         &self,
-        source: &View,
+        source: &'a View,
         tile: &Tile,
         channels: Range<usize>,
-        target: &mut [f32],
-    ) -> [[usize; 4]; 2] {
+        scratch: &'a mut [f32],
+    ) -> (&'a [f32], [[usize; 4]; 2]) {
         let (extent, width) = (self.reach(tile.extent), channels.len());
         let sweep = |axis: usize| axis.checked_sub(1).map(|axis| &self.sweeps[axis]);
         let steps: [usize; 4] =
@@ -142,9 +143,14 @@ impl Grid {
             (tile.origin[axis] * steps[axis]) as isize
                 + sweep(axis).map_or(0, |sweep| sweep.taps[0].0)
         });
-        source.gather(origin, extent, channels, width, target);
-        let strides = dense_strides(extent, width);
-        [strides, std::array::from_fn(|axis| strides[axis] * steps[axis])]
+        let in_place = source
+            .in_place(origin, extent, channels.start)
+            .filter(|(_, strides)| strides[3] == width);
+        let (values, strides) = in_place.unwrap_or_else(|| {
+            source.gather(origin, extent, channels, width, scratch);
+            (scratch, dense_strides(extent, width))
+        });
+        (values, [strides, std::array::from_fn(|axis| strides[axis] * steps[axis])])
     }
 }
 
@@ -184,7 +190,8 @@ impl Blocking {
 
 #[derive(Default)]
 struct Tables {
-    extent: [usize; 4],
+    /// The extent and the input's strides that they were made for.
+    key: [[usize; 4]; 2],
     left_rows: Vec<usize>,
     out_rows: Vec<usize>,
     segments: Vec<usize>,
@@ -263,7 +270,8 @@ impl Correlation<'_> {
         panels: impl Iterator<Item = (&'p Range<usize>, &'p [f32])>,
         width: usize,
     ) {
-        let [strides, of_positions] = self.grid.gather(self.source, tile, self.from.clone(), input);
+        let (input, [strides, of_positions]) =
+            self.grid.input(self.source, tile, self.from.clone(), input);
         let [per_sample, _, per_plane, per_line, per_column] =
             channels_last_strides(self.target_dims);
         let [d, h, w] = &self.grid.sweeps;
@@ -271,8 +279,8 @@ impl Correlation<'_> {
             [per_sample, per_plane * d.every, per_line * h.every, per_column * w.every];
         // Neighbouring taps of a line are one stretch.
         let joined = if w.reach(1) == w.taps.len() { w.taps.len() } else { 1 };
-        if tables.extent != tile.extent {
-            tables.extent = tile.extent;
+        if tables.key != [tile.extent, strides] {
+            tables.key = [tile.extent, strides];
             offsets(&mut tables.left_rows, tile.extent, of_positions);
             offsets(&mut tables.out_rows, tile.extent, out_strides);
             tables.segments =
@@ -391,6 +399,29 @@ impl Summing {
     }
 }
 
+/// A tile of a channels-last gradient as rows of whole vectors, and the distance between the rows.
+fn rows<'a>(
+    gradient: &'a View,
+    tile: &Tile,
+    channels: Range<usize>,
+    scratch: &'a mut [f32],
+) -> (&'a [f32], usize) {
+    let (origin, width) = (tile.origin.map(|at| at as isize), padded(channels.len()));
+    let (cells, step) = (tile.extent.iter().product::<usize>(), gradient.dims[1]);
+    // A vector may run into the next row, since those lanes' sums are never used. Rows that lie far
+    // apart would crowd the same cache sets.
+    let is_usable = |(values, _): &(&[f32], _)| {
+        gradient.is_channels_last() && step <= PANEL && (cells - 1) * step + width <= values.len()
+    };
+    if let Some((values, _)) =
+        gradient.in_place(origin, tile.extent, channels.start).filter(is_usable)
+    {
+        return (values, step);
+    }
+    gradient.gather(origin, tile.extent, channels, width, scratch);
+    (scratch, width)
+}
+
 pub(crate) fn weight_gradient<const D: usize>(
     geometry: &Geometry,
     workspace: usize,
@@ -406,27 +437,29 @@ pub(crate) fn weight_gradient<const D: usize>(
 
     shares.run(&mut scratch, |([input, of_output, sums], tables), share, target| {
         let (inputs, taps) = (share.inputs.len(), geometry.taps());
-        tables.extent = [0; 4];
+        tables.key = Default::default();
         tables.out_rows.clear();
         tables.out_rows.extend(
             (0..taps).flat_map(|tap| (0..inputs).map(move |from| (from * taps + tap) * width)),
         );
         for index in share.tiles.clone() {
             let tile = tiling.tile(index);
-            let [strides, of_positions] = grid.gather(&x, &tile, share.inputs.clone(), input);
-            gradient.gather(
-                tile.origin.map(|at| at as isize),
-                tile.extent,
-                share.outputs.clone(),
-                width,
-                of_output,
-            );
-            let [batch, depth, height, len] = tile.extent;
-            if tables.extent != tile.extent {
-                tables.extent = tile.extent;
+            let (input, [strides, of_positions]) =
+                grid.input(&x, &tile, share.inputs.clone(), input);
+            let (right, right_step) = rows(&gradient, &tile, share.outputs.clone(), of_output);
+            // Lines that follow each other without a gap are one stretch.
+            let (mut stretches, mut len) = (tile.extent, 1);
+            for axis in (0..4).rev() {
+                if tile.extent[axis] > 1 && of_positions[axis] != len * of_positions[3] {
+                    break;
+                }
+                len *= std::mem::replace(&mut stretches[axis], 1);
+            }
+            if tables.key != [tile.extent, strides] {
+                tables.key = [tile.extent, strides];
                 tables.left_rows =
                     grid.taps(strides).flat_map(|(offset, _)| offset..offset + inputs).collect();
-                offsets(&mut tables.segments, [batch, depth, height, 1], of_positions);
+                offsets(&mut tables.segments, stretches, of_positions);
             }
             let product = Product {
                 left: input,
@@ -434,8 +467,8 @@ pub(crate) fn weight_gradient<const D: usize>(
                 segments: &tables.segments,
                 len,
                 left_step: of_positions[3],
-                right: of_output,
-                right_step: width,
+                right,
+                right_step,
                 columns: padded(share.outputs.len()),
                 onto: if index == share.tiles.start { Onto::Zero } else { Onto::Output },
                 out_rows: &tables.out_rows,

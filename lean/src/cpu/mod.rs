@@ -6,6 +6,7 @@ pub(crate) mod direct;
 pub(crate) mod fused;
 pub(crate) mod long;
 mod product;
+mod spare;
 mod tasks;
 mod tiles;
 pub(crate) mod update;
@@ -13,6 +14,7 @@ mod vector;
 mod view;
 pub(crate) mod winograd;
 
+pub(crate) use spare::reusing;
 pub(crate) use view::channels_last;
 
 use burn::backend::DispatchDevice;

@@ -1,7 +1,7 @@
 //! The one micro-kernel behind every convolution: a matrix product whose left rows lie anywhere.
 //!
 //! Rows may overlap, as a convolution's windows do, which a GEMM library could take only after
-//! unfolding them. Invariant: `Product::run` checks the farthest element that each pointer
+//! unfolding them. Invariant: `multiply` checks the farthest element that each pointer
 //! reaches before the loops use it.
 
 use super::tasks::Shared;
@@ -48,27 +48,32 @@ impl Product<'_> {
     ///
     /// No other thread may touch those rows' columns.
     pub unsafe fn run(&self, out: Shared, start: usize) {
-        let last = |offsets: &[usize]| {
-            offsets.iter().copied().max().expect("a product has rows and terms")
-        };
-        assert!(self.left_rows.len() == self.out_rows.len() && self.len > 0);
-        assert!(
-            last(self.left_rows) + last(self.segments) + (self.len - 1) * self.left_step
-                < self.left.len()
-        );
-        let terms = self.segments.len() * self.len;
-        assert!((terms - 1) * self.right_step + padded(self.columns) <= self.right.len());
-        checked(self, out.pointer(start, last(self.out_rows) + self.columns));
+        multiply(self, out, start);
     }
 }
 
+#[inline(always)]
+fn farthest(offsets: &[usize]) -> usize {
+    let mut most = offsets[0];
+    for &offset in offsets {
+        most = most.max(offset);
+    }
+    most
+}
+
 vectorized! {
-    fn checked<'a, S>(simd, product: &'a Product<'a>, out: *mut f32) {
+    fn multiply<'a, S>(simd, product: &'a Product<'a>, out: Shared<'a>, start: usize) {
+        let Product { left, left_rows, segments, len, out_rows, columns, .. } = *product;
+        assert!(left_rows.len() == out_rows.len() && len > 0);
+        assert!(farthest(left_rows) + farthest(segments) + (len - 1) * product.left_step < left.len());
+        assert!((segments.len() * len - 1) * product.right_step + padded(columns) <= product.right.len());
+        let out = out.pointer(start, farthest(out_rows) + columns);
+
         let mut column = 0;
         while column < product.columns {
             let vectors = (product.columns - column).div_ceil(S::F32_LANES);
             // As many accumulators as the registers hold, and enough to hide the latency.
-            // SAFETY: `run` has checked the bounds.
+            // SAFETY: the bounds are checked above.
             column += S::F32_LANES * unsafe {
                 match (vectors, S::REGISTER_COUNT >= 32) {
                     (4.., true) => block::<S, 6, 4>(simd, product, out, column),
@@ -139,6 +144,18 @@ unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
                     }
                     unsafe { row.add(v).write_unaligned(sum) };
                 }
+            }
+            continue;
+        }
+        if VECTORS == 1 && first + ROWS <= rows {
+            let mask = simd.mask_between_m32s(0, (product.columns - column) as u32);
+            for r in 0..ROWS {
+                let (row, mut sum) =
+                    (unsafe { out.add(product.out_rows[first + r] + column) }, sums[r][0]);
+                if accumulates {
+                    sum = simd.add_f32s(sum, unsafe { simd.mask_load_ptr_f32s(mask, row) });
+                }
+                unsafe { simd.mask_store_ptr_f32s(mask, row, sum) };
             }
             continue;
         }

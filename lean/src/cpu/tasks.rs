@@ -1,7 +1,9 @@
 //! Spreads tasks over Rayon's threads.
 
 use std::marker::PhantomData;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 /// Below this many elementary operations, waking a thread costs more than it saves.
 const PARALLEL_WORK: usize = 1 << 17;
@@ -23,10 +25,23 @@ pub(super) fn with_scratch<S: Send, T>(
     match scratch {
         [] => unreachable!("there is always one worker"),
         [only] => work(only),
-        [own, others @ ..] => rayon::in_place_scope(|scope| {
-            others.iter_mut().for_each(|scratch| scope.spawn(|_| work(scratch)));
-            work(own);
-        }),
+        [own, others @ ..] => {
+            let busy = AtomicUsize::new(others.len());
+            rayon::in_place_scope(|scope| {
+                for scratch in others {
+                    scope.spawn(|_| {
+                        work(scratch);
+                        busy.fetch_sub(1, Relaxed);
+                    });
+                }
+                work(own);
+                // The others are about done too, and falling asleep would take longer than they do.
+                let finished = Instant::now();
+                while busy.load(Relaxed) > 0 && finished.elapsed() < Duration::from_micros(200) {
+                    std::hint::spin_loop();
+                }
+            });
+        }
     }
 }
 

@@ -87,9 +87,27 @@ impl View {
         Tensor::from_primitive::<Flex>(self.tensor)
     }
 
-    fn is_channels_last(&self) -> bool {
+    pub fn is_channels_last(&self) -> bool {
         let expected = channels_last_strides(self.dims);
         (0..5).all(|axis| self.dims[axis] == 1 || self.strides[axis] == expected[axis])
+    }
+
+    /// The elements from a box's corner on, and its strides, if it lies inside the tensor with its
+    /// channels side by side, so that it need not be gathered.
+    pub fn in_place(
+        &self,
+        origin: [isize; 4],
+        extent: [usize; 4],
+        channel: usize,
+    ) -> Option<(&[f32], [usize; 4])> {
+        let mut start = channel;
+        let strides = [0, 2, 3, 4].map(|axis| self.strides[axis]);
+        for (axis, len) in [0, 2, 3, 4].map(|axis| self.dims[axis]).into_iter().enumerate() {
+            let first =
+                usize::try_from(origin[axis]).ok().filter(|first| first + extent[axis] <= len)?;
+            start += first * strides[axis];
+        }
+        (self.strides[1] == 1 || self.dims[1] == 1).then(|| (&self.values()[start..], strides))
     }
 
     /// Copies a box to `target`, channels-last and `width` floats to a position. Whatever lies
@@ -126,8 +144,12 @@ impl View {
                     let column = (origin[3] + first as isize) as usize;
                     let start = n * per_sample + d * per_plane + h * per_line + column * per_column;
                     let source = &values[start + channels.start * per_channel..];
-                    line[..first * width].fill(0.0);
-                    line[end * width..].fill(0.0);
+                    if first > 0 {
+                        line[..first * width].fill(0.0);
+                    }
+                    if end < extent[3] {
+                        line[end * width..].fill(0.0);
+                    }
                     let line = &mut line[first * width..end * width];
                     if is_packed && per_column == count && count == width {
                         line.copy_from_slice(&source[..line.len()]);
@@ -139,7 +161,7 @@ impl View {
                     for (column, position) in line.chunks_exact_mut(width).enumerate() {
                         let (source, position) =
                             (&source[column * per_column..], &mut position[..count]);
-                        if is_packed {
+                        if is_packed && count >= 8 {
                             position.copy_from_slice(&source[..count]);
                         } else {
                             position

@@ -3,31 +3,47 @@
 use crate::stock::{PixelCnn, Stacks, Stage};
 use burn::prelude::*;
 use burn::tensor::ops::{ConvOptions, PadMode};
-use burn_lean::{Conv, Fused, checkpoint, conv};
+use burn_lean::{Conv, Fused, Tensors, checkpoint, conv};
 use burn_meter::layer;
 
-const NO_CAPTURE: &str = "a stage uses only its own weights";
+/// A stage keeps six tensors the size of a stack. While those fit in a megabyte, running it twice
+/// costs a quarter more time and saves next to nothing.
+const LEAST_RECOMPUTED_STACK: usize = (1 << 20) / 6 / size_of::<f32>();
 
 impl PixelCnn {
     pub fn forward_lean(&self, volume: Tensor<5>) -> Tensor<5> {
+        let is_large =
+            volume.shape().num_elements() * self.norm.gamma.dims()[0] >= LEAST_RECOMPUTED_STACK;
         let (first, others) = self.blocks.split_at(self.blocks.len().min(1));
         // The stem's input is one channel, so the first checkpoint keeps next to nothing.
         let front = |(stem, first): &(Stage, Vec<Stage>), x| {
             first.iter().fold(stem.stem_lean(x), |stacks, block| block.block_lean(stacks))
         };
         let mut stacks = layer("stem", volume, |x| {
-            checkpoint(&(self.stem.clone(), first.to_vec()), x, front).expect(NO_CAPTURE)
+            recomputed_if(is_large, &(self.stem.clone(), first.to_vec()), x, front)
         });
         for (index, block) in (1..).zip(others) {
-            let recomputed =
-                |stacks| checkpoint(block, stacks, Stage::block_lean).expect(NO_CAPTURE);
-            stacks = layer(format_args!("blocks.{index}"), stacks, recomputed);
+            stacks = layer(format_args!("blocks.{index}"), stacks, |stacks| {
+                recomputed_if(is_large, block, stacks, Stage::block_lean)
+            });
         }
         let [_, _, x] = { stacks };
         let x = layer("hidden", x, |x| conv(&self.hidden, x));
         let x = layer("norm", x, |x| Fused::new().norm(&self.norm).relu().forward(x));
         let x = layer("dropout", x, |x| self.dropout.forward(x));
         layer("logits", x, |x| conv(&self.logits, x))
+    }
+}
+
+fn recomputed_if<M: Module + 'static, I: Tensors>(
+    is_large: bool,
+    module: &M,
+    input: I,
+    forward: fn(&M, I) -> Stacks,
+) -> Stacks {
+    match is_large {
+        true => checkpoint(module, input, forward).expect("a stage uses only its own weights"),
+        false => forward(module, input),
     }
 }
 

@@ -61,7 +61,7 @@ impl Pass<'_> {
 struct Lanes<S: Simd, const WHOLE: bool> {
     simd: S,
     first: usize,
-    len: usize,
+    mask: pulp::MemMask<S::m32s>,
     mean: S::f32s,
     scale: S::f32s,
     shift: S::f32s,
@@ -79,23 +79,32 @@ impl<S: Simd, const WHOLE: bool> Lanes<S, WHOLE> {
     fn new(simd: S, affine: &Affine, first: usize) -> Self {
         let (mean, scale) = (load(simd, &affine.mean[first..]), load(simd, &affine.scale[first..]));
         let len = if WHOLE { S::F32_LANES } else { affine.mean.len() - first };
-        Self { simd, first, len, mean, scale, shift: load(simd, &affine.shift[first..]) }
+        let mask = simd.mask_between_m32s(0, len as u32);
+        Self { simd, first, mask, mean, scale, shift: load(simd, &affine.shift[first..]) }
     }
 
     #[inline(always)]
     unsafe fn read(self, tensor: *const f32, at: usize) -> S::f32s {
-        load(self.simd, unsafe {
-            std::slice::from_raw_parts(tensor.add(at + self.first), self.len)
-        })
+        let start = tensor.wrapping_add(at + self.first);
+        unsafe {
+            if WHOLE {
+                start.cast::<S::f32s>().read_unaligned()
+            } else {
+                self.simd.mask_load_ptr_f32s(self.mask, start)
+            }
+        }
     }
 
     #[inline(always)]
     unsafe fn write(self, tensor: *mut f32, at: usize, values: S::f32s) {
-        store(
-            self.simd,
-            unsafe { std::slice::from_raw_parts_mut(tensor.add(at + self.first), self.len) },
-            values,
-        );
+        let start = tensor.wrapping_add(at + self.first);
+        unsafe {
+            if WHOLE {
+                start.cast::<S::f32s>().write_unaligned(values)
+            } else {
+                self.simd.mask_store_ptr_f32s(self.mask, start, values)
+            }
+        }
     }
 
     /// The first of equal values wins, and a NaN beats everything, as in Burn and PyTorch.

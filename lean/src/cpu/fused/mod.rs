@@ -8,6 +8,7 @@ mod windows;
 
 use super::buffer::Buffer;
 use super::tasks::{self, Shared};
+use super::vector::LANES;
 use super::view::{Dense, View, channels_last};
 use crate::conv::geometry::{elements, pieces};
 use crate::fused::{Stage, Statistics};
@@ -149,11 +150,19 @@ fn in_tasks(windows: &Windows, run: impl Fn(std::ops::Range<usize>) + Sync) {
     );
 }
 
+/// A lone ReLU does not care which channel a value is in, so a few channels can be taken as full vectors.
+fn layout(stage: &Stage, dims: [usize; 5]) -> [usize; 5] {
+    let (len, is_lone_relu) =
+        (elements(dims), stage.norm.is_none() && stage.window == Window::NONE);
+    if is_lone_relu && len.is_multiple_of(LANES) { [1, LANES, 1, 1, len / LANES] } else { dims }
+}
+
 pub(crate) fn forward<const D: usize>(stage: &Stage, x: Tensor<D>) -> (Tensor<D>, Statistics) {
     let mut x = View::of(x);
+    let layout = layout(stage, x.dims);
     let batch = uses_batch(stage).then(|| statistics(&x));
     let (windows, (affine, _)) =
-        (Windows::new(&stage.window, x.dims), affine(stage, &batch, x.dims[1]));
+        (Windows::new(&stage.window, layout), affine(stage, &batch, layout[1]));
     let pass =
         |input: *const f32| Pass { windows: &windows, affine: &affine, relu: stage.relu, input };
     let run = |input: Shared, output: Shared| {
@@ -180,9 +189,9 @@ pub(crate) fn backward<const D: usize>(
 ) -> Flow {
     let (mut x, mut gradient) = (View::of(x), View::of(channels_last(gradient)));
     assert_eq!(gradient.dims, stage.window.output(x.dims));
-    let channels = x.dims[1];
+    let layout @ [_, channels, ..] = layout(stage, x.dims);
     let (windows, (affine, inverse)) =
-        (Windows::new(&stage.window, x.dims), affine(stage, &batch, channels));
+        (Windows::new(&stage.window, layout), affine(stage, &batch, channels));
     let pass = |input: Shared| Pass {
         windows: &windows,
         affine: &affine,
