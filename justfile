@@ -37,6 +37,10 @@ verify *args:
 report *args:
     @{{ tool }} report "$@"
 
+# A commented scenario file to start from: just new my-net
+new *args:
+    @{{ tool }} new "$@"
+
 # The tests that need only Rust
 test *args:
     cargo test --release --workspace "$@"
@@ -53,7 +57,7 @@ lint:
 # The table of docs/performance.md: every scenario on flex and PyTorch, interleaved, at full size
 bench *args:
     cargo run --release --example machine
-    for scenario in split-regressor giant-conv1d c3d-256 c3d-512 nas-15; do \
+    for scenario in split-regressor giant-conv1d c3d-256 c3d-512 nas-15 unet2d; do \
         cargo run --release -- compare $scenario --backends flex,pytorch --relative-to pytorch "$@" || exit; \
     done
     cargo run --release -- compare pixelcnn3d --backends flex,pytorch --relative-to pytorch --steps 30 "$@"

@@ -153,6 +153,45 @@ fn filters_about_as_long_as_their_input() {
 }
 
 #[test]
+fn transposed_matches_burns() {
+    use burn::tensor::{module::conv_transpose2d, ops::ConvTransposeOptions};
+    for_each_case(80, |rng, device| {
+        let [kernel, stride, dilation] = [5, 4, 3].map(|end| [(); 2].map(|()| rng.usize(1..end)));
+        let (padding, extra) =
+            ([(); 2].map(|()| rng.usize(..2)), stride.map(|stride| rng.usize(..stride)));
+        let (groups, inputs, outputs) = (rng.usize(1..3), rng.usize(1..40), rng.usize(1..40));
+        let options = ConvTransposeOptions::new(stride, padding, extra, dilation, groups);
+        let shapes = [
+            [2, inputs * groups, rng.usize(3..12), rng.usize(3..12)],
+            [inputs * groups, outputs, kernel[0], kernel[1]],
+        ];
+        let (tensors, bias) =
+            (shapes.map(|dims| normal(dims, device)), normal([outputs * groups], device));
+        let [found, expected] = [true, false].map(|is_lean| {
+            let ([x, w], b) = (
+                tensors.clone().map(|t| t.detach().require_grad()),
+                bias.clone().detach().require_grad(),
+            );
+            let y = match is_lean {
+                true => Conv::new().apply_transposed(
+                    x.clone(),
+                    w.clone(),
+                    Some(b.clone()),
+                    options.clone(),
+                ),
+                false => conv_transpose2d(x.clone(), w.clone(), Some(b.clone()), options.clone()),
+            };
+            let gradients = weighted_sum(y.clone()).backward();
+            let [x, w] = [x, w].map(|t| values(t.grad(&gradients).unwrap()));
+            [values(y), x, w, values(b.grad(&gradients).unwrap())]
+        });
+        (0..4).for_each(|at| {
+            assert_close(&found[at], &expected[at], ["output", "input", "weight", "bias"][at])
+        });
+    });
+}
+
+#[test]
 fn burns_layers_pad_the_same() {
     for_each_case(20, |rng, device| {
         let (kernel, stride) = (rng.usize(1..6), rng.usize(1..3));

@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 use std::cell::RefCell;
 use std::fmt::Display;
 
-/// What goes into or comes out of a [`layer`]: a float tensor, or an array of them.
+/// What goes into or comes out of a [`layer`]: a float tensor, or an array or vector of them.
 pub trait Tensors: sealed::Sealed {}
 
 mod sealed {
@@ -16,12 +16,19 @@ mod sealed {
 impl<const D: usize> Tensors for Tensor<D> {}
 impl<const D: usize> sealed::Sealed for Tensor<D> {
     fn shapes(&self) -> Vec<Vec<usize>> {
-        vec![self.dims().to_vec()]
+        vec![self.shape().to_vec()]
     }
 }
 
 impl<T: Tensors, const N: usize> Tensors for [T; N] {}
 impl<T: Tensors, const N: usize> sealed::Sealed for [T; N] {
+    fn shapes(&self) -> Vec<Vec<usize>> {
+        self.iter().flat_map(T::shapes).collect()
+    }
+}
+
+impl<T: Tensors> Tensors for Vec<T> {}
+impl<T: Tensors> sealed::Sealed for Vec<T> {
     fn shapes(&self) -> Vec<Vec<usize>> {
         self.iter().flat_map(T::shapes).collect()
     }

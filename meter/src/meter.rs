@@ -5,6 +5,7 @@ use crate::event::{Event, Failure, Pass};
 use crate::fold::Fold;
 use crate::gauge::{Gauge, Unprobed, heap::HeapGauge};
 use crate::{Phase, Record, ResultsError, Status};
+use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
 use std::cell::{Cell, RefCell};
 use std::path::Path;
@@ -63,6 +64,30 @@ impl Meter {
         };
         meter.emit(Event::Started(platform));
         meter
+    }
+
+    /// Initialises a model's weights now, in the set-up phase, and counts them. Burn would leave
+    /// that to the first forward pass.
+    pub fn model<M: Module>(&self, model: M) -> M {
+        #[derive(Default)]
+        struct Count {
+            is_statistic: bool,
+            params: u64,
+        }
+        impl ModuleVisitor for Count {
+            fn enter_module(&mut self, name: &str, _: &str) {
+                self.is_statistic = name.starts_with("running_");
+            }
+
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                let elements = param.val().shape().num_elements() as u64;
+                self.params += if self.is_statistic { 0 } else { elements };
+            }
+        }
+        let mut count = Count::default();
+        self.phase(Phase::Setup, || model.visit(&mut count));
+        self.emit(Event::Params { count: count.params });
+        model
     }
 
     /// Runs one training step. Its time is the sum of its phases.
@@ -143,7 +168,9 @@ impl Meter {
 impl Failure {
     /// Burn passes a device's errors on as text, so the text tells a lack of memory from the rest.
     pub fn from_device(message: &str) -> Self {
-        const OUT_OF_MEMORY: [&str; 6] = [
+        const OUT_OF_MEMORY: [&str; 8] = [
+            "buffer_binding_size",
+            "maximum buffer size",
             "out of memory",
             "outofmemory",
             "out_of_memory",

@@ -11,12 +11,7 @@ import torch
 from events import emit, fail
 
 Reading = dict[str, "int | None"]
-DTYPE_NAMES = {
-    torch.float64: "f64",
-    torch.float32: "f32",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-}
+DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def open_device(order: dict[str, Any], threads: int) -> torch.device:
@@ -56,7 +51,7 @@ class Meter:
         self.step = 0
         self.live = 0
 
-    def announce(self, backend: str, dtype: "torch.dtype | None") -> None:
+    def announce(self, backend: str, dtype: str) -> None:
         # The first optimizer imports much of PyTorch, which belongs to no step.
         torch.optim.SGD([torch.zeros(1, device=self.device)])
         if self.is_probed and not self.is_cuda:
@@ -67,7 +62,7 @@ class Meter:
             backend=backend,
             device=torch.cuda.get_device_name(self.device) if self.is_cuda else "",
             driver=f"CUDA {torch.version.cuda}" if self.is_cuda else "",
-            dtype=DTYPE_NAMES[dtype or torch.float32],
+            dtype=dtype,
             framework_version=f"pytorch {torch.__version__}",
             memory_source="cuda-allocator" if self.is_cuda else "profiler",
             threads=torch.get_num_threads(),

@@ -24,7 +24,7 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Session:
-    def __init__(self, work: dict[str, Any], meter: Meter) -> None:
+    def __init__(self, work: dict[str, Any], meter: Meter, dtype: torch.dtype) -> None:
         job, exchange = work["job"], work["exchange"]
         self.meter, self.device = meter, meter.device
         self.variant: str = job["variant"]
@@ -32,7 +32,8 @@ class Session:
         self.steps: int = job["steps"]
         self.is_lean = self.variant == "lean"
         self.exchange = Exchange(exchange["given"], exchange["found"]) if exchange else None
-        self.dtype = torch.float64 if exchange and exchange["in_f64"] else torch.float32
+        self.dtype = dtype
+        self.description: Any = work["for_twin"]
         self.prefix = ""
         self.layout: torch.memory_format | None = None
         torch.manual_seed(job["seed"])
@@ -72,7 +73,9 @@ class Session:
         if self.exchange:
             self.exchange.share_weights(self.prefix, model)
         if self.layout is not None:
-            model.to(memory_format=self.layout)  # type: ignore[call-overload]
+            for weight in model.parameters():
+                if CHANNELS_LAST.get(weight.dim()) == self.layout:
+                    weight.data = weight.data.contiguous(memory_format=self.layout)
         return model
 
     def normal(self, name: str, *shape: int) -> Tensor:

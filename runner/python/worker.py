@@ -22,13 +22,13 @@ def execute(order: dict[str, Any], threads: int) -> None:
     # Imported here, so that a missing PyTorch is reported like any other failure.
     from session import Session
 
-    from meter import Meter, open_device
+    from meter import DTYPES, Meter, open_device
 
     device = open_device(order, threads)
     work = order["work"]
     meter = Meter(device, work["pass"] if work else "time", order["memory_limit"])
-    session = Session(work, meter) if work else None
-    meter.announce(order["backend"], session.dtype if session else None)
+    session = Session(work, meter, DTYPES[order["precision"]]) if work else None
+    meter.announce(order["backend"], order["precision"])
     if session:
         importlib.import_module("twin").train(session)
 

@@ -26,6 +26,8 @@ pub enum Command {
     Verify(VerifyArgs),
     /// Write stored runs up for an issue
     Report(ReportArgs),
+    /// Write a commented scenario file to start from
+    New(NewArgs),
     /// Show which backends work here, and what to do about each that does not
     Doctor(DoctorArgs),
     #[command(hide = true)]
@@ -196,6 +198,12 @@ pub struct ReportArgs {
     /// Read these files or folders in place of --results
     #[arg(long, value_name = "CSV", num_args = 1..)]
     pub from: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct NewArgs {
+    /// The file to create; `.toml` is added
+    pub name: PathBuf,
 }
 
 #[derive(Args)]

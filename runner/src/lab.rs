@@ -7,7 +7,7 @@ use crate::worker::{self, ExchangeOrder, Order, Supervisor, Work};
 use crate::{Exit, Fallible};
 use burn_meter::internal::{self, Event, Failure, Fold, Pass, Platform};
 use burn_meter::{Record, RunRow, Status};
-use burn_repro_model::{Job, Settings};
+use burn_repro_model::{Job, Precision, Settings};
 use burn_repro_scenarios::Scenario;
 use std::time::{Duration, Instant};
 
@@ -25,18 +25,22 @@ pub fn jobs(scenario: &Scenario, workload: &Workload) -> Fallible<Vec<Job>> {
 }
 
 pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &Workload) -> Job {
-    let steps =
-        scenario.model.fixed_steps(variant, settings).or(workload.steps).unwrap_or(DEFAULT_STEPS);
-    Job { variant: variant.to_owned(), settings: settings.clone(), steps, seed: workload.seed }
+    let steps = scenario
+        .model
+        .fixed_steps(variant, settings)
+        .or(workload.steps)
+        .or_else(|| scenario.model.default_steps(settings));
+    Job::new(variant, settings.clone(), steps.unwrap_or(DEFAULT_STEPS), workload.seed)
 }
 
 impl Machine {
-    fn order(&self, backend: Backend, work: Option<Work>) -> Order {
+    fn order(&self, backend: Backend, precision: Precision, work: Option<Work>) -> Order {
         // A little is left, so that the machine stays responsive.
         let host_available =
             internal::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
         Order {
             backend,
+            precision,
             device: self.device,
             memory_limit: self.memory_limit,
             host_available,
@@ -45,7 +49,7 @@ impl Machine {
     }
 
     /// Opens the backend in a worker, or says why that fails and what to do.
-    pub fn probe(&self, backend: Backend) -> Fallible<Platform> {
+    pub fn probe(&self, backend: Backend, precision: Precision) -> Fallible<Platform> {
         backend.check_built(self.device)?;
         let supervisor = Supervisor {
             python: self.python.as_deref(),
@@ -54,13 +58,14 @@ impl Machine {
             timeout: PROBE_TIMEOUT,
         };
         let mut outcome = Err("its worker reported nothing".to_owned());
-        supervisor.run(&Order { memory_limit: None, ..self.order(backend, None) }, &mut |event| {
-            match event {
+        supervisor.run(
+            &Order { memory_limit: None, ..self.order(backend, precision, None) },
+            &mut |event| match event {
                 Event::Started(platform) => outcome = Ok(platform.clone()),
                 Event::Failed(failure) => outcome = Err(failure.error.clone()),
                 _ => {}
-            }
-        });
+            },
+        );
         outcome.map_err(|cause| match backend.is_pytorch() && !cause.contains("--") {
             true => format!("{cause}; install PyTorch (`pip install torch`), or name an interpreter that has it with --python"),
             false => cause,
@@ -68,19 +73,19 @@ impl Machine {
     }
 
     /// A backend that works here. One that was asked for by name never falls back to another.
-    pub fn resolve(&self, backend: Backend) -> Fallible<Backend> {
+    pub fn resolve(&self, backend: Backend, precision: Precision) -> Fallible<Backend> {
         let checked = match backend {
-            Backend::Auto => match self.probe(Backend::Cuda) {
+            Backend::Auto => match self.probe(Backend::Cuda, precision) {
                 Ok(_) => return Ok(Backend::Cuda),
                 Err(cause) => {
                     tell(format_args!(
                         "Using flex, the CPU backend. CUDA is not available: {cause}."
                     ));
-                    return self.resolve(Backend::Flex);
+                    return self.resolve(Backend::Flex, precision);
                 }
             },
             Backend::Flex => backend.check_built(self.device),
-            _ => self.probe(backend).map(drop),
+            _ => self.probe(backend, precision).map(drop),
         };
         checked
             .map(|()| backend)
@@ -102,16 +107,25 @@ impl Machine {
             started: Instant::now(),
             timeout: self.timeout,
         };
+        let precision = match &exchange {
+            Some(exchange) if exchange.in_f64 => Precision::F64,
+            // Half precision would hide a wrong gradient in its rounding.
+            Some(_) => Precision::F32,
+            None => scenario.model.precision(&job.settings),
+        };
+        let for_twin =
+            if backend.is_pytorch() { scenario.model.for_twin(job) } else { Default::default() };
         let execute = |pass| {
             let (mut fold, progress) =
                 (Fold::new(row.clone()), Progress::new(&scenario.name, job, backend, pass));
             let work = Work {
                 scenario_source: scenario.source.clone(),
                 job: job.clone(),
+                for_twin: for_twin.clone(),
                 pass,
                 exchange: exchange.clone(),
             };
-            supervisor.run(&self.order(backend, Some(work)), &mut |event| {
+            supervisor.run(&self.order(backend, precision, Some(work)), &mut |event| {
                 progress.show(event);
                 fold.apply(event);
             });
@@ -120,7 +134,7 @@ impl Machine {
         let autotunes = backend.is_cubecl() && internal::features().contains(&"autotune");
         if let Some(reason) = scenario.model.defeats_autotune(job).filter(|_| autotunes) {
             let mut fold = Fold::new(row.clone());
-            self.probe(backend)
+            self.probe(backend, precision)
                 .into_iter()
                 .for_each(|platform| fold.apply(&Event::Started(platform)));
             fold.apply(&Event::Failed(Failure::new(Status::Timeout, reason)));

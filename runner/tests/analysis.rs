@@ -151,7 +151,7 @@ fn verify_dumps_safetensors() {
         let bytes = std::fs::read(sandbox.path(&format!("out/{file}.safetensors"))).unwrap();
         assert_eq!(
             safetensors::SafeTensors::deserialize(&bytes).unwrap().tensor(tensor).unwrap().shape(),
-            [1, 5, 20_000]
+            [1, 5, 8000]
         );
     }
 }

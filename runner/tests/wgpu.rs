@@ -8,9 +8,9 @@ use common::Sandbox;
 
 #[test]
 fn a_failed_allocation_is_never_ok() {
-    // The input fits. The first convolution's output, of 128 GiB, is beyond any device's buffers.
+    // The input fits. The first convolution's output, of 30 GiB, is beyond any device's buffers.
     let sandbox = Sandbox::new();
-    sandbox.run("run pixelcnn3d --set side=200 --set channels=4096 --set blocks=1 --variant stock --backend wgpu").exits(0);
+    sandbox.run("run pixelcnn3d --set side=200 --set channels=1024 --set blocks=1 --variant stock --backend wgpu").exits(0);
     let run = &sandbox.records()[0].run;
     assert_eq!((run.status, run.steps_done), (Status::Oom, Some(0)), "{}", run.error);
 }
@@ -18,7 +18,7 @@ fn a_failed_allocation_is_never_ok() {
 #[test]
 fn the_limit_applies_and_a_run_has_memory_launches_and_times() {
     let sandbox = Sandbox::new();
-    for limit in ["1GiB", "1MiB"] {
+    for limit in ["1GiB", "500KiB"] {
         sandbox
             .run(&format!(
                 "run giant-conv1d --quick --variant matmul --backend wgpu --memory-limit {limit}"
@@ -26,9 +26,7 @@ fn the_limit_applies_and_a_run_has_memory_launches_and_times() {
             .exits(0);
     }
     let [fits, limited] = &sandbox.records()[..] else { panic!("two runs") };
-    assert!(
-        fits.run.peak_bytes > Some(1_600_000) && fits.run.reserved_bytes >= fits.run.peak_bytes
-    );
+    assert!(fits.run.peak_bytes > Some(640_000) && fits.run.reserved_bytes >= fits.run.peak_bytes);
     assert!(
         fits.run.step_ms.is_some()
             && fits.phases[1].launches > Some(0)

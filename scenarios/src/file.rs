@@ -1,6 +1,6 @@
 //! Reads a scenario's TOML.
 
-use crate::sizes::{SizeTable, Sizes};
+use crate::sizes::{Size, SizeTable, Sizes};
 use crate::{Scenario, registry};
 use burn_repro_model::text;
 use serde::Deserialize;
@@ -37,12 +37,62 @@ pub fn read(path: &Path) -> Result<String, String> {
     Ok(encoding.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn crate_file(source: &str) -> Result<CrateFile, String> {
+fn from_toml<T: serde::de::DeserializeOwned>(source: &str) -> Result<T, String> {
     toml::from_str(source).map_err(|error| error.to_string().trim_end().to_owned())
 }
 
+/// What a scenario that describes its own net says around it.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DescribedFile {
+    model: Option<toml::Value>,
+    title: String,
+    reported: String,
+    problem: Option<described::Problem>,
+    against: Option<String>,
+    sizes: SizeTable,
+    quick: SizeTable,
+}
+
 pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
-    let file = crate_file(source)?;
+    let file: DescribedFile = from_toml(source)?;
+    if file.model.is_some() {
+        return parse_crate_file(name, source);
+    }
+    let model = described::Described::parse(source, file.problem)?;
+    let mut sizes = Sizes { full: file.sizes, quick: file.quick };
+    if let Some(batch) = model.batch() {
+        sizes.full.entry("batch".into()).or_insert(Size::Number(batch));
+        if sizes.quick.is_empty() {
+            sizes.quick.insert("batch".into(), Size::Number(batch.min(2)));
+        }
+    }
+    let is_plain = |key: &&String| {
+        !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    if let Some(key) = sizes.full.keys().find(|key| !is_plain(key)) {
+        return Err(format!("in [sizes], the name `{key}` may hold only letters, digits and `_`"));
+    }
+    sizes
+        .quick
+        .keys()
+        .try_for_each(|key| sizes.check_key(key, &[]))
+        .map_err(|cause| format!("in [quick]: {cause}"))?;
+    Ok(Scenario {
+        name: name.to_owned(),
+        title: file.title,
+        reported: file.reported,
+        model: std::sync::Arc::new(model),
+        family: source.to_owned(),
+        source: source.to_owned(),
+        is_built_in: false,
+        against: file.against,
+        sizes,
+    })
+}
+
+fn parse_crate_file(name: &str, source: &str) -> Result<Scenario, String> {
+    let file: CrateFile = from_toml(source)?;
     let names: Vec<&str> = registry::MODELS.iter().map(|(name, _)| *name).collect();
     let (_, model) = registry::MODELS
         .iter()
@@ -52,11 +102,11 @@ pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
     // The model's first built-in scenario says which keys there are.
     let built_in = registry::BUILT_IN
         .iter()
-        .filter_map(|(_, source)| crate_file(source).ok())
+        .filter_map(|(_, source)| from_toml::<CrateFile>(source).ok())
         .find(|other| other.model == file.model);
     let mut sizes =
         built_in.map(|other| Sizes { full: other.sizes, quick: other.quick }).unwrap_or_default();
-    file.sizes.keys().chain(file.quick.keys()).try_for_each(|key| sizes.check_key(key))?;
+    file.sizes.keys().chain(file.quick.keys()).try_for_each(|key| sizes.check_key(key, &[]))?;
     sizes.full.extend(file.sizes);
     sizes.quick.extend(file.quick);
     Ok(Scenario {
@@ -65,6 +115,7 @@ pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
         reported: file.reported,
         model: model(),
         family: file.model,
+        against: None,
         source: source.to_owned(),
         is_built_in: false,
         sizes,

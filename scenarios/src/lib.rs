@@ -21,8 +21,13 @@ pub struct Scenario {
     /// The TOML that it was read from.
     pub source: String,
     pub is_built_in: bool,
+    /// A `KEY=VALUE` at which `run` measures `stock` too, for the verdict to compare with.
+    pub against: Option<String>,
     sizes: Sizes,
 }
+
+/// A commented file to start from.
+pub const STARTER: &str = include_str!("starter.toml");
 
 pub fn built_in_names() -> Vec<&'static str> {
     registry::BUILT_IN.iter().map(|(name, _)| *name).collect()
@@ -53,8 +58,16 @@ impl Scenario {
 
     /// Every key's value, after `--quick` and then each `KEY=VALUE`.
     pub fn settings(&self, is_quick: bool, assignments: &[String]) -> Result<Settings, String> {
-        let settings = self.sizes.resolve(is_quick, assignments)?;
-        self.model.check(&settings).map_err(|cause| format!("{}: {cause}", self.name))?;
+        let in_file = |cause| format!("{}: {cause}", self.name);
+        let unchanged = self.sizes.resolve(is_quick, &[], &[]).map_err(in_file)?;
+        let knobs = self
+            .model
+            .knobs(&unchanged)
+            .into_iter()
+            .map(|knob| knob.key)
+            .filter(|key| !unchanged.0.contains_key(*key));
+        let settings = self.sizes.resolve(is_quick, assignments, &knobs.collect::<Vec<_>>())?;
+        self.model.check(&settings).map_err(in_file)?;
         Ok(settings)
     }
 

@@ -28,4 +28,10 @@ pub const BUILT_IN: &[(&str, &str)] = embedded![
     "pixelcnn3d",
     "nas-growth",
     "nas-15",
+    "forward-without-backward",
+    "kept-outputs",
+    "shared-linear",
+    "wide-kernel",
+    "growing-input",
+    "unet2d",
 ];

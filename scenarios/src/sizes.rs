@@ -23,24 +23,32 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    pub fn check_key(&self, key: &str) -> Result<(), String> {
-        match self.full.contains_key(key) {
-            true => Ok(()),
-            false => Err(text::unknown("key", key, &Vec::from_iter(self.full.keys()))),
-        }
+    pub fn check_key(&self, key: &str, knobs: &[&str]) -> Result<(), String> {
+        let keys: Vec<&str> =
+            self.full.keys().map(String::as_str).chain(knobs.iter().copied()).collect();
+        if keys.contains(&key) { Ok(()) } else { Err(text::unknown("key", key, &keys)) }
     }
 
-    pub fn resolve(&self, is_quick: bool, assignments: &[String]) -> Result<Settings, String> {
+    /// `knobs` are keys that exist only once they are set, and that may be 0.
+    pub fn resolve(
+        &self,
+        is_quick: bool,
+        assignments: &[String],
+        knobs: &[&str],
+    ) -> Result<Settings, String> {
         let mut sizes = self.full.clone();
         if is_quick {
             sizes.extend(self.quick.clone());
         }
+        let number = |key: &str, text: &str| {
+            if knobs.contains(&key) && text == "0" { Ok(0) } else { number(key, text) }
+        };
         for assignment in assignments {
             let (key, value) = assignment
                 .split_once('=')
                 .ok_or_else(|| format!("`{assignment}` is not KEY=VALUE"))?;
-            self.check_key(key.trim())?;
-            sizes.insert(key.trim().to_owned(), Size::Number(number(key, value.trim())?));
+            self.check_key(key.trim(), knobs)?;
+            sizes.insert(key.trim().to_owned(), Size::Number(number(key.trim(), value.trim())?));
         }
         let resolve = |(key, size): (&String, &Size)| {
             let size = if let Size::Follows(other) = size { sizes.get(other) } else { Some(size) };

@@ -148,6 +148,14 @@ impl Plan {
         if self.is_tuned { cpu::channels_last(gradient) } else { gradient }
     }
 
+    pub fn add_bias<const D: usize>(&self, y: Tensor<D>, bias: Tensor<1>) -> Tensor<D> {
+        // The backend adds in place, and fast, only along the axis that is last in memory.
+        match self.is_tuned {
+            true => (y.movedim(1, D - 1) + bias.unsqueeze()).movedim(D - 1, 1),
+            false => y + bias.unsqueeze::<D>().swap_dims(1, D - 1),
+        }
+    }
+
     pub fn bias_gradient<const D: usize>(&self, gradient: &Tensor<D>) -> Tensor<1> {
         if self.is_tuned {
             return cpu::fused::channel_sums(gradient);

@@ -1,7 +1,7 @@
 //! A weight gradient kept as its two factors, and computed block by block.
 
 use super::algorithm::{Algorithm, Plan};
-use super::geometry::{Geometry, pieces};
+use super::geometry::{Geometry, elements, pieces};
 use crate::graph::Raw;
 use burn::tensor::Tensor;
 use std::ops::Range;
@@ -46,7 +46,12 @@ impl Deferred {
     fn ranges(&self) -> impl Iterator<Item = Block> + use<> {
         let Plan { geometry, algorithm, workspace, is_tuned, .. } = self.plan;
         let is_long = algorithm == Algorithm::Long;
-        let size = if is_long && is_tuned { CACHED_BLOCK.min(workspace) } else { workspace / 4 };
+        let size = match (is_long, is_tuned) {
+            (true, true) => CACHED_BLOCK.min(workspace),
+            // The portable update copies each block a few times.
+            (true, false) => (workspace / 4).min(elements(geometry.weight()).div_ceil(10)),
+            (false, _) => workspace / 4,
+        };
         let (inputs, taps) = (geometry.channels_in, geometry.axes[geometry.first_axis].kernel);
         let per_output = inputs * geometry.taps();
         // Whole groups of 64 output channels fill the CPU kernel's registers.

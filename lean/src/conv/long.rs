@@ -1,7 +1,7 @@
 //! A 1D convolution as matrix products over blocks of taps, for filters as long as their input.
 
 use super::algorithm::Plan;
-use super::geometry::{Geometry, pieces};
+use super::geometry::{Geometry, elements, pieces};
 use super::sliced::{Piece, part};
 use crate::pool::of_rank;
 use burn::tensor::{Slice, Tensor};
@@ -16,7 +16,10 @@ fn per_tap(geometry: &Geometry) -> usize {
 }
 
 fn taps_at_once(plan: &Plan) -> usize {
-    (plan.workspace / per_tap(&plan.geometry)).clamp(1, plan.geometry.taps())
+    // Scratch beyond half the operands would buy little speed.
+    let operands = elements(plan.geometry.input()) + elements(plan.geometry.weight());
+    (plan.workspace.min(operands.max(1 << 16) / 2) / per_tap(&plan.geometry))
+        .clamp(1, plan.geometry.taps())
 }
 
 pub(super) fn scratch(plan: &Plan) -> usize {

@@ -6,6 +6,7 @@ pub(crate) mod geometry;
 mod layer;
 mod long;
 mod sliced;
+mod transposed;
 
 pub(crate) use deferred::Deferred;
 pub use layer::ConvLayer;

@@ -50,9 +50,69 @@ pub struct Job {
     pub settings: Settings,
     pub steps: u32,
     pub seed: u64,
+    /// Makes `lean` keep Burn's own ops, where they need less memory than the library's.
+    pub is_plain: bool,
+}
+
+/// An optional key that trades `lean`'s time for memory.
+#[derive(Clone, Debug)]
+pub struct Knob {
+    pub key: &'static str,
+    /// What `plan --budget` tries, the quickest first.
+    pub values: Vec<u64>,
+}
+
+impl Knob {
+    const WORKSPACE: &str = "workspace_kib";
+
+    /// The scratch that each convolution may borrow.
+    pub fn workspace() -> Self {
+        Self { key: Self::WORKSPACE, values: vec![16 << 10, 4 << 10, 1 << 10] }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    F64,
+    #[default]
+    F32,
+    F16,
+    Bf16,
+}
+
+impl From<Precision> for burn::tensor::FloatDType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F64 => Self::F64,
+            Precision::F32 => Self::F32,
+            Precision::F16 => Self::F16,
+            Precision::Bf16 => Self::BF16,
+        }
+    }
+}
+
+impl std::fmt::Display for Precision {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 impl Job {
+    pub fn new(variant: &str, settings: Settings, steps: u32, seed: u64) -> Self {
+        Self { variant: variant.to_owned(), settings, steps, seed, is_plain: false }
+    }
+
+    pub fn knob(&self, key: &str) -> Option<usize> {
+        self.settings.0.get(key).map(|value| *value as usize)
+    }
+
+    /// `burn-lean`'s convolution, within [`Knob::workspace`] if that is set.
+    pub fn conv(&self) -> burn_lean::Conv {
+        let conv = burn_lean::Conv::new();
+        self.knob(Knob::WORKSPACE).map_or(conv, |kib| conv.workspace(kib as u64 * 1024))
+    }
+
     pub fn is_lean(&self) -> bool {
         self.variant == Variant::LEAN.name
     }
@@ -71,6 +131,24 @@ pub trait Model: Send + Sync {
         None
     }
 
+    /// The number of steps when `--steps` does not say.
+    fn default_steps(&self, _settings: &Settings) -> Option<u32> {
+        None
+    }
+
+    fn precision(&self, _settings: &Settings) -> Precision {
+        Precision::F32
+    }
+
+    fn knobs(&self, _settings: &Settings) -> Vec<Knob> {
+        Vec::new()
+    }
+
+    /// Whether `lean` honours [`Job::is_plain`].
+    fn has_plain_form(&self) -> bool {
+        false
+    }
+
     /// Why this job would never finish on a GPU build with autotune, if that is so.
     fn defeats_autotune(&self, _job: &Job) -> Option<String> {
         None
@@ -82,4 +160,9 @@ pub trait Model: Send + Sync {
 
     /// Python source that defines `train(session)`.
     fn twin(&self) -> &'static str;
+
+    /// What the twin finds in `session.description`.
+    fn for_twin(&self, _job: &Job) -> serde_json::Value {
+        serde_json::Value::Null
+    }
 }

@@ -2,7 +2,9 @@
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::optim::{
+    AdamConfig, AdamWConfig, GradientsAccumulator, GradientsParams, ModuleOptimizer, SgdConfig,
+};
 use burn::tensor::Tensor;
 use std::collections::HashMap;
 
@@ -11,7 +13,8 @@ const MOMENTUM: f64 = 0.9;
 const EPSILON: f32 = 1e-8;
 const WEIGHT_DECAY: f64 = 0.01;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Rule {
     Sgd,
     Momentum,
@@ -69,6 +72,13 @@ impl Optimizer {
 }
 
 impl Gradients {
+    pub(crate) fn add<M: Module>(self, other: GradientsParams, model: &M) -> Self {
+        let mut total = GradientsAccumulator::new();
+        total.accumulate(model, self.into_whole(model));
+        total.accumulate(model, other);
+        Self::Stock(total.grads())
+    }
+
     pub(crate) fn into_whole(self, model: &impl Module) -> GradientsParams {
         match self {
             Self::Stock(gradients) => gradients,

@@ -1,12 +1,12 @@
 //! The measured training loop, and its parts for models that loop in their own way.
 
 use crate::optimizer::{self, Gradients, Optimizer, Rule};
-use crate::weights::{trainable, weights};
+use crate::weights::weights;
 use crate::{Exchange, Job};
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::{Device, Distribution, Int, Tensor};
-use burn_meter::internal::Event;
+
 use burn_meter::{Meter, Phase};
 use std::cell::RefCell;
 
@@ -90,10 +90,10 @@ impl<'a> Session<'a> {
 
     /// Initialises a new model's weights now, and counts them.
     pub fn adopt<M: Module>(&self, model: M) -> M {
-        let count = trainable(&model).iter().map(|(_, count)| count).sum();
-        if let Some(meter) = self.meter {
-            meter.emit(Event::Params { count });
-        }
+        let model = match self.meter {
+            Some(meter) => meter.model(model),
+            None => model,
+        };
         match self.exchange {
             Some(exchange) => exchange.share_weights(&self.prefix.borrow(), model),
             None => model,
@@ -155,10 +155,25 @@ impl<'a> Session<'a> {
     }
 
     pub fn backward(&self, loss: Tensor<1>, model: &impl Module) -> Gradients {
-        let gradients = self.phase(Phase::Backward, || match self.meter {
-            None => Gradients::Stock(GradientsParams::new()),
-            Some(_) if self.job.is_lean() => Gradients::Lean(burn_lean::backward(loss, model)),
-            Some(_) => Gradients::Stock(GradientsParams::from_grads(loss.backward(), model)),
+        self.backward_onto(None, loss, model)
+    }
+
+    /// Adds to the gradients of `earlier` micro-batches.
+    pub fn backward_onto(
+        &self,
+        earlier: Option<Gradients>,
+        loss: Tensor<1>,
+        model: &impl Module,
+    ) -> Gradients {
+        let whole = |loss: Tensor<1>| GradientsParams::from_grads(loss.backward(), model);
+        let gradients = self.phase(Phase::Backward, || match (self.meter, earlier) {
+            (None, _) => Gradients::Stock(GradientsParams::new()),
+            (_, Some(earlier)) => {
+                let earlier = Gradients::Stock(earlier.into_whole(model));
+                earlier.add(whole(loss), model)
+            }
+            _ if self.job.is_lean() => Gradients::Lean(burn_lean::backward(loss, model)),
+            _ => Gradients::Stock(whole(loss)),
         });
         if let Gradients::Stock(whole) = &gradients {
             self.confirm(|| optimizer::by_id(whole, model).into_values().collect());
@@ -167,9 +182,9 @@ impl<'a> Session<'a> {
     }
 
     /// While verifying, this reports the gradients instead: optimizers are checked apart.
-    pub fn update<M: Module>(
+    pub fn update<'o, M: Module>(
         &self,
-        optimizer: &mut Optimizer,
+        optimizer: impl Into<Option<&'o mut Optimizer>>,
         model: M,
         gradients: Gradients,
     ) -> M {
@@ -177,9 +192,27 @@ impl<'a> Session<'a> {
             exchange.report_gradients(&self.prefix.borrow(), &model, &gradients.into_whole(&model));
             return model;
         }
-        let model = self.phase(Phase::Optimizer, || optimizer.step(model, gradients));
+        let model = self.phase(Phase::Optimizer, || match optimizer.into() {
+            Some(optimizer) => optimizer.step(model, gradients),
+            None => model,
+        });
         self.confirm(|| weights(&model).into_iter().map(|weight| weight.value).collect());
         model
+    }
+
+    /// Drops a loss that gets no backward pass.
+    pub fn abandon(&self, loss: Tensor<1>) {
+        self.phase(Phase::Forward, || drop(loss));
+    }
+
+    /// A tensor that the loop holds on to until the end.
+    pub fn kept<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        tensor
+    }
+
+    /// A tensor's values, off the autodiff device.
+    pub fn inner<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        tensor.inner()
     }
 
     /// Drops what the run built, in the teardown phase.

@@ -13,8 +13,7 @@ pub fn exclusive() -> MutexGuard<'static, ()> {
 
 pub fn train(model: &dyn Model, variant: &str, settings: &str, steps: u32) -> RunRow {
     let _guard = exclusive();
-    let job =
-        Job { variant: variant.to_owned(), settings: Settings::parse(settings), steps, seed: 1 };
+    let job = Job::new(variant, Settings::parse(settings), steps, 1);
     let meter = Meter::new(&Device::flex());
     model.train(&Session::new(&job, Device::flex(), &meter, None));
     meter.record("test").run

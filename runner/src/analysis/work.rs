@@ -15,10 +15,7 @@ pub struct Work {
 
 pub fn of(scenario: &Scenario, settings: &Settings) -> Option<Work> {
     let settings = scenario.stored_settings(&settings.to_string()).ok()?;
-    let (job, device) = (
-        Job { variant: Variant::STOCK.name.to_owned(), settings, steps: 1, seed: 0 },
-        Device::capture(),
-    );
+    let (job, device) = (Job::new(Variant::STOCK.name, settings, 1, 0), Device::capture());
     let captured = device.capture_scope(|scope| {
         scenario.model.train(&Session::capturing(&job, device.clone()));
         scope.complete([], [])

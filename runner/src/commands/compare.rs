@@ -65,7 +65,7 @@ fn measure(
     let mut lab = Lab::open(&args.machine, &args.logging)?;
     let (mut backends, mut unavailable) = (Vec::new(), Vec::new());
     for &backend in asked {
-        match args.machine.resolve(backend) {
+        match args.machine.resolve(backend, scenario.model.precision(&jobs[0].settings)) {
             Ok(backend) if backends.contains(&backend) => {}
             Ok(backend) => backends.push(backend),
             Err(reason) => {

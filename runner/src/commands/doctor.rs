@@ -17,7 +17,7 @@ pub fn doctor(args: &DoctorArgs) -> Exit {
     ));
     let mut lines = Vec::new();
     for backend in Backend::CONCRETE {
-        let outcome = args.machine.probe(backend).map(|platform| {
+        let outcome = args.machine.probe(backend, Default::default()).map(|platform| {
             let device =
                 if platform.device.is_empty() { host.cpu.clone() } else { platform.device };
             let threads =

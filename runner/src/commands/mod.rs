@@ -3,6 +3,7 @@
 mod compare;
 mod doctor;
 mod list;
+mod new;
 mod report;
 mod run;
 mod sweep;
@@ -22,6 +23,7 @@ pub fn dispatch(command: Command) -> Fallible<Exit> {
         Command::Sweep(args) => sweep::sweep(&args),
         Command::Verify(args) => verify::verify(&args),
         Command::Report(args) => report::report(&args),
+        Command::New(args) => new::new(&args),
         Command::Doctor(args) => Ok(doctor::doctor(&args)),
         Command::Worker => crate::worker::burn::serve(),
     }

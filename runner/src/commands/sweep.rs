@@ -30,7 +30,8 @@ pub fn sweep(args: &SweepArgs) -> Fallible<Exit> {
     let jobs_at =
         |assignments| lab::jobs(&scenario, &Workload { assignments, ..args.workload.clone() });
     let jobs = points.into_iter().map(jobs_at).collect::<Fallible<Vec<_>>>()?;
-    let backend = args.machine.resolve(args.backend)?;
+    let backend =
+        args.machine.resolve(args.backend, scenario.model.precision(&jobs[0][0].settings))?;
     let mut lab = Lab::open(&args.machine, &args.logging)?;
     jobs.iter().flatten().for_each(|job| lab.run(&scenario, job, backend));
 

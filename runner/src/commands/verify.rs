@@ -27,7 +27,7 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
 
     let mut candidates = Vec::new();
     for &backend in &args.backends {
-        let backend = args.machine.resolve(backend)?;
+        let backend = args.machine.resolve(backend, Default::default())?;
         for variant in &variants {
             let candidate = Candidate { backend, variant: variant.name };
             if candidate != Candidate::REFERENCE && !candidates.contains(&candidate) {

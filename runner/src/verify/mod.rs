@@ -1,8 +1,10 @@
 //! Proves that variants and backends compute the same thing.
 //!
-//! Every tensor is first held to [`TOLERANCE`] in `f32`. A deep net can miss that with correct code,
-//! because rounding flips ReLU and max-pool decisions. Then it is held to a multiple of a measured
-//! noise floor, and, where the backend has `f64`, to [`F64_TOLERANCE`] there as well.
+//! Every tensor is first held to [`TOLERANCE`] in `f32`. Correct code can miss that, because rounding
+//! flips ReLU and max-pool decisions. A flip goes away when the weights and inputs are nudged and a
+//! mistake does not, so both sides run again on nudged copies, and each tensor's least error counts.
+//! Where flips are too many for that, the limit is a multiple of the noise floor that those runs
+//! measure, and a backend that has `f64` is held to [`F64_TOLERANCE`] there as well.
 
 mod errors;
 mod store;
@@ -13,6 +15,7 @@ pub use store::FolderExchange;
 
 use crate::backend::Backend;
 use crate::worker::ExchangeOrder;
+use burn_meter::internal::median;
 use errors::{Errors, Reference};
 use serde::Serialize;
 use std::collections::HashMap;
@@ -23,14 +26,14 @@ use store::Store;
 pub const TOLERANCE: f64 = 1e-4;
 /// Results are stored as `f32`, so this is about as tight as it can be.
 pub const F64_TOLERANCE: f64 = 1e-6;
-pub const FLOOR_MULTIPLE: f64 = 3.0;
+pub const FLOOR_MULTIPLE: f64 = 2.0;
 
 /// The relative nudge to weights and inputs that measures the floor. It is well above the
-/// rounding, so that whatever decision rounding flips, a nudge or its opposite flips too.
-const NUDGE: f32 = 1.0 / (1 << 18) as f32;
+/// rounding, so it flips more decisions than rounding does.
+const NUDGE: f32 = 1.0 / (1 << 17) as f32;
 /// Tuned CUDA kernels round their factors to TF32.
 const TF32_NUDGE: f32 = 1.0 / (1 << 10) as f32;
-const NUDGE_PAIRS: u64 = 3;
+const REDRAWS: u64 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Candidate {
@@ -73,7 +76,7 @@ pub struct Check {
     pub backend: Backend,
     pub variant: &'static str,
     pub passed: bool,
-    /// `f32`, `noise-floor` or `noise-floor+f64`.
+    /// `f32`, `redrawn`, `noise-floor` or `noise-floor+f64`.
     pub method: &'static str,
     pub tensors: usize,
     pub worst: Option<Worst>,
@@ -91,8 +94,8 @@ pub struct Verification<'a> {
     folder: tempfile::TempDir,
     given: Store,
     reference: Reference,
-    /// By the nudge's bits.
-    floors: HashMap<u32, Errors>,
+    /// The reference on nudged copies, and how far each moved it, by the nudge's bits and the draw.
+    redrawn: HashMap<(u32, u64), (Reference, Errors)>,
     reference_in_f64: Option<Result<Reference, String>>,
 }
 
@@ -134,7 +137,7 @@ impl<'a> Verification<'a> {
                 folder,
                 given,
                 reference,
-                floors: HashMap::new(),
+                redrawn: HashMap::new(),
                 reference_in_f64: None,
             })
         };
@@ -195,17 +198,38 @@ impl<'a> Verification<'a> {
                 &folder.join(format!("{}-{}.safetensors", candidate.backend, candidate.variant)),
             )?;
         }
-        let (updates, errors) = split_updates(self.reference.errors(&found)?);
+        let (updates, mut errors) = split_updates(self.reference.errors(&found)?);
         check.tensors = errors.len();
         check.optimizer = Worst::of(&updates, |_| TOLERANCE);
-        check.worst = Worst::of(&errors, |_| TOLERANCE);
 
-        if check.worst.as_ref().is_some_and(|worst| !worst.holds() && worst.error.is_finite()) {
-            let floor =
-                self.floor(if candidate.backend == Backend::Cuda { TF32_NUDGE } else { NUDGE })?;
-            let limit = |name: &str| {
-                floor.get(name).map_or(TOLERANCE, |floor| TOLERANCE.max(FLOOR_MULTIPLE * floor))
+        let is_in_doubt = |errors: &Errors| {
+            Worst::of(errors, |_| TOLERANCE)
+                .is_some_and(|worst| !worst.holds() && worst.error.is_finite())
+        };
+        let (nudge, mut noises) =
+            (if candidate.backend == Backend::Cuda { TF32_NUDGE } else { NUDGE }, Vec::new());
+        for draw in 0..REDRAWS {
+            if !is_in_doubt(&errors) {
+                break;
+            }
+            check.method = "redrawn";
+            let (again, noise) = self.redraw(candidate, nudge, draw)?;
+            errors.iter_mut().for_each(|(name, error)| {
+                *error = again.get(name).map_or(*error, |again| error.min(*again))
+            });
+            noises.push(noise);
+        }
+        check.worst = Worst::of(&errors, |_| TOLERANCE);
+        if is_in_doubt(&errors) {
+            let floor = |name: &str| {
+                median(
+                    noises
+                        .iter()
+                        .filter_map(|noise| noise.get(name).copied().filter(|n| n.is_finite()))
+                        .collect(),
+                )
             };
+            let limit = |name: &str| TOLERANCE.max(FLOOR_MULTIPLE * floor(name).unwrap_or(0.0));
             (check.method, check.worst) = ("noise-floor", Worst::of(&errors, limit));
             if let Some(errors) = self.in_f64(candidate)? {
                 check.method = "noise-floor+f64";
@@ -219,36 +243,38 @@ impl<'a> Verification<'a> {
         Ok(())
     }
 
-    /// How far the reference moves from itself when its weights and inputs are nudged.
-    fn floor(&mut self, nudge: f32) -> io::Result<Errors> {
-        if let Some(floor) = self.floors.get(&nudge.to_bits()) {
-            return Ok(floor.clone());
-        }
-        let mut floor = Errors::new();
-        for (seed, nudge) in (0..NUDGE_PAIRS).flat_map(|seed| [(seed, nudge), (seed, -nudge)]) {
-            let (nudged, mut rng) =
-                (fresh_store(self.folder.path(), "nudged")?, fastrand::Rng::with_seed(seed));
-            for name in self.given.names()? {
-                let mut values = self.given.read(&name)?;
-                if name.starts_with("weight.") || name.starts_with("input.") {
-                    values.iter_mut().for_each(|value| {
-                        *value *= if rng.bool() { 1.0 + nudge } else { 1.0 - nudge }
-                    });
-                }
-                nudged.write(&name, &self.given.dims(&name)?, &values)?;
+    /// On a nudged copy of the weights and inputs: the candidate's errors, and how far the nudge
+    /// moved the reference from itself.
+    fn redraw(
+        &mut self,
+        candidate: Candidate,
+        nudge: f32,
+        draw: u64,
+    ) -> io::Result<(Errors, Errors)> {
+        let (nudged, mut rng) =
+            (fresh_store(self.folder.path(), "nudged")?, fastrand::Rng::with_seed(draw));
+        for name in self.given.names()? {
+            let mut values = self.given.read(&name)?;
+            if name.starts_with("weight.") || name.starts_with("input.") {
+                values
+                    .iter_mut()
+                    .for_each(|value| *value *= if rng.bool() { 1.0 + nudge } else { 1.0 - nudge });
             }
-            for (name, error) in self.reference.errors(&self.run(
+            nudged.write(&name, &self.given.dims(&name)?, &values)?;
+        }
+        let key = (nudge.to_bits(), draw);
+        if !self.redrawn.contains_key(&key) {
+            let found = self.run(
                 Candidate::REFERENCE,
                 &nudged,
-                "noise",
+                &format!("reference-{}-{draw}", key.0),
                 false,
-            )?)? {
-                let most = floor.entry(name).or_default();
-                *most = if error.is_finite() { most.max(error) } else { *most };
-            }
+            )?;
+            let noise = self.reference.errors(&found)?;
+            self.redrawn.insert(key, (Reference::new(found)?, noise));
         }
-        self.floors.insert(nudge.to_bits(), floor.clone());
-        Ok(floor)
+        let (reference, noise) = &self.redrawn[&key];
+        Ok((reference.errors(&self.run(candidate, &nudged, "candidate", false)?)?, noise.clone()))
     }
 
     /// `None` where the backend lacks `f64`, or the model does not fit in memory at twice the size.

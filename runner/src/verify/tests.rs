@@ -16,12 +16,7 @@ fn verify(
         if order.in_f64 {
             return Err("oom: a process keeps one float type".to_owned());
         }
-        let job = Job {
-            variant: candidate.variant.to_owned(),
-            settings: Default::default(),
-            steps: 1,
-            seed: 0,
-        };
+        let job = Job::new(candidate.variant, Default::default(), 1, 0);
         let (meter, exchange) = (Meter::new(&Device::flex()), FolderExchange(order));
         let session = Session::new(&job, Device::flex(), &meter, Some(&exchange));
         let linear = || LinearConfig::new(8, 8).init(&session.device);

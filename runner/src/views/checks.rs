@@ -50,9 +50,15 @@ pub fn document(title: &str, checks: &[Check]) -> Document {
          nearest to its limit. The limit in f32 is {TOLERANCE:e}, for the optimizer on identical gradients too."
     ));
     if checks.iter().any(|check| check.method != "f32") {
+        document.paragraph(
+            "redrawn: rounding flips ReLU and max-pool decisions, so both sides ran again on nudged weights and \
+             inputs, and each tensor's least error counts. A mistake would have stayed.",
+        );
+    }
+    if checks.iter().any(|check| check.method.starts_with("noise-floor")) {
         document.paragraph(format!(
-            "noise-floor: rounding flips ReLU and max-pool decisions, so the limit is {FLOOR_MULTIPLE} times how far the \
-             reference moved from itself when its weights and inputs were nudged. +f64: also held to {F64_TOLERANCE:e} in f64."
+            "noise-floor: every draw had flips, so the limit is {FLOOR_MULTIPLE} times how far the nudges typically \
+             moved the reference from itself. +f64: also held to {F64_TOLERANCE:e} in f64."
         ));
     }
     document

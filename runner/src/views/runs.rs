@@ -95,6 +95,12 @@ pub fn verdict(document: &mut Document, scenario: &Scenario, runs: &[Record], st
     let place =
         format!("on {}{}", first.backend, if at_other_sizes { " at these sizes" } else { "" });
     document.paragraph(match verdict.outcome {
+        Outcome::Reproduces if scenario.reported.is_empty() => {
+            format!("Verdict: the problem above shows {place}.")
+        }
+        Outcome::DoesNotReproduce if scenario.reported.is_empty() => {
+            format!("Verdict: nothing unusual shows {place}.")
+        }
         Outcome::Reproduces => format!("Verdict: reproduces {place}."),
         Outcome::DoesNotReproduce => format!("Verdict: does not reproduce {place}."),
         Outcome::Undecided => {

@@ -46,11 +46,15 @@ pub fn serve() -> ! {
 
 fn execute(order: Order) -> Result<(), String> {
     let mut device = order.backend.open(order.device)?;
+    if !device.supports_dtype(FloatDType::from(order.precision)) {
+        return Err(format!(
+            "this device cannot compute in {}; change `dtype` or the backend",
+            order.precision
+        ));
+    }
+    device.configure(FloatDType::from(order.precision)).map_err(|error| error.to_string())?;
     let Some(work) = order.work else { return probe(&device) };
     let scenario = Scenario::parse("", &work.scenario_source)?;
-    if work.exchange.as_ref().is_some_and(|exchange| exchange.in_f64) {
-        device.configure(FloatDType::F64).map_err(|error| error.to_string())?;
-    }
     let exchange = work.exchange.map(FolderExchange);
 
     let options =

@@ -13,7 +13,7 @@ pub use supervise::{Supervisor, is_interrupted};
 
 use crate::backend::Backend;
 use burn_meter::internal::Pass;
-use burn_repro_model::Job;
+use burn_repro_model::{Job, Precision};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 
@@ -21,6 +21,7 @@ use std::path::PathBuf;
 pub struct Order {
     pub backend: Backend,
     pub device: Option<usize>,
+    pub precision: Precision,
     /// The user's limit, on whatever memory the backend's tensors are in.
     pub memory_limit: Option<u64>,
     pub host_available: Option<u64>,
@@ -32,6 +33,7 @@ pub struct Order {
 pub struct Work {
     pub scenario_source: String,
     pub job: Job,
+    pub for_twin: serde_json::Value,
     pub pass: Pass,
     pub exchange: Option<ExchangeOrder>,
 }

@@ -61,6 +61,13 @@ impl Sandbox {
         std::fs::write(self.path(name), text).unwrap();
     }
 
+    /// Copies one of the described nets in `tests/nets` here.
+    pub fn with_net(self, name: &str) -> Self {
+        std::fs::copy(format!("{}/tests/nets/{name}", env!("CARGO_MANIFEST_DIR")), self.path(name))
+            .unwrap();
+        self
+    }
+
     pub fn command(&self, args: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_burn-repro"));
         command.current_dir(&self.0).args(shlex::split(args).unwrap());

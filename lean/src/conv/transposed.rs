@@ -1,0 +1,66 @@
+//! A transposed convolution is a convolution's input gradient, so it shares those algorithms.
+
+use super::Conv;
+use super::geometry::Geometry;
+use crate::graph;
+use burn::tensor::Tensor;
+use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
+
+impl Conv {
+    /// The functional form of a transposed convolution. Like Burn's, it panics on shapes that do not fit.
+    ///
+    /// ```
+    /// use burn::{prelude::*, tensor::ops::ConvTransposeOptions};
+    ///
+    /// let [x, weight] = [[1, 8, 5, 5], [8, 4, 2, 2]].map(|dims| Tensor::<4>::ones(dims, &Device::flex()));
+    /// let options = ConvTransposeOptions::new([2, 2], [0, 0], [0, 0], [1, 1], 1);
+    /// assert_eq!(burn_lean::Conv::new().apply_transposed(x, weight, None, options).dims(), [1, 4, 10, 10]);
+    /// ```
+    ///
+    /// # Shapes
+    ///
+    /// - x: `[batch, channels_in, ..N axes]`
+    /// - weight: `[channels_in, channels_out / groups, ..N axes]`
+    pub fn apply_transposed<const D: usize, const N: usize>(
+        &self,
+        x: Tensor<D>,
+        weight: Tensor<D>,
+        bias: Option<Tensor<1>>,
+        options: ConvTransposeOptions<N>,
+    ) -> Tensor<D> {
+        let (input, kernel, mut output) = (x.dims(), weight.dims(), x.dims());
+        let ConvTransposeOptions { stride, padding, padding_out, dilation, groups } = options;
+        output[1] = kernel[1] * groups;
+        for axis in 0..N {
+            let reach =
+                (input[2 + axis] - 1) * stride[axis] + (kernel[2 + axis] - 1) * dilation[axis] + 1;
+            output[2 + axis] = (reach + padding_out[axis]).saturating_sub(2 * padding[axis]);
+        }
+        let mut geometry =
+            Geometry::new(&output, &kernel, &ConvOptions::new(stride, padding, dilation, groups));
+        assert_eq!(input[1], kernel[0], "the input {input:?} does not fit the weight {kernel:?}");
+        (0..N).for_each(|axis| geometry.axes[3 - N + axis].output = input[2 + axis]);
+
+        let ((x, of_x), (weight, of_weight)) = (graph::split(x), graph::split(weight));
+        let (bias, of_bias) = bias.map(graph::split).unzip();
+        let plan = self.plan(geometry, &x.device(), x.dtype());
+        let mut y = plan.input_gradient(&weight, &x);
+        if let Some(bias) = bias {
+            y = plan.add_bias(y, bias);
+        }
+
+        let wants_bias = of_bias.as_ref().is_some_and(graph::Source::is_tracked);
+        let (x, weight) =
+            (of_weight.is_tracked().then_some(x), of_x.is_tracked().then_some(weight));
+        graph::attach([of_x, of_weight].into_iter().chain(of_bias).collect(), y, move |gradient| {
+            let gradient = plan.prepare(gradient);
+            let of_bias = wants_bias.then(|| plan.bias_gradient(&gradient).into_dispatch());
+            let of_weight = x.map(|x| plan.weight_gradient(&gradient, &x).into_dispatch());
+            vec![
+                weight.map(|weight| plan.forward(&gradient, &weight, None).into_dispatch()),
+                of_weight,
+                of_bias,
+            ]
+        })
+    }
+}

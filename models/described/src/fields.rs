@@ -1,0 +1,144 @@
+//! Reads the keys of one TOML table, and refuses those that nobody asked for.
+
+use burn_repro_model::{Settings, text};
+use toml::{Table, Value};
+
+/// No real layer comes near it, and two such numbers multiply without overflow.
+const MAX_NUMBER: i64 = 1 << 31;
+
+pub struct Fields<'a> {
+    table: Table,
+    known: Vec<&'static str>,
+    sizes: &'a Settings,
+    /// The first mistake. An unknown key goes before it, since a misspelt key also leaves one missing.
+    mistake: Option<(&'static str, String)>,
+}
+
+/// A mistake, and the key that it is about.
+pub type Mistake = (String, String);
+
+/// Without case or separators, so that `MaxPool2d` is `max_pool2d`.
+pub fn plain(name: &str) -> String {
+    let name = name.trim().trim_start_matches("torch.").trim_start_matches("nn.");
+    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(table: &Table, sizes: &'a Settings) -> Self {
+        Self { table: table.clone(), known: Vec::new(), sizes, mistake: None }
+    }
+
+    pub fn refuse(&mut self, key: &'static str, cause: String) {
+        self.mistake.get_or_insert((key, cause));
+    }
+
+    /// `names` are the key and then its other spellings.
+    pub fn take(&mut self, names: &[&'static str]) -> Option<Value> {
+        self.known.push(names[0]);
+        let mut given = names
+            .iter()
+            .filter_map(|name| Some((name, self.table.remove(*name)?)))
+            .collect::<Vec<_>>();
+        if let [(first, _), (second, _), ..] = &given[..] {
+            self.refuse(names[0], format!("`{first}` and `{second}` are the same key; keep one"));
+        }
+        given.pop().map(|(_, value)| value)
+    }
+
+    /// A value that `parse` accepts; `expected` describes such values.
+    pub fn read<T>(
+        &mut self,
+        names: &[&'static str],
+        expected: &str,
+        parse: impl FnOnce(&Self, &Value) -> Option<T>,
+    ) -> Option<T> {
+        let value = self.take(names)?;
+        let parsed = parse(self, &value);
+        if parsed.is_none() {
+            let shown: String = value.to_string().chars().take(60).collect();
+            self.refuse(names[0], format!("`{}` is {shown}, but must be {expected}", names[0]));
+        }
+        parsed
+    }
+
+    pub fn need<T: Default>(&mut self, key: &'static str, value: Option<T>) -> T {
+        if value.is_none() {
+            self.refuse(key, format!("`{key}` is missing"));
+        }
+        value.unwrap_or_default()
+    }
+
+    /// A whole number from `least` on, or the name of one of the scenario's sizes.
+    pub fn integer(&self, value: &Value, least: i64) -> Option<i64> {
+        let number = match value {
+            Value::Integer(number) => *number,
+            Value::Float(number) if number.fract() == 0.0 => *number as i64,
+            Value::String(name) => i64::try_from(*self.sizes.0.get(name)?).ok()?,
+            _ => return None,
+        };
+        (least..=MAX_NUMBER).contains(&number).then_some(number)
+    }
+
+    pub fn integers(&self, value: &Value, least: i64) -> Option<Vec<i64>> {
+        value.as_array()?.iter().map(|item| self.integer(item, least)).collect()
+    }
+
+    pub fn size(&mut self, names: &[&'static str]) -> Option<usize> {
+        let expected =
+            format!("a whole number from 1 to {MAX_NUMBER}, or the name of one in [sizes]");
+        self.read(names, &expected, |fields, value| Some(fields.integer(value, 1)? as usize))
+    }
+
+    /// One number for all `axes`, or one for each.
+    pub fn per_axis(
+        &mut self,
+        names: &[&'static str],
+        axes: usize,
+        least: i64,
+    ) -> Option<Vec<usize>> {
+        let expected = format!("a whole number from {least} to {MAX_NUMBER}, or a list of {axes}");
+        self.read(names, &expected, |fields, value| fields.spread(value, axes, least))
+    }
+
+    pub fn spread(&self, value: &Value, axes: usize, least: i64) -> Option<Vec<usize>> {
+        let numbers = self
+            .integer(value, least)
+            .map(|number| vec![number; axes])
+            .or_else(|| self.integers(value, least))?;
+        (numbers.len() == axes).then(|| numbers.into_iter().map(|number| number as usize).collect())
+    }
+
+    pub fn flag(&mut self, key: &'static str) -> Option<bool> {
+        self.read(&[key], "true or false", |_, value| value.as_bool())
+    }
+
+    pub fn text(&mut self, names: &[&'static str]) -> Option<String> {
+        self.read(names, "text in quotes", |_, value| value.as_str().map(str::to_owned))
+    }
+
+    /// Each choice has its name and then its other spellings, separated by spaces.
+    pub fn choice<T: Copy>(&mut self, key: &'static str, choices: &[(&str, T)]) -> Option<T> {
+        let given = self.text(&[key])?;
+        let found = choices
+            .iter()
+            .find(|(names, _)| names.split(' ').any(|name| plain(name) == plain(&given)));
+        if found.is_none() {
+            let names: Vec<&str> =
+                choices.iter().filter_map(|(names, _)| names.split(' ').next()).collect();
+            self.refuse(key, text::unknown(key, &given, &names));
+        }
+        found.map(|(_, choice)| *choice)
+    }
+
+    /// The first mistake so far, before all keys have been asked for.
+    pub fn check(&mut self) -> Result<(), Mistake> {
+        self.mistake.take().map_or(Ok(()), |(key, cause)| Err((key.to_owned(), cause)))
+    }
+
+    pub fn finish(mut self) -> Result<(), Mistake> {
+        match self.table.keys().next() {
+            Some(key) => Err((key.clone(), text::unknown("key", key, &self.known))),
+            None => self.check(),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Builds a network and its training loop from a scenario file.
+
+mod fields;
+mod file;
+mod forward;
+mod lean;
+mod net;
+mod ops;
+mod shapes;
+mod stock;
+mod training;
+mod verdict;
+
+pub use verdict::Problem;
+
+use burn_repro_model::{
+    Evidence, Job, Knob, Model, Precision, Session, Settings, Variant, Verdict,
+};
+use file::File;
+use net::{Mode, Op};
+
+const CHECKPOINTS: &str = "checkpoints";
+
+pub struct Described {
+    file: File,
+    problem: Option<Problem>,
+}
+
+impl Described {
+    /// Checks the syntax. The rest depends on the sizes, and is left to [`Model::check`].
+    pub fn parse(source: &str, problem: Option<Problem>) -> Result<Self, String> {
+        Ok(Self { file: File::parse(source)?, problem })
+    }
+
+    /// The first number of the input, where it is written as one.
+    pub fn batch(&self) -> Option<u64> {
+        self.file.batch()
+    }
+}
+
+impl Model for Described {
+    fn variants(&self) -> &'static [Variant] {
+        &[Variant::STOCK, Variant::LEAN]
+    }
+
+    fn check(&self, settings: &Settings) -> Result<(), String> {
+        self.file.resolve(settings).map(drop)
+    }
+
+    fn default_steps(&self, settings: &Settings) -> Option<u32> {
+        let net = self.file.resolve(settings).ok()?;
+        net.steps.or((net.shapes.len() > 3).then_some(net.shapes.len() as u32))
+    }
+
+    fn precision(&self, settings: &Settings) -> Precision {
+        self.file.resolve(settings).map(|net| net.dtype).unwrap_or_default()
+    }
+
+    fn knobs(&self, settings: &Settings) -> Vec<Knob> {
+        let Ok(net) = self.file.resolve(settings) else { return Vec::new() };
+        let most =
+            if net.mode == Mode::Train { lean::Cuts::new(&net).most_useful() as u64 } else { 0 };
+        let counts = (0..=most).filter(|count| *count <= 8 || count % most.div_ceil(8) == 0);
+        let has_conv = net.nodes.iter().any(|node| matches!(node.op, Op::Conv(_)));
+        [Knob { key: CHECKPOINTS, values: counts.collect() }]
+            .into_iter()
+            .chain(has_conv.then(Knob::workspace))
+            .collect()
+    }
+
+    fn has_plain_form(&self) -> bool {
+        true
+    }
+
+    fn train(&self, session: &Session) {
+        training::run(
+            session,
+            self.file.resolve(&session.job.settings).expect("the sizes were checked"),
+        );
+    }
+
+    fn verdict(&self, evidence: &Evidence) -> Verdict {
+        verdict::judge(self.problem, evidence)
+    }
+
+    fn twin(&self) -> &'static str {
+        include_str!("described.py")
+    }
+
+    fn for_twin(&self, job: &Job) -> serde_json::Value {
+        let Ok(net) = self.file.resolve(&job.settings) else { return Default::default() };
+        let cuts = lean::Cuts::new(&net);
+        let checkpoints = job.knob(CHECKPOINTS).unwrap_or_else(|| cuts.worthwhile(&net));
+        serde_json::json!({ "net": net, "segments": cuts.segments(&net, checkpoints), "last_uses": net.last_uses() })
+    }
+}
