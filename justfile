@@ -37,6 +37,14 @@ verify *args:
 report *args:
     @{{ tool }} report "$@"
 
+# What is alive at the peak, why, and the cure
+explain *args:
+    @{{ tool }} explain "$@"
+
+# The peak without running: just plan unet2d --budget 500MiB
+plan *args:
+    @{{ tool }} plan "$@"
+
 # A commented scenario file to start from: just new my-net
 new *args:
     @{{ tool }} new "$@"
@@ -61,6 +69,10 @@ bench *args:
         cargo run --release -- compare $scenario --backends flex,pytorch --relative-to pytorch "$@" || exit; \
     done
     cargo run --release -- compare pixelcnn3d --backends flex,pytorch --relative-to pytorch --steps 30 "$@"
+
+# Predicted against measured peaks, on a hundred random nets
+plan-check:
+    cargo test --release --workspace --test predictions -- --ignored --nocapture
 
 # Every scenario on a real card, on Burn and on PyTorch: appends the rows, then verifies
 gpu-check *args:

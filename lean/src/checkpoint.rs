@@ -37,7 +37,7 @@ pub fn checkpoint<M: Module + 'static, I: Tensors, O: Tensors>(
         return Ok(forward(module, input));
     };
 
-    let (seed, snapshot) = (replay::next_seed(&device), module.valid());
+    let (seed, snapshot) = (replay::next_seed(&device), segment::Snapshot::of(module, &device));
     let input = segment::untracked(input);
     let first_pass = || forward(&module.clone().no_grad(), input.clone());
     let output = segment::values(replay::with_seed(&device, seed, first_pass))?;

@@ -39,13 +39,14 @@ pub fn chunked<M: Module + 'static, const D: usize, const E: usize>(
     if let Some(path) = training_batch_norm(module).filter(|_| device.is_autodiff()) {
         return Err(Error::MixesSamples(path));
     }
-    let chunks =
-        move || (0..batch).step_by(chunk).map(move |at| at..batch.min(at.saturating_add(chunk)));
+    // Every chunk needs what the second does, so a capture stops there.
+    let count = if crate::dry::is_dry(&device) { 2 } else { usize::MAX };
+    let chunks = move || crate::conv::geometry::pieces(batch, chunk).take(count);
     let is_wanted = [input.is_tracked()];
     let tensors = [vec![input.clone().into_dispatch()], segment::weights(module)].concat();
     let sources = segment::sources(tensors);
 
-    let (seed, snapshot) = (replay::next_seed(&device), module.valid());
+    let (seed, snapshot) = (replay::next_seed(&device), segment::Snapshot::of(module, &device));
     let (input, graph_free) = (segment::untracked(input), module.clone().no_grad());
     let mut output = None;
     replay::with_seed(&device, seed, || {

@@ -3,7 +3,7 @@
 use crate::footprint::default_workspace;
 use crate::graph::{self, Flow};
 use crate::pool::{Window, of_rank, volume};
-use crate::{Footprint, cpu};
+use crate::{Footprint, cpu, dry};
 use burn::nn::BatchNorm;
 use burn::tensor::activation::relu;
 use burn::tensor::module::{batch_norm, batch_norm_train};
@@ -110,16 +110,16 @@ impl<'a> Fused<'a> {
                 [&norm.gamma, &norm.beta].map(|p| graph::split(p.val()));
             sources.extend([of_gamma, of_beta]);
             let running =
-                || [&norm.running_mean, &norm.running_var].map(|state| state.value().inner());
+                || [&norm.running_mean, &norm.running_var].map(|state| dry::inner(state.value()));
             let fixed = (!is_training || !norm.training.is_enabled()).then(running);
             Norm { gamma, beta, epsilon: norm.epsilon, fixed }
         });
         let stage = Stage { norm, window: self.window, relu: self.relu };
+        let is_lone_relu = stage.norm.is_none() && stage.window == Window::NONE;
         let is_tuned = cpu::takes(&x) && cpu::fused::supports(&stage.window, volume(&dims));
         let x = if is_tuned { cpu::channels_last(x) } else { x };
 
         // A lone ReLU can keep its output instead, which the next layer probably keeps anyway.
-        let is_lone_relu = stage.norm.is_none() && stage.window == Window::NONE;
         let input = (!is_lone_relu).then(|| x.clone());
         let (y, statistics) =
             if is_tuned { cpu::fused::forward(&stage, x) } else { stage.forward(x) };
@@ -232,20 +232,20 @@ impl Stage {
         // Each group of the input is overwritten by its own gradient.
         let (mut whole, mut of_norm) = (x, Vec::new());
         for channels in all_groups {
-            let input = whole.clone().slice_dim(1, channels.clone()).autodiff().require_grad();
+            let input = dry::autodiff(whole.clone().slice_dim(1, channels.clone())).require_grad();
             let mut stage = self.of_channels(&channels);
             let weights = stage.norm.as_mut().map(|norm| {
                 [&mut norm.gamma, &mut norm.beta].map(|weight| {
-                    *weight = weight.clone().autodiff().require_grad();
+                    *weight = dry::autodiff(weight.clone()).require_grad();
                     weight.clone()
                 })
             });
             let output = stage.stock(input.clone()).0.into_dispatch();
             let seed = gradient.clone().slice_dim(1, channels.clone()).into_dispatch();
             let Some(mut found) = graph::backward_from(vec![(output, seed)]) else { continue };
-            let take = |w: Tensor<1>| w.grad(&found).unwrap_or_else(|| w.inner().zeros_like());
+            let take = |w: Tensor<1>| found.take(&w).unwrap_or_else(|| dry::inner(w).zeros_like());
             of_norm.extend(weights.map(|weights| weights.map(take)));
-            if let Some(part) = input.grad_remove(&mut found) {
+            if let Some(part) = found.take(&input) {
                 drop(input);
                 whole = place(Some(whole), dims, &channels, part);
             }

@@ -62,7 +62,7 @@ pub fn backward(loss: Tensor<1>, module: &impl Module) -> Gradients {
     }
     let mut open = Open;
     module.visit(&mut open);
-    let whole = GradientsParams::from_grads(loss.backward(), module);
+    let whole = crate::dry::Found::backward(loss).of_module(module);
     let deferred = OPEN.take().into_values().filter_map(|(id, factors)| Some((id, factors?)));
     Gradients { whole, deferred: deferred.collect() }
 }

@@ -3,6 +3,7 @@
 //! Burn fixes an op's number of inputs at compile time and gives it one output. Here a chain of
 //! two-input nodes depends on all the inputs, and the last of them hands out all the gradients.
 
+use crate::dry;
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
@@ -58,6 +59,7 @@ pub(crate) fn split<const D: usize>(tensor: Tensor<D>) -> (Tensor<D>, Source) {
     let node = match &raw.kind {
         DispatchTensorKind::Autodiff(kind) if is_tracked => Some(match &**kind {
             DispatchTensorKind::Flex(tensor) => tensor.as_autodiff().node(),
+            DispatchTensorKind::Capture(tensor) => tensor.as_autodiff().node(),
             #[cfg(feature = "cubecl")]
             DispatchTensorKind::Cube(tensor) => tensor.as_autodiff().node(),
             _ => unsupported(),
@@ -65,7 +67,10 @@ pub(crate) fn split<const D: usize>(tensor: Tensor<D>) -> (Tensor<D>, Source) {
         _ => None,
     };
     let is_autodiff = tensor.is_autodiff().then_some(raw.autodiff);
-    (tensor.inner(), Source { node, is_leaf, is_autodiff, shape: raw.shape(), dtype: raw.dtype() })
+    (
+        dry::inner(tensor),
+        Source { node, is_leaf, is_autodiff, shape: raw.shape(), dtype: raw.dtype() },
+    )
 }
 
 fn unsupported() -> ! {
@@ -97,7 +102,10 @@ pub(crate) fn attach_many(
     let Some(context) = inputs.iter().find_map(|input| input.is_autodiff) else { return outputs };
     let attached = match outputs.first().map(|output| &output.kind) {
         _ if !inputs.iter().any(Source::is_tracked) => {
-            outputs.into_iter().map(|raw| any_rank(raw).autodiff().into_dispatch()).collect()
+            outputs.into_iter().map(|raw| dry::autodiff(any_rank(raw)).into_dispatch()).collect()
+        }
+        Some(DispatchTensorKind::Capture(_)) => {
+            register::<burn::backend::Capture>(inputs, outputs, Box::new(backward))
         }
         Some(DispatchTensorKind::Flex(_)) => register::<Flex>(inputs, outputs, Box::new(backward)),
         #[cfg(feature = "cubecl")]
@@ -111,13 +119,13 @@ pub(crate) fn attach_many(
 }
 
 /// Runs a backward pass that starts from the given gradients of several tensors.
-pub(crate) fn backward_from(seeds: Vec<(Raw, Raw)>) -> Option<burn::tensor::Gradients> {
+pub(crate) fn backward_from(seeds: Vec<(Raw, Raw)>) -> Option<dry::Found> {
     let (outputs, gradients): (Vec<Raw>, Flow) =
         seeds.into_iter().map(|(output, gradient)| (output, Some(gradient))).unzip();
     let device = any_rank(outputs.first()?.clone()).device().inner();
     let sources = outputs.into_iter().map(|output| split(any_rank(output)).1).collect();
     let root = attach(sources, Tensor::<1>::empty([1], &device), |_| gradients);
-    root.is_tracked().then(|| root.backward())
+    root.is_tracked().then(|| dry::Found::backward(root))
 }
 
 type Primitive<B> = <B as burn::backend::BackendTypes>::FloatTensorPrimitive;

@@ -18,6 +18,9 @@ mod checkpoint;
 mod chunked;
 mod conv;
 mod cpu;
+#[doc(hidden)]
+#[allow(missing_docs, reason = "for the burn-repro binary, and not part of the stable interface")]
+pub mod dry;
 mod footprint;
 mod fused;
 mod gradients;

@@ -2,7 +2,7 @@
 
 use crate::footprint::default_workspace;
 use crate::graph::Raw;
-use crate::{Footprint, Gradients, cpu};
+use crate::{Footprint, Gradients, cpu, dry};
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 use std::collections::HashMap;
@@ -159,7 +159,7 @@ impl ModuleMapper for Step<'_> {
         }
         param.map(|weight| {
             let (dims, strategy) = (weight.dims(), weight.gradient_checkpointing_strategy());
-            let weight: Tensor<1> = weight.inner().reshape([-1]);
+            let weight: Tensor<1> = dry::inner(weight).reshape([-1]);
             let rule = self.optimizer.rule;
             let state = self.optimizer.states.entry(id).or_default();
             state.steps = state.steps.saturating_add(1);
@@ -184,8 +184,9 @@ impl ModuleMapper for Step<'_> {
 
             let mut weight = tensors.remove(0).reshape(dims);
             if let Some(strategy) = strategy {
-                weight =
-                    weight.autodiff().with_gradient_checkpointing_strategy(strategy).require_grad();
+                weight = dry::autodiff(weight)
+                    .with_gradient_checkpointing_strategy(strategy)
+                    .require_grad();
             }
             self.updated.insert(id, weight.clone().into_dispatch());
             weight

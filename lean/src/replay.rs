@@ -2,6 +2,7 @@
 //!
 //! Burn's generator can be seeded but not saved, so each segment runs under a seed of its own.
 
+use crate::dry;
 use burn::tensor::{Device, Distribution, Tensor};
 use std::cell::RefCell;
 
@@ -12,6 +13,9 @@ thread_local! {
 
 /// A seed that follows from the user's own `Device::seed`.
 pub(crate) fn next_seed(device: &Device) -> u64 {
+    if dry::is_dry(device) {
+        return 0;
+    }
     if let Some(seed) = SEEDS.with_borrow_mut(|seeds| seeds.as_mut().map(|seeds| seeds.u64(..))) {
         return seed;
     }
@@ -29,7 +33,7 @@ pub(crate) fn next_seed(device: &Device) -> u64 {
 
 pub(crate) fn with_seed<T>(device: &Device, seed: u64, work: impl FnOnce() -> T) -> T {
     let outer = SEEDS.replace(Some(fastrand::Rng::with_seed(!seed)));
-    device.seed(seed);
+    reseed(device, seed);
     let output = work();
     SEEDS.set(outer);
     output
@@ -39,6 +43,12 @@ pub(crate) fn with_seed<T>(device: &Device, seed: u64, work: impl FnOnce() -> T)
 pub(crate) fn again<T>(device: &Device, seed: u64, work: impl FnOnce() -> T) -> T {
     let afterwards = next_seed(device);
     let output = with_seed(device, seed, work);
-    device.seed(afterwards);
+    reseed(device, afterwards);
     output
+}
+
+fn reseed(device: &Device, seed: u64) {
+    if !dry::is_dry(device) {
+        device.seed(seed);
+    }
 }

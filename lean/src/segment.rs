@@ -1,8 +1,9 @@
 //! A part of a model that runs once without a graph, and again with one when its gradients are due.
 
+use crate::dry;
 use crate::graph::{self, Flow, Raw, Source, any_rank};
 use burn::module::{Module, ModuleVisitor, Param};
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 
 /// Why a segment cannot be recomputed exactly.
 ///
@@ -116,29 +117,56 @@ pub(crate) fn values<T: Tensors>(output: T) -> Result<T, Error> {
     if flatten(output.clone()).iter().any(graph::is_tracked) {
         return Err(Error::CapturedTensor);
     }
-    Ok(output.map_raw(&mut |raw| any_rank(raw).inner().into_dispatch()))
+    Ok(output.map_raw(&mut |raw| dry::inner(any_rank(raw)).into_dispatch()))
+}
+
+/// A module as it was when a segment first ran.
+pub(crate) struct Snapshot<M> {
+    module: M,
+    is_dry: bool,
+}
+
+impl<M: Module> Snapshot<M> {
+    pub fn of(module: &M, device: &Device) -> Self {
+        let is_dry = dry::is_dry(device);
+        Self { module: if is_dry { module.clone() } else { module.valid() }, is_dry }
+    }
+
+    /// With fresh leaves, and running statistics that the caller's module does not share, so that
+    /// they are not updated twice.
+    fn trainable(&self) -> M {
+        let leaf = |weight: Tensor<1>| {
+            if weight.is_require_grad() {
+                dry::autodiff(dry::inner(weight)).require_grad()
+            } else {
+                weight
+            }
+        };
+        if self.is_dry {
+            dry::map_weights(self.module.clone(), leaf)
+        } else {
+            self.module.clone().train()
+        }
+    }
 }
 
 /// Runs `forward` in a graph of its own, and returns the gradients of `input` and then of the weights.
-///
-/// `snapshot` comes from `Module::valid`. Training it anew gives fresh leaves, and running
-/// statistics that the caller's module does not share, so that they are not updated twice.
 pub(crate) fn recompute<M: Module, I: Tensors, O: Tensors>(
-    snapshot: &M,
+    snapshot: &Snapshot<M>,
     (input, is_wanted): (I, &[bool]),
     forward: impl FnOnce(&M, I) -> O,
     output_gradients: Flow,
 ) -> Flow {
-    let module = snapshot.clone().train();
+    let module = snapshot.trainable();
     let mut is_wanted = is_wanted.iter();
     let input = input.map_raw(&mut |raw| {
-        let leaf = any_rank(raw).inner().autodiff();
+        let leaf = dry::autodiff(dry::inner(any_rank(raw)));
         leaf.set_require_grad(is_wanted.next() == Some(&true)).into_dispatch()
     });
     let leaves = [flatten(input.clone()), weights(&module)].concat();
     let outputs = flatten(forward(&module, input)).into_iter();
     let seeds = outputs.zip(output_gradients).filter_map(|(output, seed)| Some((output, seed?)));
     let mut gradients = graph::backward_from(seeds.collect());
-    let gradient = |leaf| Some(any_rank(leaf).grad_remove(gradients.as_mut()?)?.into_dispatch());
+    let gradient = |leaf| Some(gradients.as_mut()?.take(&any_rank(leaf))?.into_dispatch());
     leaves.into_iter().map(gradient).collect()
 }

@@ -155,7 +155,7 @@ fn filters_about_as_long_as_their_input() {
 #[test]
 fn transposed_matches_burns() {
     use burn::tensor::{module::conv_transpose2d, ops::ConvTransposeOptions};
-    for_each_case(80, |rng, device| {
+    for_each_case(120, |rng, device| {
         let [kernel, stride, dilation] = [5, 4, 3].map(|end| [(); 2].map(|()| rng.usize(1..end)));
         let (padding, extra) =
             ([(); 2].map(|()| rng.usize(..2)), stride.map(|stride| rng.usize(..stride)));

@@ -1,5 +1,6 @@
 //! What a measured process reports, one JSON object per line.
 
+use crate::trace::{Level, Mark};
 use crate::{Phase, Status};
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,26 @@ impl Failure {
     pub fn new(status: Status, error: impl Into<String>) -> Self {
         Self { status, error: error.into() }
     }
+
+    /// Burn passes a device's errors on as text, so the text tells a lack of memory from the rest.
+    pub fn from_device(message: &str) -> Self {
+        const OUT_OF_MEMORY: [&str; 8] = [
+            "buffer_binding_size",
+            "maximum buffer size",
+            "out of memory",
+            "outofmemory",
+            "out_of_memory",
+            "can't allocate buffer",
+            "buffertoobig",
+            "capacity overflow",
+        ];
+        let lowercase = message.to_lowercase();
+        let is_oom = OUT_OF_MEMORY.iter().any(|phrase| lowercase.contains(phrase));
+        let is_trace = |line: &&str| line.contains("backtrace") || line.starts_with("0: ");
+        let lines = message.lines().map(str::trim).take_while(|line| !is_trace(line));
+        let summary = lines.filter(|line| !line.is_empty()).take(12).collect::<Vec<_>>().join(" ");
+        Self::new(if is_oom { Status::Oom } else { Status::Crashed }, summary)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +95,11 @@ pub enum Event {
     /// The figures so far of a phase that will not end.
     PhaseCut {
         reading: Reading,
+    },
+    /// The border of a layer or a phase, in a traced run.
+    Mark {
+        mark: Mark,
+        level: Level,
     },
     /// As text, because JSON has no NaN.
     Loss {

@@ -3,6 +3,7 @@
 use crate::event::{Event, Failure, Platform, Reading};
 use crate::privacy::scrub;
 use crate::record::SCHEMA;
+use crate::trace::Ledger;
 use crate::{Phase, PhaseRow, Record, RunRow, Status};
 
 #[derive(Clone, Debug)]
@@ -10,12 +11,18 @@ pub struct Fold {
     record: Record,
     /// The row of the latest phase to begin.
     current: Option<usize>,
+    /// Empty unless the run is traced.
+    pub ledger: Ledger,
 }
 
 impl Fold {
     pub fn new(run: RunRow) -> Self {
         let run = RunRow { steps_done: Some(0), ..run };
-        Self { record: Record { run, phases: Vec::new() }, current: None }
+        Self {
+            record: Record { run, phases: Vec::new() },
+            current: None,
+            ledger: Ledger::default(),
+        }
     }
 
     pub fn status(&self) -> Status {
@@ -31,6 +38,7 @@ impl Fold {
             Event::PhaseStarted { step, phase } => self.begin(*step, *phase),
             Event::PhaseEnded { time_ms, reading } => self.measure(*time_ms, reading),
             Event::PhaseCut { reading } => self.measure(None, reading),
+            Event::Mark { mark, level } => self.ledger.apply(mark, level),
             Event::Loss { value } => self.record.run.loss = value.parse().ok(),
             Event::StepEnded { step } => self.record.run.steps_done = Some(*step),
             Event::Failed(failure) => self.fail(failure),
@@ -56,6 +64,9 @@ impl Fold {
 
     pub fn finish(self) -> Record {
         let Record { mut run, mut phases } = self.record;
+        let breakdown =
+            self.ledger.breakdown().and_then(|found| serde_json::to_string(&found.abridged()).ok());
+        run.breakdown = breakdown.unwrap_or_default();
         for row in &mut phases {
             row.run_id.clone_from(&run.run_id);
             row.time_ms = row.time_ms.map(to_microseconds);
@@ -126,6 +137,12 @@ impl Fold {
             return;
         }
         let row = self.current.map(|at| &self.record.phases[at]);
+        if let Some(live) = row
+            .and_then(|row| row.live_bytes)
+            .filter(|_| failure.status == Status::Oom && !self.ledger.spans.is_empty())
+        {
+            self.ledger.ran_out(live);
+        }
         run.status = failure.status;
         run.error = scrub(&failure.error);
         run.failed_step = Some(row.map_or(0, |row| row.step));

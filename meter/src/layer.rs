@@ -1,58 +1,46 @@
 //! Names the layers of a model.
 
+use crate::trace::{self, Mark, mark};
 use burn::tensor::Tensor;
-use std::cell::RefCell;
 use std::fmt::Display;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// What goes into or comes out of a [`layer`]: a float tensor, or an array or vector of them.
 pub trait Tensors: sealed::Sealed {}
+impl<T: sealed::Sealed> Tensors for T {}
 
 mod sealed {
+    use super::{Tensor, trace};
+
     pub trait Sealed {
-        fn shapes(&self) -> Vec<Vec<usize>>;
+        /// Adds each tensor's shape and bytes to `found`, and marks it for the backward pass.
+        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self;
+    }
+
+    impl<const D: usize> Sealed for Tensor<D> {
+        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
+            found.push((
+                self.shape().to_vec(),
+                (self.shape().num_elements() * self.dtype().size()) as u64,
+            ));
+            trace::on_backward(self, call)
+        }
+    }
+
+    impl<T: Sealed, const N: usize> Sealed for [T; N] {
+        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
+            self.map(|item| item.traced(call, found))
+        }
+    }
+
+    impl<T: Sealed> Sealed for Vec<T> {
+        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
+            self.into_iter().map(|item| item.traced(call, found)).collect()
+        }
     }
 }
 
-impl<const D: usize> Tensors for Tensor<D> {}
-impl<const D: usize> sealed::Sealed for Tensor<D> {
-    fn shapes(&self) -> Vec<Vec<usize>> {
-        vec![self.shape().to_vec()]
-    }
-}
-
-impl<T: Tensors, const N: usize> Tensors for [T; N] {}
-impl<T: Tensors, const N: usize> sealed::Sealed for [T; N] {
-    fn shapes(&self) -> Vec<Vec<usize>> {
-        self.iter().flat_map(T::shapes).collect()
-    }
-}
-
-impl<T: Tensors> Tensors for Vec<T> {}
-impl<T: Tensors> sealed::Sealed for Vec<T> {
-    fn shapes(&self) -> Vec<Vec<usize>> {
-        self.iter().flat_map(T::shapes).collect()
-    }
-}
-
-/// One call of a named layer.
-#[derive(Clone, Debug, PartialEq)]
-pub struct LayerCall {
-    /// The names of the enclosing layers and its own, joined by dots.
-    pub path: String,
-    pub outputs: Vec<Vec<usize>>,
-}
-
-#[derive(Default)]
-struct Trace {
-    open: Vec<String>,
-    calls: Vec<LayerCall>,
-}
-
-thread_local! {
-    static TRACE: RefCell<Option<Trace>> = const { RefCell::new(None) };
-}
-
-/// Runs `forward` on `input` as the layer `name`. It costs nothing unless layers are being traced.
+/// Runs `forward` on `input` as the layer `name`. It costs nothing unless a meter is tracing layers.
 ///
 /// Layers nest. Give each the name of its field in the module, and it is matched with its parameters.
 ///
@@ -68,22 +56,14 @@ pub fn layer<I: Tensors, O: Tensors>(
     input: I,
     forward: impl FnOnce(I) -> O,
 ) -> O {
-    with_trace(|trace| trace.open.push(name.to_string()));
-    let output = forward(input);
-    with_trace(|trace| {
-        trace.calls.push(LayerCall { path: trace.open.join("."), outputs: output.shapes() });
-        trace.open.pop();
-    });
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    if !trace::is_tracing() {
+        return forward(input);
+    }
+    mark(|| Mark::LayerStart { name: name.to_string() });
+    let (call, mut found) = (CALLS.fetch_add(1, Relaxed), Vec::new());
+    let output = forward(input).traced(call, &mut found);
+    let (outputs, bytes): (_, Vec<u64>) = found.into_iter().unzip();
+    mark(|| Mark::LayerEnd { call, outputs, bytes: bytes.iter().sum() });
     output
-}
-
-fn with_trace(update: impl FnOnce(&mut Trace)) {
-    TRACE.with_borrow_mut(|trace| trace.as_mut().map(update));
-}
-
-/// The layers that `forward` calls, in the order in which they finish.
-pub fn trace_layers(forward: impl FnOnce()) -> Vec<LayerCall> {
-    let outer = TRACE.replace(Some(Trace::default()));
-    forward();
-    TRACE.replace(outer).unwrap_or_default().calls
 }

@@ -27,6 +27,7 @@ mod meter;
 mod privacy;
 mod record;
 mod results;
+mod trace;
 
 pub use gauge::heap::CountingAllocator;
 pub use layer::{Tensors, layer};
@@ -42,8 +43,10 @@ pub mod internal {
     pub use crate::fold::{Fold, median};
     pub use crate::gauge::limit::{Exhausted, on_exhausted};
     pub use crate::gauge::{Gauge, heap::limit_heap};
-    pub use crate::layer::{LayerCall, trace_layers};
     pub use crate::meter::Options;
     pub use crate::privacy::scrub;
     pub use crate::results::check_appendable;
+    pub use crate::trace::{
+        Breakdown, Kind, Kinds, LayerRow, Ledger, Level, Mark, Moment, Span, mark, swap_sink,
+    };
 }

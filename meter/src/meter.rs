@@ -4,45 +4,72 @@ use crate::environment::{blank_run, describe};
 use crate::event::{Event, Failure, Pass};
 use crate::fold::Fold;
 use crate::gauge::{Gauge, Unprobed, heap::HeapGauge};
-use crate::{Phase, Record, ResultsError, Status};
+use crate::trace::{self, Level, Mark, mark};
+use crate::{Phase, Record, ResultsError};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 /// How a worker process measures.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub pass: Pass,
+    /// Whether to measure at the borders of layers too.
+    pub is_traced: bool,
     /// On a GPU, the most bytes that may be in use.
     pub device_limit: Option<u64>,
     /// Takes the events, in place of the meter's own record.
     pub listener: Option<fn(&Event)>,
 }
 
+#[derive(Clone)]
+enum Output {
+    Listener(fn(&Event)),
+    Own(Arc<Mutex<Fold>>),
+}
+
+impl Output {
+    fn fold(&self) -> Option<MutexGuard<'_, Fold>> {
+        let Self::Own(fold) = self else { return None };
+        Some(fold.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn emit(&self, event: Event) {
+        match self {
+            Self::Listener(listener) => listener(&event),
+            Self::Own(_) => self.fold().into_iter().for_each(|mut fold| fold.apply(&event)),
+        }
+    }
+
+    fn sync(&self, device: &Device) {
+        if let Err(error) = device.sync() {
+            self.emit(Event::Failed(Failure::from_device(&error.to_string())));
+        }
+    }
+}
+
 /// Measures a training loop on one device. The [crate's page](crate) has an example.
 ///
-/// The counters are process-wide: use one meter at a time, and create it before the model.
-/// On a GPU the memory probe slows every launch, so [`Meter::new`] leaves the times unknown
-/// there; [`Meter::times_only`] takes them in a second run.
+/// The counters are process-wide: use one meter at a time, on the thread that trains, and create
+/// it before the model. On a GPU the memory probe slows every launch, so [`Meter::new`] leaves the
+/// times unknown there; [`Meter::times_only`] takes them in a second run.
 pub struct Meter {
     device: Device,
     gauge: Arc<dyn Gauge>,
-    is_timed: bool,
-    listener: Option<fn(&Event)>,
-    fold: RefCell<Fold>,
+    options: Options,
+    output: Output,
     step: Cell<u32>,
     in_phase: Cell<bool>,
 }
 
 impl Meter {
-    /// Measures memory, and on the CPU time too.
+    /// Measures memory, by kind and by [`layer`](crate::layer), and on the CPU time too.
     pub fn new(device: &Device) -> Self {
-        let on_cpu = *device == Device::flex() || *device == Device::flex().autodiff();
-        let pass = if on_cpu { Pass::Both } else { Pass::Memory };
-        Self::with_options(device, Options { pass, ..Default::default() })
+        let pass = if device.clone().inner() == Device::flex() { Pass::Both } else { Pass::Memory };
+        Self::with_options(device, Options { pass, is_traced: true, ..Default::default() })
     }
 
     /// Measures time, with no memory probe in the way.
@@ -52,41 +79,43 @@ impl Meter {
 
     #[doc(hidden)]
     pub fn with_options(device: &Device, options: Options) -> Self {
-        let (platform, fold) = (describe(device), Fold::new(blank_run()));
-        let meter = Self {
+        let output = options.listener.map_or_else(
+            || Output::Own(Arc::new(Mutex::new(Fold::new(blank_run())))),
+            Output::Listener,
+        );
+        output.emit(Event::Started(describe(device)));
+        let gauge = gauge_for(device, &options);
+        if options.is_traced {
+            let (device, gauge, output, mut since) =
+                (device.clone(), gauge.clone(), output.clone(), Instant::now());
+            trace::swap_sink(Some(Box::new(move |mark| {
+                output.sync(&device);
+                let time_ms =
+                    (options.pass != Pass::Memory).then(|| since.elapsed().as_secs_f64() * 1e3);
+                output.emit(Event::Mark { mark, level: Level { time_ms, ..gauge.lap() } });
+                since = Instant::now();
+            })));
+        }
+        Self {
             device: device.clone(),
-            gauge: gauge_for(device, &options),
-            is_timed: options.pass != Pass::Memory,
-            listener: options.listener,
-            fold: RefCell::new(fold),
+            gauge,
+            options,
+            output,
             step: Cell::new(0),
             in_phase: Cell::new(false),
-        };
-        meter.emit(Event::Started(platform));
-        meter
+        }
     }
 
     /// Initialises a model's weights now, in the set-up phase, and counts them. Burn would leave
     /// that to the first forward pass.
     pub fn model<M: Module>(&self, model: M) -> M {
-        #[derive(Default)]
-        struct Count {
-            is_statistic: bool,
-            params: u64,
-        }
-        impl ModuleVisitor for Count {
-            fn enter_module(&mut self, name: &str, _: &str) {
-                self.is_statistic = name.starts_with("running_");
-            }
-
-            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-                let elements = param.val().shape().num_elements() as u64;
-                self.params += if self.is_statistic { 0 } else { elements };
-            }
-        }
-        let mut count = Count::default();
-        self.phase(Phase::Setup, || model.visit(&mut count));
-        self.emit(Event::Params { count: count.params });
+        self.phase(Phase::Setup, || {
+            let mut census = Census::default();
+            model.visit(&mut census);
+            self.output
+                .emit(Event::Params { count: census.tensors.iter().map(|(_, count)| count).sum() });
+            mark(|| Mark::Weights { tensors: census.tensors, bytes: census.bytes });
+        });
         model
     }
 
@@ -95,7 +124,8 @@ impl Meter {
         let step = self.step.get() + 1;
         self.step.set(step);
         let output = work();
-        self.emit(Event::StepEnded { step });
+        mark(|| Mark::StepEnd);
+        self.output.emit(Event::StepEnded { step });
         output
     }
 
@@ -105,14 +135,18 @@ impl Meter {
         if self.in_phase.replace(true) {
             return work();
         }
-        self.sync();
-        self.emit(Event::PhaseStarted { step: self.step.get(), phase });
+        let step = self.step.get();
+        self.output.sync(&self.device);
+        self.output.emit(Event::PhaseStarted { step, phase });
         self.gauge.open();
+        mark(|| Mark::PhaseStart { step, phase });
         let started = Instant::now();
         let output = work();
-        self.sync();
-        let time_ms = self.is_timed.then(|| started.elapsed().as_secs_f64() * 1e3);
-        self.emit(Event::PhaseEnded { time_ms, reading: self.gauge.close() });
+        self.output.sync(&self.device);
+        let time_ms =
+            (self.options.pass != Pass::Memory).then(|| started.elapsed().as_secs_f64() * 1e3);
+        mark(|| Mark::PhaseEnd);
+        self.output.emit(Event::PhaseEnded { time_ms, reading: self.gauge.close() });
         self.in_phase.set(false);
         output
     }
@@ -121,14 +155,14 @@ impl Meter {
     /// is also what marks such a run as failed.
     pub fn loss(&self, loss: &Tensor<1>) {
         match loss.clone().inner().try_into_scalar::<f64>() {
-            Ok(value) => self.emit(Event::Loss { value: value.to_string() }),
+            Ok(value) => self.output.emit(Event::Loss { value: value.to_string() }),
             Err(error) => self.device_failed(&error),
         }
     }
 
     /// What has been measured so far, under the name `scenario`.
     pub fn record(&self, scenario: &str) -> Record {
-        let mut record = self.fold.borrow().clone().finish();
+        let mut record = self.output.fold().map(|fold| fold.clone().finish()).unwrap_or_default();
         record.run.scenario = scenario.to_owned();
         record.run.variant = "stock".to_owned();
         record.run.steps = Some(self.step.get());
@@ -146,44 +180,42 @@ impl Meter {
     }
 
     #[doc(hidden)]
-    pub fn emit(&self, event: Event) {
-        match self.listener {
-            Some(listener) => listener(&event),
-            None => self.fold.borrow_mut().apply(&event),
-        }
-    }
-
-    #[doc(hidden)]
     pub fn device_failed(&self, error: &dyn std::fmt::Display) {
-        self.emit(Event::Failed(Failure::from_device(&error.to_string())));
+        self.output.emit(Event::Failed(Failure::from_device(&error.to_string())));
     }
+}
 
-    fn sync(&self) {
-        if let Err(error) = self.device.sync() {
-            self.device_failed(&error);
+impl Drop for Meter {
+    fn drop(&mut self) {
+        if self.options.is_traced {
+            trace::swap_sink(None);
         }
     }
 }
 
-impl Failure {
-    /// Burn passes a device's errors on as text, so the text tells a lack of memory from the rest.
-    pub fn from_device(message: &str) -> Self {
-        const OUT_OF_MEMORY: [&str; 8] = [
-            "buffer_binding_size",
-            "maximum buffer size",
-            "out of memory",
-            "outofmemory",
-            "out_of_memory",
-            "can't allocate buffer",
-            "buffertoobig",
-            "capacity overflow",
-        ];
-        let lowercase = message.to_lowercase();
-        let is_oom = OUT_OF_MEMORY.iter().any(|phrase| lowercase.contains(phrase));
-        let is_trace = |line: &&str| line.contains("backtrace") || line.starts_with("0: ");
-        let lines = message.lines().map(str::trim).take_while(|line| !is_trace(line));
-        let summary = lines.filter(|line| !line.is_empty()).take(12).collect::<Vec<_>>().join(" ");
-        Self::new(if is_oom { Status::Oom } else { Status::Crashed }, summary)
+/// The trainable tensors by path, and the bytes of all. Visiting a parameter initialises it.
+#[derive(Default)]
+struct Census {
+    path: Vec<String>,
+    tensors: Vec<(String, u64)>,
+    bytes: u64,
+}
+
+impl ModuleVisitor for Census {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let elements = param.shape().num_elements() as u64;
+        self.bytes += elements * param.dtype().size() as u64;
+        if !self.path.last().is_some_and(|name| name.starts_with("running_")) {
+            self.tensors.push((self.path.join("."), elements));
+        }
     }
 }
 

@@ -26,6 +26,10 @@ pub enum Command {
     Verify(VerifyArgs),
     /// Write stored runs up for an issue
     Report(ReportArgs),
+    /// Run a scenario and show what is alive at its peak, the cause and the cure
+    Explain(ExplainArgs),
+    /// Predict the peak without running; with --budget, find what fits
+    Plan(PlanArgs),
     /// Write a commented scenario file to start from
     New(NewArgs),
     /// Show which backends work here, and what to do about each that does not
@@ -37,7 +41,7 @@ pub enum Command {
 /// What to train.
 #[derive(Args, Clone, Default)]
 pub struct Workload {
-    /// A variant, or `all`; repeat it for several [default: stock and lean]
+    /// A variant, or `all`; repeat it for several [default: stock and lean; for explain and plan, stock]
     #[arg(long = "variant", value_name = "NAME", value_delimiter = ',')]
     pub variants: Vec<String>,
     /// Set one of the scenario's keys
@@ -201,6 +205,44 @@ pub struct ReportArgs {
 }
 
 #[derive(Args)]
+pub struct ExplainArgs {
+    /// A built-in name or the path of a TOML file
+    pub scenario: String,
+    /// `auto` is CUDA where it works, and else flex
+    #[arg(long, default_value = "auto")]
+    pub backend: Backend,
+    /// Also write a trace that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub workload: Workload,
+    #[command(flatten)]
+    pub machine: Machine,
+    #[command(flatten)]
+    pub logging: Logging,
+}
+
+#[derive(Args)]
+pub struct PlanArgs {
+    /// A built-in name or the path of a TOML file
+    pub scenario: String,
+    /// flex, wgpu or cuda; none needs to be present. `auto` is cuda in a CUDA build, and else flex
+    #[arg(long, default_value = "auto")]
+    pub backend: Backend,
+    /// Find the largest batch, and the quickest settings, whose peak stays within this
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = size)]
+    pub budget: Option<u64>,
+    #[command(flatten)]
+    pub workload: Workload,
+    /// Print JSON in place of tables
+    #[arg(long)]
+    pub json: bool,
+    /// Accepted like everywhere else; plan stores no rows
+    #[arg(long, hide = true)]
+    pub results: Option<PathBuf>,
+}
+
+#[derive(Args)]
 pub struct NewArgs {
     /// The file to create; `.toml` is added
     pub name: PathBuf,
@@ -240,11 +282,12 @@ fn percent(text: &str) -> Result<f64, String> {
 
 /// The command line without what is private to this machine or stored in a column of its own.
 pub fn shareable_command(args: impl Iterator<Item = String>) -> String {
-    const PRIVATE: [&str; 4] = ["--results", "--python", "--note", "--baseline"];
+    const PRIVATE: [&str; 6] =
+        ["--trace", "--fail-above", "--results", "--python", "--note", "--baseline"];
     let (mut args, mut words) = (args, vec!["burn-repro".to_owned()]);
     while let Some(arg) = args.next() {
         let flag = arg.split('=').next().unwrap_or_default();
-        if PRIVATE.contains(&flag) || flag == "--fail-above" {
+        if PRIVATE.contains(&flag) {
             if flag == arg {
                 args.next();
             }

@@ -4,10 +4,10 @@ use crate::backend::Backend;
 use crate::cli::{self, Logging, Machine, Workload};
 use crate::views::progress::{Progress, tell};
 use crate::worker::{self, ExchangeOrder, Order, Supervisor, Work};
-use crate::{Exit, Fallible};
-use burn_meter::internal::{self, Event, Failure, Fold, Pass, Platform};
+use crate::{Exit, Fallible, plan};
+use burn_meter::internal::{self, Event, Failure, Fold, Ledger, Pass, Platform};
 use burn_meter::{Record, RunRow, Status};
-use burn_repro_model::{Job, Precision, Settings};
+use burn_repro_model::{Job, Precision, Settings, text::bytes};
 use burn_repro_scenarios::Scenario;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,23 @@ pub fn jobs(scenario: &Scenario, workload: &Workload) -> Fallible<Vec<Job>> {
         .iter()
         .map(|variant| job(scenario, variant.name, &settings, workload))
         .collect())
+}
+
+/// For commands that take one variant: `stock`, unless the flags name another.
+pub fn single_job(scenario: &Scenario, workload: &Workload) -> Fallible<Job> {
+    match &jobs(scenario, workload)?[..] {
+        [_, _, ..] if !workload.variants.is_empty() => {
+            Err("this command takes one --variant at a time".into())
+        }
+        jobs => Ok(jobs[0].clone()),
+    }
+}
+
+/// What a run is for, beyond its figures.
+#[derive(Clone, Default)]
+pub struct Purpose {
+    pub exchange: Option<ExchangeOrder>,
+    pub is_traced: bool,
 }
 
 pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &Workload) -> Job {
@@ -98,9 +115,9 @@ impl Machine {
         scenario: &Scenario,
         job: &Job,
         backend: Backend,
-        exchange: Option<ExchangeOrder>,
+        Purpose { exchange, is_traced }: Purpose,
         row: RunRow,
-    ) -> Record {
+    ) -> Fold {
         let supervisor = Supervisor {
             python: self.python.as_deref(),
             twin: scenario.model.twin(),
@@ -115,7 +132,7 @@ impl Machine {
         };
         let for_twin =
             if backend.is_pytorch() { scenario.model.for_twin(job) } else { Default::default() };
-        let execute = |pass| {
+        let execute = |pass, is_traced| {
             let (mut fold, progress) =
                 (Fold::new(row.clone()), Progress::new(&scenario.name, job, backend, pass));
             let work = Work {
@@ -123,6 +140,7 @@ impl Machine {
                 job: job.clone(),
                 for_twin: for_twin.clone(),
                 pass,
+                is_traced,
                 exchange: exchange.clone(),
             };
             supervisor.run(&self.order(backend, precision, Some(work)), &mut |event| {
@@ -138,20 +156,24 @@ impl Machine {
                 .into_iter()
                 .for_each(|platform| fold.apply(&Event::Started(platform)));
             fold.apply(&Event::Failed(Failure::new(Status::Timeout, reason)));
-            return fold.finish();
+            return fold;
         }
         if backend == Backend::Flex {
-            return execute(Pass::Both).finish();
+            return execute(Pass::Both, is_traced);
         }
         if exchange.is_some() {
-            return execute(Pass::Time).finish();
+            return execute(Pass::Time, false);
         }
         // The probe slows every op, and a second pass in the same process would find kernels compiled.
-        let mut fold = execute(Pass::Memory);
+        let mut fold = execute(Pass::Memory, is_traced);
         if fold.status() == Status::Ok {
-            fold.adopt_times(&execute(Pass::Time));
+            fold.adopt_times(&execute(Pass::Time, false));
         }
-        fold.finish()
+        // Timing layers waits for the device after each, so it would distort the steps' times too.
+        if fold.status() == Status::Ok && is_traced {
+            fold.ledger.adopt_times(&execute(Pass::Time, true).ledger);
+        }
+        fold
     }
 }
 
@@ -202,17 +224,51 @@ impl<'a> Lab<'a> {
 
     /// Does nothing once the user has interrupted.
     pub fn run(&mut self, scenario: &Scenario, job: &Job, backend: Backend) {
+        self.execute(scenario, job, backend, false);
+    }
+
+    /// Runs with the memory measured at the border of every layer.
+    pub fn trace(&mut self, scenario: &Scenario, job: &Job, backend: Backend) -> Ledger {
+        self.execute(scenario, job, backend, true)
+    }
+
+    fn warn_unless_it_fits(&self, row: &RunRow, backend: Backend) {
+        let on_host = internal::available_memory().filter(|_| backend == Backend::Flex);
+        let limit = self.machine.memory_limit.into_iter().chain(on_host).min();
+        if let Some((peak, limit)) =
+            row.predicted_bytes.zip(limit).filter(|(peak, limit)| peak > limit)
+        {
+            let (name, peak, limit) =
+                (format!("{} {}", row.scenario, row.variant), bytes(peak), bytes(limit));
+            tell(format_args!(
+                "warning: {name} should need {peak}, and there are {limit}; `plan --budget` finds what fits"
+            ));
+        }
+    }
+
+    fn execute(
+        &mut self,
+        scenario: &Scenario,
+        job: &Job,
+        backend: Backend,
+        is_traced: bool,
+    ) -> Ledger {
         if worker::is_interrupted() {
             self.exit = self.exit.max(Exit::Failed);
-            return;
+            return Ledger::default();
         }
-        let record = self.machine.measure(
+        let (job, mut row) =
+            (plan::choose_form(scenario, job, backend), self.blank_row(scenario, job, backend));
+        row.predicted_bytes = plan::peak(scenario, &job, backend);
+        self.warn_unless_it_fits(&row, backend);
+        let fold = self.machine.measure(
             scenario,
-            job,
+            &job,
             backend,
-            None,
-            self.blank_row(scenario, job, backend),
+            Purpose { exchange: None, is_traced },
+            row,
         );
+        let (ledger, record) = (fold.ledger.clone(), fold.finish());
         Progress::summarise(&record);
         if !matches!(record.run.status, Status::Ok | Status::Oom) {
             self.exit = self.exit.max(Exit::Failed);
@@ -223,5 +279,6 @@ impl<'a> Lab<'a> {
             self.exit = self.exit.max(Exit::Failed);
         }
         self.records.push(record);
+        ledger
     }
 }

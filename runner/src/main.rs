@@ -5,6 +5,7 @@ mod backend;
 mod cli;
 mod commands;
 mod lab;
+mod plan;
 mod verify;
 mod views;
 mod worker;

@@ -3,6 +3,7 @@
 use super::geometry::{Geometry, elements};
 use super::{long, sliced};
 use crate::cpu;
+use crate::dry::Kernel;
 use burn::tensor::{DType, Tensor};
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -117,6 +118,31 @@ impl Plan {
         self.is_tuned && self.geometry.axes[2].dilation == 1
     }
 
+    /// Whether a pass, numbered as in [`Self::scratch`], is one of our own kernels on a capture device.
+    fn is_recorded<const D: usize>(&self, operand: &Tensor<D>, pass: usize) -> bool {
+        let is_portable = match self.algorithm {
+            Algorithm::Sliced => true,
+            Algorithm::Long => !self.is_tuned_long() || pass == 1,
+            Algorithm::Direct | Algorithm::Winograd => false,
+        };
+        !is_portable && cpu::is_captured(operand)
+    }
+
+    fn record<const D: usize>(
+        &self,
+        pass: usize,
+        operands: [&Tensor<D>; 2],
+        output: [usize; 5],
+    ) -> Tensor<D> {
+        let is_channels_last = pass < 2 && self.algorithm != Algorithm::Long;
+        let kernel =
+            Kernel { scratch: self.scratch()[pass] as u64, is_channels_last, ..Default::default() };
+        kernel.record(
+            operands.map(|operand| operand.clone().into_dispatch()).to_vec(),
+            crate::pool::of_rank(output),
+        )
+    }
+
     /// Whether the weight's gradient is larger than what must be kept to compute it later.
     /// An input that is not an activation is the caller's, and stays alive anyway.
     pub fn is_worth_deferring(&self, is_activation: bool) -> bool {
@@ -133,6 +159,7 @@ impl Plan {
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
         match self.algorithm {
+            _ if self.is_recorded(x, 0) => self.record(0, [x, weight], geometry.output()),
             Algorithm::Sliced => sliced::forward(self, x, weight, bias),
             Algorithm::Long if self.is_tuned_long() => {
                 cpu::long::forward(geometry, x, weight, bias)
@@ -161,7 +188,7 @@ impl Plan {
             return cpu::fused::channel_sums(gradient);
         }
         let others: Vec<usize> = (0..D).filter(|axis| *axis != 1).collect();
-        gradient.clone().sum_dims(&others).reshape([self.geometry.channels_out])
+        gradient.clone().sum_dims(&others).reshape([gradient.dims()[1]])
     }
 
     pub fn input_gradient<const D: usize>(
@@ -171,6 +198,9 @@ impl Plan {
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
         match self.algorithm {
+            _ if self.is_recorded(weight, 1) => {
+                self.record(1, [weight, gradient], geometry.input())
+            }
             Algorithm::Sliced => sliced::input_gradient(self, weight, gradient),
             Algorithm::Long => long::input_gradient(self, weight, gradient),
             Algorithm::Direct => {
@@ -189,6 +219,7 @@ impl Plan {
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
         match self.algorithm {
+            _ if self.is_recorded(x, 2) => self.record(2, [x, gradient], geometry.weight()),
             Algorithm::Sliced => sliced::weight_gradient(self, x, gradient),
             Algorithm::Long if self.is_tuned_long() => {
                 cpu::long::weight_gradient(geometry, x, gradient)

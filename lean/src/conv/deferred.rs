@@ -36,7 +36,13 @@ impl Deferred {
     /// The flattened gradient, in consecutive pieces.
     pub fn blocks(&self) -> impl Iterator<Item = Tensor<1>> {
         use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
-        self.ranges().map(|block| {
+        // Blocks repeat, so a capture of an enormous weight shows no more after the first few.
+        let count = if crate::dry::is_dry(&crate::graph::any_rank(self.input.clone()).device()) {
+            3
+        } else {
+            usize::MAX
+        };
+        self.ranges().take(count).map(|block| {
             let block = (self.compute)(self, block);
             let len = block.shape().num_elements();
             Tensor::from_dispatch(Dispatch::float_reshape(block, [len].into()))

@@ -95,7 +95,7 @@ impl Conv {
         let (bias, of_bias) = bias.map(graph::split).unzip();
 
         let mut plan = self.plan(geometry, &x.device(), x.dtype());
-        if self.is_timed {
+        if self.is_timed && !crate::cpu::is_captured(&x) {
             plan = plan.fastest(&x, &weight);
         }
         let y = plan.forward(&x, &weight, bias.as_ref());

@@ -2,6 +2,7 @@
 
 use super::vector::{load, store, vectorized};
 use super::{tasks, view::Dense};
+use crate::dry::Kernel;
 use crate::optimizer::Update;
 use burn::tensor::Tensor;
 
@@ -14,6 +15,17 @@ pub(crate) fn apply(
     offset: usize,
     gradient: Tensor<1>,
 ) -> Vec<Tensor<1>> {
+    if super::is_captured(&gradient) {
+        let dims = tensors[0].dims();
+        let updated = |tensor: Tensor<1>| {
+            Kernel { reusable: 1, ..Default::default() }
+                .record(vec![tensor.into_dispatch(), gradient.clone().into_dispatch()], dims)
+        };
+        let tensors = tensors.into_iter().map(updated).collect();
+        // Used up, as it is by the real kernel.
+        Kernel::default().record(vec![gradient.into_dispatch()], [0]);
+        return tensors;
+    }
     let (gradient, mut tensors) =
         (Dense::of(gradient), tensors.into_iter().map(Dense::of).collect::<Vec<_>>());
     let gradient = gradient.values();

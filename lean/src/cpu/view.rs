@@ -1,6 +1,7 @@
 //! Reads a CPU tensor in place, whatever its layout.
 
 use super::{buffer::Buffer, tasks};
+use crate::dry::Kernel;
 use crate::pool::{three, volume};
 use burn::backend::{Flex, flex::FlexTensor};
 use burn::tensor::Tensor;
@@ -178,7 +179,12 @@ impl View {
 
 /// The same tensor, stored densely and channels-last.
 pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    let (dims, view) = (tensor.dims(), View::of(tensor));
+    let dims = tensor.dims();
+    if super::is_captured(&tensor) {
+        let kernel = Kernel { is_channels_last: true, only_rearranges: true, ..Default::default() };
+        return kernel.record(vec![tensor.into_dispatch()], dims);
+    }
+    let view = View::of(tensor);
     if view.is_channels_last() {
         return view.into_tensor();
     }

@@ -3,11 +3,17 @@
 use super::limit::{self, Exhausted};
 use super::{Gauge, resident};
 use crate::event::Reading;
+use crate::trace::Level;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
+/// Laps lower `PEAK`; this is the highest of those that the phase has finished.
+static EARLIER_LAPS: AtomicUsize = AtomicUsize::new(0);
+/// Blocks aligned to a cache line. Tensors are not, so these are the matrix kernels' packing buffers.
+static POOLED: AtomicUsize = AtomicUsize::new(0);
+const CACHE_LINE: usize = 64;
 /// `LIVE` when the latest meter started: what the process held before the training did.
 static BASELINE: AtomicUsize = AtomicUsize::new(0);
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
@@ -38,17 +44,27 @@ fn grow(bytes: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
     block
 }
 
+#[inline]
+fn note_pooled(layout: Layout, change: usize) {
+    if layout.align() >= CACHE_LINE {
+        POOLED.fetch_add(change, Relaxed);
+    }
+}
+
 // SAFETY: every block comes from `System` and goes back to it, with the caller's own arguments.
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        note_pooled(layout, layout.size());
         grow(layout.size(), || unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        note_pooled(layout, layout.size());
         grow(layout.size(), || unsafe { System.alloc_zeroed(layout) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        note_pooled(layout, layout.size().wrapping_neg());
         LIVE.fetch_sub(layout.size(), Relaxed);
         unsafe { System.dealloc(block, layout) }
     }
@@ -57,6 +73,7 @@ unsafe impl GlobalAlloc for CountingAllocator {
         let more = size.saturating_sub(layout.size());
         let moved = grow(more, || unsafe { System.realloc(block, layout, size) });
         if !moved.is_null() {
+            note_pooled(layout, size.wrapping_sub(layout.size()));
             LIVE.fetch_sub(layout.size().saturating_sub(size), Relaxed);
         }
         moved
@@ -80,23 +97,34 @@ fn above_baseline(counter: &AtomicUsize) -> u64 {
     counter.load(Relaxed).saturating_sub(BASELINE.load(Relaxed)) as u64
 }
 
-pub(crate) struct HeapGauge;
+pub(crate) struct HeapGauge {
+    pooled_before: usize,
+}
 
 impl HeapGauge {
     pub fn start() -> Self {
         BASELINE.store(LIVE.load(Relaxed), Relaxed);
-        Self
+        Self { pooled_before: POOLED.load(Relaxed) }
     }
 }
 
 impl Gauge for HeapGauge {
     fn open(&self) {
         PEAK.store(LIVE.load(Relaxed), Relaxed);
+        EARLIER_LAPS.store(0, Relaxed);
+    }
+
+    fn lap(&self) -> Level {
+        let (live, peak) = (above_baseline(&LIVE), above_baseline(&PEAK));
+        EARLIER_LAPS.fetch_max(PEAK.swap(LIVE.load(Relaxed), Relaxed), Relaxed);
+        let pooled = POOLED.load(Relaxed).saturating_sub(self.pooled_before) as u64;
+        Level { live, peak, pooled, ..Default::default() }
     }
 
     fn peek(&self) -> Reading {
         let live_bytes = is_installed().then(|| above_baseline(&LIVE));
-        let peak_bytes = is_installed().then(|| above_baseline(&PEAK));
+        let peak_bytes =
+            is_installed().then(|| above_baseline(&PEAK).max(above_baseline(&EARLIER_LAPS)));
         let (process_bytes, process_peak_bytes) = resident::now_and_most();
         Reading { live_bytes, peak_bytes, process_bytes, process_peak_bytes, ..Default::default() }
     }

@@ -11,6 +11,7 @@ mod pools;
 mod resident;
 
 use crate::event::Reading;
+use crate::trace::Level;
 
 pub trait Gauge: Send + Sync {
     /// Starts a phase: the high-water marks drop to the present level.
@@ -18,6 +19,11 @@ pub trait Gauge: Send + Sync {
 
     /// The figures so far. It never waits for the device, so a failing thread may call it.
     fn peek(&self) -> Reading;
+
+    /// The level now, and the peak since the last lap or the start of the phase. The device must be idle.
+    fn lap(&self) -> Level {
+        Level::default()
+    }
 
     /// Ends a phase. The device must be idle.
     fn close(&self) -> Reading {

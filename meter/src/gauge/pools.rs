@@ -6,6 +6,7 @@
 use super::limit::{self, Exhausted};
 use super::{Gauge, gpu::Gpu};
 use crate::event::Reading;
+use crate::trace::Level;
 use burn::cubecl::logging::{LaunchObservation, LaunchObserver};
 use burn::cubecl::{MemoryScope, client::Client};
 use std::sync::Arc;
@@ -17,6 +18,7 @@ struct Probe {
     in_phase: AtomicBool,
     live: AtomicU64,
     peak: AtomicU64,
+    lap_peak: AtomicU64,
     reserved: AtomicU64,
     launches: AtomicU64,
 }
@@ -31,6 +33,7 @@ impl Probe {
         }
         self.live.store(usage.bytes_in_use, Relaxed);
         self.peak.fetch_max(usage.bytes_in_use, Relaxed);
+        self.lap_peak.fetch_max(usage.bytes_in_use, Relaxed);
         self.reserved.fetch_max(usage.bytes_reserved, Relaxed);
     }
 }
@@ -58,6 +61,7 @@ impl Gpu {
             in_phase: false.into(),
             live: 0.into(),
             peak: 0.into(),
+            lap_peak: 0.into(),
             reserved: 0.into(),
             launches: 0.into(),
         });
@@ -68,9 +72,16 @@ impl Gpu {
 impl Gauge for PoolGauge {
     fn open(&self) {
         self.probe.peak.store(0, Relaxed);
+        self.probe.lap_peak.store(0, Relaxed);
         self.probe.reserved.store(0, Relaxed);
         self.probe.sample();
         self.probe.in_phase.store(true, Relaxed);
+    }
+
+    fn lap(&self) -> Level {
+        self.probe.sample();
+        let live = self.probe.live.load(Relaxed);
+        Level { live, peak: self.probe.lap_peak.swap(live, Relaxed), ..Default::default() }
     }
 
     fn peek(&self) -> Reading {

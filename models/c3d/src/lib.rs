@@ -5,11 +5,14 @@ mod variants;
 mod verdict;
 
 use burn::nn::loss::CrossEntropyLossConfig;
-use burn_repro_model::{Evidence, Model, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{Evidence, Knob, Model, Rule, Session, Settings, Variant, Verdict};
 use stock::Block;
 
 const IM2COL: Variant =
     Variant::equivalent("im2col", "each convolution through its whole unfolded matrix");
+
+/// How many blocks, from the first, lean recomputes.
+const CHECKPOINTS: &str = "checkpoints";
 
 pub struct C3d;
 
@@ -34,13 +37,19 @@ impl Model for C3d {
         Ok(())
     }
 
+    fn knobs(&self, _: &Settings) -> Vec<Knob> {
+        vec![Knob { key: CHECKPOINTS, values: vec![0, 1, 2, 4] }, Knob::workspace()]
+    }
+
     fn train(&self, session: &Session) {
         let [batch, frames, side, width] =
             ["batch", "frames", "side", "width"].map(|key| session.size(key));
-        let block = match session.job.variant.as_str() {
-            "lean" => Block::forward_lean,
-            "im2col" => Block::forward_im2col,
-            _ => Block::forward,
+        let (conv, checkpoints) = (session.job.conv(), session.job.knob(CHECKPOINTS).unwrap_or(0));
+        let block = |index: usize, block: &Block, x| match session.job.variant.as_str() {
+            "lean" if index < checkpoints => block.forward_recomputed(conv, x),
+            "lean" => block.forward_lean(conv, x),
+            "im2col" => block.forward_im2col(x),
+            _ => block.forward(x),
         };
         let build = || {
             let clips = session.normal("clips", [batch, 3, frames, side, side]);

@@ -75,7 +75,7 @@ impl C3d {
         }
     }
 
-    /// `block` is [`Block::forward`], or a variant's stand-in for it.
+    /// `block` runs each block, given its number: by [`Block::forward`], or a variant's stand-in.
     ///
     /// # Shapes
     ///
@@ -84,11 +84,11 @@ impl C3d {
     pub fn forward(
         &self,
         clips: Tensor<5>,
-        block: fn(&Block, Tensor<5>) -> Tensor<5>,
+        block: impl Fn(usize, &Block, Tensor<5>) -> Tensor<5>,
     ) -> Tensor<2> {
         let mut x = clips;
         for (index, module) in self.blocks.iter().enumerate() {
-            x = layer(format_args!("blocks.{index}"), x, |x| block(module, x));
+            x = layer(format_args!("blocks.{index}"), x, |x| block(index, module, x));
         }
         let x = layer("hidden", x.flatten::<2>(1, 4), |x| self.hidden.forward(x));
         let x = layer("norm", x, |x| relu(self.norm.forward(x)));

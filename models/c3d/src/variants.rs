@@ -4,14 +4,19 @@ use crate::stock::Block;
 use burn::nn::conv::Conv3d;
 use burn::prelude::*;
 use burn::tensor::ops::PadMode;
-use burn_lean::{Fused, checkpoint, conv};
+use burn_lean::{Conv, Fused, checkpoint};
 use burn_meter::layer;
 
 impl Block {
-    pub fn forward_lean(&self, x: Tensor<5>) -> Tensor<5> {
-        let x = layer("conv", x, |x| conv(&self.conv, x));
+    pub fn forward_lean(&self, conv: Conv, x: Tensor<5>) -> Tensor<5> {
+        let x = layer("conv", x, |x| conv.forward(&self.conv, x));
         let activate = Fused::new().norm(&self.norm).max_pool(self.pool.unwrap_or([1; 3])).relu();
         layer("norm", x, |x| activate.forward(x))
+    }
+
+    pub fn forward_recomputed(&self, conv: Conv, x: Tensor<5>) -> Tensor<5> {
+        checkpoint(self, x, move |block, x| block.forward_lean(conv, x))
+            .expect("nothing is captured")
     }
 
     /// The checkpoint makes the unfolded matrix scratch, as a library's workspace is, and not

@@ -4,7 +4,9 @@ use crate::lean::{self, Fusion};
 use crate::net::{Net, Value};
 use crate::stock::{self, Any, Call, Network};
 use burn::prelude::*;
+use burn_meter::internal::{Mark, mark};
 use burn_meter::layer;
+use burn_repro_model::trainable;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -97,12 +99,19 @@ impl Forward {
             let fusion =
                 self.lean.and_then(|_| Fusion::find(&self.net, nodes.clone(), &self.last_uses));
             nodes.start += fusion.as_ref().map_or(1, |fusion| fusion.nodes);
-            let output = layer(&node.name, inputs, |mut inputs| match (&fusion, &self.lean) {
-                (Some(fusion), _) => {
-                    fusion.apply(&model.layers, call.input.len(), inputs.remove(0))
+            let output = layer(&node.name, inputs, |mut inputs| {
+                if let Some(weights) = call.weights {
+                    mark(|| Mark::LayerParams {
+                        count: trainable(weights).iter().map(|(_, count)| count).sum(),
+                    });
                 }
-                (None, Some(conv)) => lean::apply(&call, conv, inputs),
-                _ => stock::apply(&call, inputs),
+                match (&fusion, &self.lean) {
+                    (Some(fusion), _) => {
+                        fusion.apply(&model.layers, call.input.len(), inputs.remove(0))
+                    }
+                    (None, Some(conv)) => lean::apply(&call, conv, inputs),
+                    _ => stock::apply(&call, inputs),
+                }
             });
             if self.last_uses[nodes.start].is_some() {
                 values.insert(nodes.start, output);

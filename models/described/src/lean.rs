@@ -2,7 +2,7 @@
 
 use crate::net::{Net, Op, Pool};
 use crate::stock::{Any, Call, Weights, array, cast, ranked};
-use burn::nn::BatchNorm;
+use burn::{Tensor, nn::BatchNorm};
 use burn_lean::{Conv, Fused};
 use std::ops::Range;
 
@@ -20,6 +20,15 @@ pub fn apply(call: &Call, conv: &Conv, mut inputs: Vec<Any>) -> Any {
                 }
             })
         }
+        // Joined along the last axis, channels-last tensors stay channels-last.
+        (Op::Add | Op::Concat { axis: 1 }, _) if rank > 2 => ranked!(rank, D in [3 4 5] => {
+            let parts = inputs.into_iter().map(|x| cast::<1, D>(x).movedim(1, D - 1));
+            let joined = match call.op {
+                Op::Add => parts.reduce(Tensor::add).expect("two or more"),
+                _ => Tensor::cat(parts.collect(), D - 1),
+            };
+            joined.movedim(D - 1, 1)
+        }),
         (Op::GlobalAvgPool, _) => {
             ranked!(rank, D in [3 4 5] => burn_lean::global_avg_pool::<D>(cast(inputs.remove(0))))
         }

@@ -52,6 +52,10 @@ impl Model for Described {
         net.steps.or((net.shapes.len() > 3).then_some(net.shapes.len() as u32))
     }
 
+    fn distinct_steps(&self, settings: &Settings) -> u32 {
+        self.file.resolve(settings).map_or(1, |net| net.shapes.len() as u32 + 1)
+    }
+
     fn precision(&self, settings: &Settings) -> Precision {
         self.file.resolve(settings).map(|net| net.dtype).unwrap_or_default()
     }

@@ -1,7 +1,7 @@
 //! Each op on Burn's own layers and functions.
 
 use crate::net::{Conv, Net, Op, Pool, Shape};
-use burn::module::{Initializer, Param};
+use burn::module::{Initializer, Param, RunningState};
 use burn::nn::{
     BatchNorm, BatchNormConfig, DropoutConfig, Embedding, EmbeddingConfig, LayerNorm,
     LayerNormConfig, Linear, LinearConfig,
@@ -169,6 +169,13 @@ pub fn apply(call: &Call, mut inputs: Vec<Any>) -> Any {
     match (call.op, call.weights) {
         (Op::Conv(conv), Some(weights)) => convolve(conv, weights, x),
         (_, Some(Weights::Linear(linear))) => ranked!(rank, D => linear.forward::<D>(cast(x))),
+        (_, Some(Weights::BatchNorm(norm))) if burn_lean::dry::is_dry(&x.device()) => {
+            // A capture device cannot take updated statistics back, and a shared norm runs again.
+            let [running_mean, running_var] = [&norm.running_mean, &norm.running_var]
+                .map(|state| RunningState::new(state.value()));
+            let norm = BatchNorm { running_mean, running_var, ..norm.clone() };
+            ranked!(rank, D in [2 3 4 5] => norm.forward::<D>(cast(x)))
+        }
         (_, Some(Weights::BatchNorm(norm))) => {
             ranked!(rank, D in [2 3 4 5] => norm.forward::<D>(cast(x)))
         }

@@ -37,16 +37,16 @@ impl Batch {
     }
 
     /// Off the autodiff device.
-    fn for_inference(self, session: &Session) -> Self {
+    fn for_inference(self) -> Self {
         let Self { input: Input { shape, values, tokens }, targets, labels } = self;
         let input = Input {
             shape,
-            values: values.map(|x| session.inner(x)),
+            values: values.map(burn_lean::dry::inner),
             tokens: tokens.map(Tensor::inner),
         };
         Self {
             input,
-            targets: targets.map(|y| session.inner(y)),
+            targets: targets.map(burn_lean::dry::inner),
             labels: labels.map(Tensor::inner),
         }
     }
@@ -124,7 +124,7 @@ impl Loop<'_> {
 
     fn batch(&self, step: usize) -> Batch {
         let batch = Batch::new(self.session, &self.net, step % self.net.shapes.len());
-        if self.is_inference { batch.for_inference(self.session) } else { batch }
+        if self.is_inference { batch.for_inference() } else { batch }
     }
 
     fn run(&self) {
@@ -177,7 +177,7 @@ impl Loop<'_> {
                 let mut keep = |what: Keep, tensor: &Any| {
                     let detached = || {
                         if session.job.is_lean() {
-                            session.inner(tensor.clone())
+                            burn_lean::dry::inner(tensor.clone())
                         } else {
                             tensor.clone()
                         }

@@ -28,7 +28,12 @@ pub fn run(session: &Session) {
     let mut population: Vec<(Candidate, Optimizer)> = Vec::new();
     let mut kept_outputs: Vec<Tensor<2>> = Vec::new();
 
-    for blocks in generations(&job.variant, &job.settings) {
+    let mut generations = generations(&job.variant, &job.settings);
+    if session.is_dry() && validation.is_none() {
+        // Nothing outlives its generation, so the largest has the peak.
+        generations = Vec::from_iter(generations.into_iter().max());
+    }
+    for blocks in generations {
         let select = |index: usize| session.about(format!("blocks{blocks}.candidate{index}."));
         session.step(|| {
             session.phase(Phase::Setup, || {
@@ -66,8 +71,9 @@ pub fn run(session: &Session) {
 
             if let Some(images) = &validation {
                 // Part of closing the generation, so that its last row shows what stays.
-                let outputs =
-                    population.iter().map(|(candidate, _)| candidate.forward(images.clone()));
+                let outputs = population.iter().map(|(candidate, _)| {
+                    session.with_its_graph(session.apply(|| candidate.forward(images.clone())))
+                });
                 session.phase(Phase::Optimizer, || kept_outputs.extend(outputs));
             }
         });

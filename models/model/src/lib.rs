@@ -1,5 +1,6 @@
 //! What a model implements, and the measured loop that trains it.
 
+mod dry;
 mod exchange;
 mod optimizer;
 mod pool;
@@ -134,6 +135,11 @@ pub trait Model: Send + Sync {
     /// The number of steps when `--steps` does not say.
     fn default_steps(&self, _settings: &Settings) -> Option<u32> {
         None
+    }
+
+    /// How many steps pass before the loop repeats itself.
+    fn distinct_steps(&self, _settings: &Settings) -> u32 {
+        1
     }
 
     fn precision(&self, _settings: &Settings) -> Precision {

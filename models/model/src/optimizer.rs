@@ -1,5 +1,6 @@
 //! The optimizers, with PyTorch's defaults: Burn's own for every variant but `lean`.
 
+use crate::dry;
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{
@@ -25,6 +26,8 @@ pub enum Rule {
 pub enum Optimizer {
     Stock(Box<ModuleOptimizer>),
     Lean(burn_lean::Optimizer),
+    /// Stock, on a capture device.
+    Dry(dry::Update),
 }
 
 pub enum Gradients {
@@ -33,17 +36,21 @@ pub enum Gradients {
 }
 
 impl Optimizer {
-    pub(crate) fn stock(rule: Rule) -> Self {
+    pub(crate) fn stock(rule: Rule, is_dry: bool) -> Self {
+        fn of<O: burn::optim::Optimizer + 'static>(optimizer: O, is_dry: bool) -> Optimizer {
+            match is_dry {
+                true => Optimizer::Dry(dry::update_by(optimizer, LEARNING_RATE)),
+                false => Optimizer::Stock(Box::new(ModuleOptimizer::from(optimizer))),
+            }
+        }
         let momentum = MomentumConfig::new().with_momentum(MOMENTUM).with_dampening(0.0);
-        Self::Stock(Box::new(match rule {
-            Rule::Sgd => SgdConfig::new().init(),
-            Rule::Momentum => SgdConfig::new().with_momentum(Some(momentum)).init(),
-            Rule::Adam => AdamConfig::new().with_epsilon(EPSILON).init(),
-            Rule::AdamW => AdamWConfig::new()
-                .with_epsilon(EPSILON)
-                .with_weight_decay(WEIGHT_DECAY as f32)
-                .init(),
-        }))
+        let adamw = AdamWConfig::new().with_epsilon(EPSILON).with_weight_decay(WEIGHT_DECAY as f32);
+        match rule {
+            Rule::Sgd => of(SgdConfig::new().build(), is_dry),
+            Rule::Momentum => of(SgdConfig::new().with_momentum(Some(momentum)).build(), is_dry),
+            Rule::Adam => of(AdamConfig::new().with_epsilon(EPSILON).build(), is_dry),
+            Rule::AdamW => of(adamw.build(), is_dry),
+        }
     }
 
     pub(crate) fn lean(rule: Rule) -> Self {
@@ -60,6 +67,10 @@ impl Optimizer {
             (Self::Stock(optimizer), gradients) => {
                 let gradients = gradients.into_whole(&model);
                 optimizer.step(LEARNING_RATE, model, gradients)
+            }
+            (Self::Dry(update), gradients) => {
+                let gradients = gradients.into_whole(&model);
+                dry::step(update, model, gradients)
             }
             (Self::Lean(optimizer), Gradients::Stock(gradients)) => {
                 optimizer.step(LEARNING_RATE, model, gradients)

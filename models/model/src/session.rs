@@ -1,11 +1,12 @@
 //! The measured training loop, and its parts for models that loop in their own way.
 
 use crate::optimizer::{self, Gradients, Optimizer, Rule};
-use crate::weights::weights;
-use crate::{Exchange, Job};
+use crate::weights::{erase_rank, weights};
+use crate::{Exchange, Job, dry};
 use burn::module::Module;
-use burn::optim::GradientsParams;
 use burn::tensor::{Device, Distribution, Int, Tensor};
+use burn_lean::dry::Found;
+use burn_meter::internal::{Mark, mark};
 
 use burn_meter::{Meter, Phase};
 use std::cell::RefCell;
@@ -14,11 +15,12 @@ use std::cell::RefCell;
 pub struct Session<'a> {
     pub job: &'a Job,
     pub device: Device,
-    /// `None` on a capture device, which records the forward ops and computes nothing.
-    meter: Option<&'a Meter>,
+    meter: &'a Meter,
     exchange: Option<&'a dyn Exchange>,
     /// Tells apart the tensors of several models or steps in the exchange.
     prefix: RefCell<String>,
+    /// In a dry run: the tensors, and the graphs, that stay alive to the end.
+    lasting: RefCell<[Vec<Tensor<1>>; 2]>,
 }
 
 impl<'a> Session<'a> {
@@ -28,19 +30,22 @@ impl<'a> Session<'a> {
         meter: &'a Meter,
         exchange: Option<&'a dyn Exchange>,
     ) -> Self {
-        device.seed(job.seed);
+        if !burn_lean::dry::is_dry(&device) {
+            device.seed(job.seed);
+        }
         Self {
             job,
             device: device.autodiff(),
-            meter: Some(meter),
+            meter,
             exchange,
             prefix: RefCell::default(),
+            lasting: RefCell::default(),
         }
     }
 
-    /// For `Device::capture`.
-    pub fn capturing(job: &'a Job, device: Device) -> Self {
-        Self { job, device, meter: None, exchange: None, prefix: RefCell::default() }
+    /// Whether the ops are only being recorded, for a prediction.
+    pub fn is_dry(&self) -> bool {
+        burn_lean::dry::is_dry(&self.device)
     }
 
     pub fn size(&self, key: &str) -> usize {
@@ -70,17 +75,11 @@ impl<'a> Session<'a> {
     }
 
     pub fn phase<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
-        match self.meter {
-            Some(meter) => meter.phase(phase, work),
-            None => work(),
-        }
+        self.meter.phase(phase, work)
     }
 
     pub fn step<T>(&self, work: impl FnOnce() -> T) -> T {
-        match self.meter {
-            Some(meter) => meter.step(work),
-            None => work(),
-        }
+        self.meter.step(work)
     }
 
     /// Names what follows, where a run has several models or batches.
@@ -90,23 +89,21 @@ impl<'a> Session<'a> {
 
     /// Initialises a new model's weights now, and counts them.
     pub fn adopt<M: Module>(&self, model: M) -> M {
-        let model = match self.meter {
-            Some(meter) => meter.model(model),
-            None => model,
-        };
+        let model = self.meter.model(model);
         match self.exchange {
             Some(exchange) => exchange.share_weights(&self.prefix.borrow(), model),
+            None if self.is_dry() => dry::adopt(model),
             None => model,
         }
     }
 
     /// Seeded standard normal values.
     pub fn normal<const D: usize>(&self, name: &str, dims: [usize; D]) -> Tensor<D> {
-        self.shared(
-            "input",
-            name,
-            Tensor::random(dims, Distribution::Normal(0.0, 1.0), &self.device),
-        )
+        let drawn = Tensor::random(dims, Distribution::Normal(0.0, 1.0), &self.device);
+        mark(|| Mark::Inputs {
+            bytes: (dims.iter().product::<usize>() * drawn.dtype().size()) as u64,
+        });
+        self.shared("input", name, drawn)
     }
 
     /// Seeded labels below `classes`.
@@ -121,6 +118,9 @@ impl<'a> Session<'a> {
             Distribution::Uniform(0.0, classes as f64),
             &self.device,
         );
+        mark(|| Mark::Inputs {
+            bytes: (dims.iter().product::<usize>() * drawn.dtype().size()) as u64,
+        });
         if self.exchange.is_some() {
             self.shared("labels", name, drawn.float()).int()
         } else {
@@ -140,13 +140,22 @@ impl<'a> Session<'a> {
     }
 
     pub fn optimizer(&self, rule: Rule) -> Optimizer {
-        if self.job.is_lean() { Optimizer::lean(rule) } else { Optimizer::stock(rule) }
+        if self.job.is_lean() {
+            Optimizer::lean(rule)
+        } else {
+            Optimizer::stock(rule, self.is_dry())
+        }
+    }
+
+    /// Runs a model's forward pass within the current phase.
+    pub fn apply<T>(&self, forward: impl FnOnce() -> T) -> T {
+        if self.is_dry() { dry::forward(forward) } else { forward() }
     }
 
     pub fn forward(&self, loss: impl FnOnce() -> Tensor<1>) -> Tensor<1> {
-        let loss = self.phase(Phase::Forward, loss);
-        if let Some(meter) = self.meter {
-            meter.loss(&loss);
+        let loss = self.phase(Phase::Forward, || self.apply(loss));
+        if !self.is_dry() {
+            self.meter.loss(&loss);
         }
         if let Some(exchange) = self.exchange {
             exchange.report_loss(&self.prefix.borrow(), &loss);
@@ -165,10 +174,9 @@ impl<'a> Session<'a> {
         loss: Tensor<1>,
         model: &impl Module,
     ) -> Gradients {
-        let whole = |loss: Tensor<1>| GradientsParams::from_grads(loss.backward(), model);
-        let gradients = self.phase(Phase::Backward, || match (self.meter, earlier) {
-            (None, _) => Gradients::Stock(GradientsParams::new()),
-            (_, Some(earlier)) => {
+        let whole = |loss: Tensor<1>| Found::backward(loss).of_module(model);
+        let gradients = self.phase(Phase::Backward, || match earlier {
+            Some(earlier) => {
                 let earlier = Gradients::Stock(earlier.into_whole(model));
                 earlier.add(whole(loss), model)
             }
@@ -200,24 +208,33 @@ impl<'a> Session<'a> {
         model
     }
 
-    /// Drops a loss that gets no backward pass.
+    /// Drops a loss that gets no backward pass. Its graph stays.
     pub fn abandon(&self, loss: Tensor<1>) {
-        self.phase(Phase::Forward, || drop(loss));
+        self.phase(Phase::Forward, || drop(self.with_its_graph(loss)));
+    }
+
+    /// A tracked tensor that no backward pass will follow.
+    pub fn with_its_graph<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        self.lasting.borrow_mut()[1].extend(self.is_dry().then(|| erase_rank(tensor.clone())));
+        tensor
     }
 
     /// A tensor that the loop holds on to until the end.
     pub fn kept<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        mark(|| Mark::Kept {
+            bytes: (tensor.shape().num_elements() * tensor.dtype().size()) as u64,
+        });
+        self.lasting.borrow_mut()[0].extend(self.is_dry().then(|| erase_rank(tensor.clone())));
         tensor
-    }
-
-    /// A tensor's values, off the autodiff device.
-    pub fn inner<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
-        tensor.inner()
     }
 
     /// Drops what the run built, in the teardown phase.
     pub fn finish(&self, rule: impl Into<Option<Rule>>, everything: impl Sized) {
-        self.phase(Phase::Teardown, || drop(everything));
+        self.phase(Phase::Teardown, || {
+            let [tensors, graphs] = self.lasting.take();
+            dry::reveal(tensors, graphs);
+            drop(everything);
+        });
         if let (Some(exchange), Some(rule)) = (self.exchange, rule.into()) {
             exchange.report_updates(self.optimizer(rule), &self.device);
         }
@@ -225,12 +242,12 @@ impl<'a> Session<'a> {
 
     /// A GPU reports a failed allocation only when something that depends on it is read.
     fn confirm(&self, tensors: impl FnOnce() -> Vec<Tensor<1>>) {
-        let Some(meter) = self.meter.filter(|_| self.device != Device::flex().autodiff()) else {
+        if self.is_dry() || self.device == Device::flex().autodiff() {
             return;
-        };
+        }
         let total = tensors().into_iter().map(|tensor| tensor.inner().sum()).reduce(Tensor::add);
         if let Some(Err(error)) = total.map(Tensor::try_into_data) {
-            meter.device_failed(&error);
+            self.meter.device_failed(&error);
         }
     }
 }

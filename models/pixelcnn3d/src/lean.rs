@@ -61,7 +61,7 @@ impl Stage {
     fn block_lean(&self, stacks: Stacks) -> Stacks {
         let residual = stacks[2].clone();
         let [depth, vertical, horizontal] = self.stacks(stacks, self.horizontal.weight.val());
-        [depth, vertical, horizontal + residual]
+        [depth, vertical, add(horizontal, residual)]
     }
 
     fn stacks(
@@ -80,10 +80,15 @@ impl Stage {
         let relu = |x| Fused::new().relu().forward(x);
         let depth = causal(depth, self.depth.weight.val(), [(1, 0), (1, 1), (1, 1)]);
         let vertical = causal(vertical, self.vertical.weight.val(), [(0, 0), (1, 0), (1, 1)]);
-        let vertical = vertical + conv(&self.depth_to_vertical, depth.clone());
+        let vertical = add(vertical, conv(&self.depth_to_vertical, depth.clone()));
         let horizontal = causal(horizontal, horizontal_weight, [(0, 0), (0, 0), (1, 0)]);
-        let horizontal = horizontal + conv(&self.depth_to_horizontal, depth.clone());
-        let horizontal = horizontal + conv(&self.vertical_to_horizontal, vertical.clone());
+        let horizontal = add(horizontal, conv(&self.depth_to_horizontal, depth.clone()));
+        let horizontal = add(horizontal, conv(&self.vertical_to_horizontal, vertical.clone()));
         [relu(depth), relu(vertical), conv(&self.out, relu(horizontal))]
     }
+}
+
+/// The backend adds in place only along the axis that is last in memory.
+fn add(a: Tensor<5>, b: Tensor<5>) -> Tensor<5> {
+    (a.movedim(1, 4) + b.movedim(1, 4)).movedim(4, 1)
 }

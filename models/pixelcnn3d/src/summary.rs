@@ -2,7 +2,8 @@
 
 use crate::stock::PixelCnn;
 use burn::prelude::*;
-use burn_meter::internal::trace_layers;
+use burn_meter::internal::{Mark, swap_sink};
+use std::sync::mpsc;
 
 pub struct Row {
     pub name: String,
@@ -12,23 +13,34 @@ pub struct Row {
 
 /// One row for each layer that a forward pass calls. Nothing is allocated or computed.
 pub fn rows(side: usize, channels: usize, blocks: usize) -> Vec<Row> {
-    let (device, mut rows) = (Device::capture(), Vec::new());
+    let (device, (sender, marks), mut params) = (Device::capture(), mpsc::channel(), Vec::new());
+    let outer = swap_sink(Some(Box::new(move |mark| drop(sender.send(mark)))));
     // The graph itself is not needed.
     let _ = device.capture_scope(|scope| {
         let model = PixelCnn::new(channels, blocks, 0.0, &device);
-        let params = burn_repro_model::trainable(&model);
-        let calls =
-            trace_layers(|| drop(model.forward(Tensor::zeros([1, 1, side, side, side], &device))));
-        // In the thread's model the stem's layers belong to the top module, so it has no row of its own.
-        for call in calls.into_iter().filter(|call| call.path != "stem") {
-            let is_own =
-                |path: &str| path.rsplit_once('.').is_some_and(|(module, _)| module == call.path);
-            let params =
-                params.iter().filter(|(path, _)| is_own(path)).map(|(_, count)| count).sum();
-            rows.push(Row { name: call.path, outputs: call.outputs, params });
-        }
+        params = burn_repro_model::trainable(&model);
+        drop(model.forward(Tensor::zeros([1, 1, side, side, side], &device)));
         scope.complete([], [])
     });
+    swap_sink(outer);
+
+    let (mut open, mut rows) = (Vec::new(), Vec::new());
+    for mark in marks.try_iter() {
+        match mark {
+            Mark::LayerStart { name } => open.push(name),
+            Mark::LayerEnd { outputs, .. } => {
+                let name = open.join(".");
+                open.pop();
+                let is_own =
+                    |path: &str| path.rsplit_once('.').is_some_and(|(module, _)| module == name);
+                let params =
+                    params.iter().filter(|(path, _)| is_own(path)).map(|(_, count)| count).sum();
+                // In the thread's model the stem's layers belong to the top module, so it has no row.
+                rows.extend((name != "stem").then_some(Row { name, outputs, params }));
+            }
+            _ => {}
+        }
+    }
     rows
 }
 

@@ -5,7 +5,7 @@ mod stock;
 mod verdict;
 
 use burn::nn::loss::{MseLoss, Reduction};
-use burn_repro_model::{Evidence, Model, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{Evidence, Knob, Model, Rule, Session, Settings, Variant, Verdict};
 
 const FORWARD_LOOP: Variant =
     Variant::equivalent("forward-loop", "the poster's attempt: chunks inside one graph");
@@ -24,6 +24,10 @@ impl Model for SplitRegressor {
             settings.check_at_least("batch", 2, "as batch norm needs two values per channel")?;
         }
         Ok(())
+    }
+
+    fn knobs(&self, _: &Settings) -> Vec<Knob> {
+        vec![Knob { key: "chunk", values: vec![512, 128, 32] }]
     }
 
     fn train(&self, session: &Session) {

@@ -1,8 +1,9 @@
 //! How much a job asks of a machine, counted from its captured forward ops.
 
-use burn::tensor::Device;
+use crate::plan::Recording;
 use burn_ir::{FloatOperationIr, ModuleOperationIr as Module, OperationIr, TensorIr};
-use burn_repro_model::{Job, Session, Settings, Variant};
+use burn_meter::{Phase, internal::Mark};
+use burn_repro_model::{Job, Settings, Variant};
 use burn_repro_scenarios::Scenario;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,16 +16,19 @@ pub struct Work {
 
 pub fn of(scenario: &Scenario, settings: &Settings) -> Option<Work> {
     let settings = scenario.stored_settings(&settings.to_string()).ok()?;
-    let (job, device) = (Job::new(Variant::STOCK.name, settings, 1, 0), Device::capture());
-    let captured = device.capture_scope(|scope| {
-        scenario.model.train(&Session::capturing(&job, device.clone()));
-        scope.complete([], [])
-    });
+    let recording =
+        Recording::of(scenario, &Job::new(Variant::STOCK.name, settings, 1, 0), None).ok()?;
 
     let size = |tensor: &TensorIr| tensor.shape.iter().map(|len| *len as f64).product::<f64>();
     let per_output = |weight: &TensorIr| size(weight) / weight.shape[0] as f64;
     let mut work = Work::default();
-    for op in &captured.ok()?.graph.operations {
+    let ends_forward = |op: &&OperationIr| {
+        matches!(
+            recording.mark(op),
+            Some(Mark::PhaseStart { phase: Phase::Backward | Phase::Teardown, .. })
+        )
+    };
+    for op in recording.ops.iter().take_while(|op| !ends_forward(op)) {
         let terms = match op {
             OperationIr::Module(Module::Conv1d(conv)) => per_output(&conv.weight),
             OperationIr::Module(Module::Conv2d(conv)) => per_output(&conv.weight),

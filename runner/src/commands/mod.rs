@@ -2,8 +2,10 @@
 
 mod compare;
 mod doctor;
+mod explain;
 mod list;
 mod new;
+mod plan;
 mod report;
 mod run;
 mod sweep;
@@ -23,6 +25,8 @@ pub fn dispatch(command: Command) -> Fallible<Exit> {
         Command::Sweep(args) => sweep::sweep(&args),
         Command::Verify(args) => verify::verify(&args),
         Command::Report(args) => report::report(&args),
+        Command::Explain(args) => explain::explain(&args),
+        Command::Plan(args) => plan::plan(&args),
         Command::New(args) => new::new(&args),
         Command::Doctor(args) => Ok(doctor::doctor(&args)),
         Command::Worker => crate::worker::burn::serve(),
@@ -44,4 +48,19 @@ fn stored(paths: &[PathBuf]) -> Fallible<Vec<Record>> {
         (true, [first, ..]) => Err(format!("{} holds no runs", first.display())),
         _ => Ok(records),
     }
+}
+
+/// Finds out beforehand whether a file can be written, and keeps a slip from overwriting an input.
+fn check_output(path: &std::path::Path, flag: &str) -> Fallible<()> {
+    if path
+        .extension()
+        .is_some_and(|kind| kind.eq_ignore_ascii_case("csv") || kind.eq_ignore_ascii_case("toml"))
+    {
+        return Err(format!(
+            "{flag} {} could overwrite results or a scenario; name another file",
+            path.display()
+        ));
+    }
+    let opened = std::fs::OpenOptions::new().append(true).create(true).open(path);
+    opened.map(drop).map_err(|error| format!("{flag} {}: {error}", path.display()))
 }

@@ -9,12 +9,7 @@ pub fn report(args: &ReportArgs) -> Fallible<Exit> {
     let chosen = choose(&history, &args.ids)?;
     let document = views::report::document(chosen, &history);
     if let Some(path) = &args.html {
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv")) {
-            return Err(format!(
-                "--html {} would overwrite a CSV file; name an .html file",
-                path.display()
-            ));
-        }
+        super::check_output(path, "--html")?;
         std::fs::write(path, document.to_html())
             .map_err(|error| format!("--html {}: {error}", path.display()))?;
         tell(format_args!("Wrote {}", path.display()));

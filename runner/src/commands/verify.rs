@@ -49,7 +49,14 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
         let job = lab::job(&scenario, candidate.variant, &settings, &workload);
         let run = args
             .machine
-            .measure(&scenario, &job, candidate.backend, Some(exchange), RunRow::default())
+            .measure(
+                &scenario,
+                &job,
+                candidate.backend,
+                lab::Purpose { exchange: Some(exchange), is_traced: false },
+                RunRow::default(),
+            )
+            .finish()
             .run;
         if run.status == Status::Ok {
             Ok(())

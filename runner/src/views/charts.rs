@@ -3,6 +3,7 @@
 use crate::analysis::grouped;
 use crate::analysis::growth::{METRICS, Series};
 use crate::analysis::summary::{Summary, label};
+use burn_meter::internal::{Breakdown, Kind};
 use burn_meter::{Phase, PhaseRow, Record};
 use burn_repro_model::text::{bytes, count, milliseconds};
 use plotters::coord::Shift;
@@ -135,6 +136,46 @@ pub fn timeline(title: &str, record: &Record) -> Option<String> {
         for (name, points, colour) in lines {
             chart.draw_series(LineSeries::new(points, COLOURS[colour].stroke_width(2)))?;
             entries.push((name.to_owned(), COLOURS[colour].to_rgba()));
+        }
+        legend(&margin, &entries)
+    })
+}
+
+/// Memory over time, stacked by kind.
+pub fn by_kind(title: &str, breakdown: &Breakdown) -> Option<String> {
+    let up_to = |layers: usize, held: &[u64; 8]| {
+        held[..layers].iter().map(|bytes| *bytes as f64 / MIB).sum::<f64>()
+    };
+    let top = 1.08 * upper_end(breakdown.timeline.iter().map(|(_, held)| up_to(held.len(), held)))?;
+    let end = upper_end(breakdown.timeline.iter().map(|(time, _)| *time))?;
+    picture(340, |area| {
+        let (plot, margin) = area.split_horizontally(WIDTH - 200);
+        let mut chart = ChartBuilder::on(&plot)
+            .caption(title, TITLE)
+            .margin(10)
+            .x_label_area_size(28)
+            .y_label_area_size(85)
+            .build_cartesian_2d(0.0..end, 0.0..top)?;
+        let time = |ms: &f64| milliseconds(*ms);
+        chart
+            .configure_mesh()
+            .disable_mesh()
+            .label_style(FONT)
+            .x_labels(7)
+            .y_labels(6)
+            .x_label_formatter(&time)
+            .y_label_formatter(&mebibytes)
+            .draw()?;
+        let mut entries = Vec::new();
+        // From the top down, so that each kind covers the foot of the one above it.
+        for (at, kind) in Kind::ALL.into_iter().enumerate().rev() {
+            let colour = [6, 0, 5, 4, 2, 3, 1].get(at).map_or(BLACK, |colour| COLOURS[*colour]);
+            let starts = [0.0].into_iter().chain(breakdown.timeline.iter().map(|(time, _)| *time));
+            let steps = starts
+                .zip(&breakdown.timeline)
+                .flat_map(|(from, (to, held))| [from, *to].map(|time| (time, up_to(at + 1, held))));
+            chart.draw_series(AreaSeries::new(steps, 0.0, colour))?;
+            entries.push((kind.label().to_owned(), colour.to_rgba()));
         }
         legend(&margin, &entries)
     })

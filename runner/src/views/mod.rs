@@ -1,10 +1,12 @@
 //! Everything that people read. Views take records only, so they work the same for a crashed run,
 //! for PyTorch, and for a file from another machine.
 
+pub mod breakdown;
 mod charts;
 pub mod checks;
 pub mod comparison;
 pub mod document;
+pub mod perfetto;
 pub mod progress;
 pub mod report;
 pub mod runs;

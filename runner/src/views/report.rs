@@ -1,7 +1,7 @@
 //! Runs written up under the headings of Burn's issue template.
 
 use super::document::Document;
-use super::{charts, comparison, ending, runs, sweep};
+use super::{breakdown, charts, comparison, ending, runs, sweep};
 use crate::analysis::growth::{self, Series};
 use crate::analysis::summary::{self, Summary, label};
 use crate::analysis::{first_and_later_launches, grouped, scenario_of};
@@ -87,6 +87,20 @@ fn describe(document: &mut Document, records: &[Record], series: &[Series], hist
                 None => runs::side_by_side(document, "", &runs),
             }
         }
+    }
+    for (record, found) in records
+        .iter()
+        .filter_map(|record| Some((record, breakdown::stored(record)?)))
+        .take(MOST_DETAILED_RUNS)
+    {
+        document.subheading(format!("What {} holds", label(&record.run)));
+        breakdown::by_kind(document, &found, Some(record));
+        document.picture(charts::by_kind(
+            &format!("{name} {}: memory by kind", label(&record.run)),
+            &found,
+        ));
+        breakdown::causes(document, &crate::analysis::causes::find(&found, Some(record)));
+        document.folded("By layer".into(), breakdown::by_layer(&found));
     }
     document.list(series.iter().flat_map(Series::findings).collect());
     series.iter().for_each(|series| sweep::table(document, series));

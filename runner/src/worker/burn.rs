@@ -57,8 +57,12 @@ fn execute(order: Order) -> Result<(), String> {
     let scenario = Scenario::parse("", &work.scenario_source)?;
     let exchange = work.exchange.map(FolderExchange);
 
-    let options =
-        Options { pass: work.pass, device_limit: order.memory_limit, listener: Some(listen) };
+    let options = Options {
+        pass: work.pass,
+        is_traced: work.is_traced,
+        device_limit: order.memory_limit,
+        listener: Some(listen),
+    };
     let meter = Meter::with_options(&device, options);
     GAUGE.get_or_init(|| meter.gauge());
     let on_heap = order.memory_limit.filter(|_| order.backend == Backend::Flex);

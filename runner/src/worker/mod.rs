@@ -35,6 +35,7 @@ pub struct Work {
     pub job: Job,
     pub for_twin: serde_json::Value,
     pub pass: Pass,
+    pub is_traced: bool,
     pub exchange: Option<ExchangeOrder>,
 }
 

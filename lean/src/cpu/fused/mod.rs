@@ -4,9 +4,11 @@
 //! overwrites the input with its gradient.
 
 mod kernels;
+mod recorded;
 mod windows;
 
 use super::buffer::Buffer;
+use super::is_captured;
 use super::tasks::{self, Shared};
 use super::vector::LANES;
 use super::view::{Dense, View, channels_last};
@@ -70,6 +72,9 @@ fn vector(values: impl ExactSizeIterator<Item = f64>) -> Tensor<1> {
 
 /// Of a channels-last tensor.
 pub(crate) fn channel_sums<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
+    if is_captured(x) {
+        return recorded::reduction(x.clone(), [x.dims()[1]]);
+    }
     let x = View::of(x.clone());
     let [sums, _] = moments(&x, &vec![0.0; x.dims[1]]);
     vector(sums.into_iter())
@@ -77,6 +82,10 @@ pub(crate) fn channel_sums<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
 
 /// Of a channels-last tensor, over each sample's positions.
 pub(crate) fn sample_means<const D: usize>(x: Tensor<D>) -> Tensor<2> {
+    if is_captured(&x) {
+        let dims = x.dims();
+        return recorded::reduction(x, [dims[0], dims[1]]);
+    }
     let x = View::of(x);
     let ([batch, channels, ..], values) = (x.dims, &x.values()[..x.len()]);
     let (per_sample, zeros) = (x.len() / batch, vec![0.0; channels]);
@@ -158,6 +167,9 @@ fn layout(stage: &Stage, dims: [usize; 5]) -> [usize; 5] {
 }
 
 pub(crate) fn forward<const D: usize>(stage: &Stage, x: Tensor<D>) -> (Tensor<D>, Statistics) {
+    if is_captured(&x) {
+        return recorded::forward(stage, x);
+    }
     let mut x = View::of(x);
     let layout = layout(stage, x.dims);
     let batch = uses_batch(stage).then(|| statistics(&x));
@@ -187,6 +199,9 @@ pub(crate) fn backward<const D: usize>(
     batch: Statistics,
     gradient: Tensor<D>,
 ) -> Flow {
+    if is_captured(&x) {
+        return recorded::backward(stage, x, channels_last(gradient));
+    }
     let (mut x, mut gradient) = (View::of(x), View::of(channels_last(gradient)));
     assert_eq!(gradient.dims, stage.window.output(x.dims));
     let layout @ [_, channels, ..] = layout(stage, x.dims);

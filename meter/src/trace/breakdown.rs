@@ -1,0 +1,138 @@
+//! What was alive at the peak, by kind and by layer.
+
+use crate::Phase;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Inputs,
+    Parameters,
+    OptimizerState,
+    EarlierGraphs,
+    Activations,
+    Gradients,
+    Workspace,
+    Other,
+}
+
+impl Kind {
+    pub const ALL: [Self; 8] = [
+        Self::Inputs,
+        Self::Parameters,
+        Self::OptimizerState,
+        Self::EarlierGraphs,
+        Self::Activations,
+        Self::Gradients,
+        Self::Workspace,
+        Self::Other,
+    ];
+
+    pub fn label(self) -> &'static str {
+        [
+            "inputs",
+            "parameters",
+            "optimizer state",
+            "graphs from earlier steps",
+            "saved activations",
+            "gradients",
+            "workspace",
+            "other",
+        ][self as usize]
+    }
+}
+
+/// Bytes of each kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "BTreeMap<Kind, u64>", into = "BTreeMap<Kind, u64>")]
+pub struct Kinds([u64; 8]);
+
+impl Kinds {
+    pub fn total(&self) -> u64 {
+        self.0.into_iter().fold(0, u64::saturating_add)
+    }
+}
+
+impl std::ops::Index<Kind> for Kinds {
+    type Output = u64;
+
+    fn index(&self, kind: Kind) -> &u64 {
+        &self.0[kind as usize]
+    }
+}
+
+impl std::ops::IndexMut<Kind> for Kinds {
+    fn index_mut(&mut self, kind: Kind) -> &mut u64 {
+        &mut self.0[kind as usize]
+    }
+}
+
+impl From<BTreeMap<Kind, u64>> for Kinds {
+    fn from(bytes: BTreeMap<Kind, u64>) -> Self {
+        Self(Kind::ALL.map(|kind| bytes.get(&kind).copied().unwrap_or(0)))
+    }
+}
+
+impl From<Kinds> for BTreeMap<Kind, u64> {
+    fn from(kinds: Kinds) -> Self {
+        Kind::ALL.into_iter().zip(kinds.0).collect()
+    }
+}
+
+/// A named layer in the latest step that called it. Several calls are added up.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LayerRow {
+    pub name: String,
+    pub output_shapes: Vec<Vec<usize>>,
+    pub params: u64,
+    /// What its forward pass added to the live bytes: its output and what it saved, less what it freed.
+    pub kept_bytes: u64,
+    /// The most that it held beyond both its start and its end, forward or backward.
+    pub scratch_bytes: u64,
+    pub forward_ms: Option<f64>,
+    pub backward_ms: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Moment {
+    pub step: u32,
+    pub phase: Phase,
+    pub layer: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Breakdown {
+    /// At the peak or, if memory ran out, at that moment.
+    pub by_kind: Kinds,
+    pub at: Moment,
+    /// The part of the workspace that kernels keep for reuse.
+    pub pooled_bytes: u64,
+    pub layers: Vec<LayerRow>,
+    /// A time in milliseconds (or a count of marks) and the bytes then, in the order of `by_kind`.
+    pub timeline: Vec<(f64, [u64; 8])>,
+}
+
+impl Breakdown {
+    /// Small enough for a spreadsheet's cell: the heaviest layers, and the highest point of each stretch of time.
+    pub(crate) fn abridged(mut self) -> Self {
+        const LAYERS: usize = 70;
+        const POINTS: usize = 160;
+        let weight = |layer: &LayerRow| layer.kept_bytes + layer.scratch_bytes + 4 * layer.params;
+        let mut order: Vec<usize> = (0..self.layers.len()).collect();
+        order.sort_by_key(|at| std::cmp::Reverse(weight(&self.layers[*at])));
+        order.truncate(LAYERS);
+        order.sort_unstable();
+        self.layers = order.into_iter().map(|at| self.layers[at].clone()).collect();
+        let stretches = self.timeline.chunks(self.timeline.len().div_ceil(POINTS).max(1));
+        self.timeline = stretches
+            .filter_map(|points| {
+                points.iter().max_by_key(|(_, bytes)| bytes.iter().sum::<u64>()).copied()
+            })
+            .collect();
+        self
+    }
+}

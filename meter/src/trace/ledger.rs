@@ -1,0 +1,304 @@
+//! Books each change of the live bytes to a kind, by where it happened.
+//!
+//! It needs nothing but the memory at each mark, so it serves the CPU, a GPU and a prediction alike.
+//! What a stretch between two marks holds beyond both its ends is workspace.
+
+use super::Kind::{self, *};
+use super::{Breakdown, Kinds, LayerRow, Level, Mark, Moment};
+use crate::Phase;
+use std::collections::{HashMap, VecDeque};
+
+/// A stretch of time in one layer or phase.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub at: Moment,
+    pub start_ms: f64,
+    pub time_ms: f64,
+    /// At its highest.
+    pub held: Kinds,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Ledger {
+    held: Kinds,
+    step: u32,
+    phase: Option<Phase>,
+    now_ms: f64,
+    /// Rows of the layers that are running, the outermost first.
+    open: Vec<usize>,
+    /// The row of the layer that the backward pass is in.
+    unwinding: Option<usize>,
+    /// For each call in this step: its row, and what its forward phase had kept before its output.
+    calls: HashMap<u64, (usize, u64)>,
+    /// Activations when the current phase began; in the backward pass, those of other graphs.
+    base: u64,
+    /// What each forward phase that still awaits its backward pass has kept.
+    graphs: VecDeque<u64>,
+    /// What the current set-up phase has declared.
+    declared: [Option<u64>; 2],
+    /// The step in which the optimizer builds its state; later growth there is something else.
+    state_step: Option<u32>,
+    /// Parameters by the path of the module that holds them.
+    params: HashMap<String, u64>,
+    rows: Vec<(LayerRow, u32)>,
+    row_of: HashMap<String, usize>,
+    peak: Option<(Kinds, Moment, u64)>,
+    pub spans: Vec<Span>,
+}
+
+impl Ledger {
+    pub fn apply(&mut self, mark: &Mark, level: &Level) {
+        let (before, at) = (self.held, self.moment());
+        let tensors = level.live.saturating_sub(level.pooled);
+        let change = i128::from(tensors) - i128::from(before.total() - before[Workspace]);
+        self.held[Workspace] = level.pooled.min(level.live);
+        self.book(change, mark);
+
+        let mut top = if self.held.total() > before.total() { self.held } else { before };
+        let scratch = level.peak.saturating_sub(top.total());
+        top[Workspace] += scratch;
+        if self.peak.as_ref().is_none_or(|(peak, ..)| top.total() > peak.total())
+            && self.phase.is_some()
+        {
+            self.peak = Some((top, at.clone(), level.pooled));
+        }
+        if let Some(row) = self.open.last().copied().or(self.unwinding) {
+            let (row, is_forward) = (&mut self.rows[row].0, self.unwinding.is_none());
+            row.scratch_bytes = row.scratch_bytes.max(scratch);
+            row.kept_bytes = if is_forward {
+                row.kept_bytes.saturating_add_signed(change as i64)
+            } else {
+                row.kept_bytes
+            };
+            if let Some(time) = level.time_ms {
+                *if is_forward { &mut row.forward_ms } else { &mut row.backward_ms }
+                    .get_or_insert(0.0) += time;
+            }
+        }
+        if self.phase.is_some() {
+            let time_ms = level.time_ms.unwrap_or(1.0);
+            self.spans.push(Span { at, start_ms: self.now_ms, time_ms, held: top });
+            self.now_ms += time_ms;
+        }
+        self.follow(mark);
+    }
+
+    /// Memory ran out with `live` bytes in use. That moment then stands in for the peak.
+    pub fn ran_out(&mut self, live: u64) {
+        let mut held = self.held;
+        let kind = match self.phase {
+            Some(Phase::Setup) | None => Other,
+            Some(Phase::Forward) if self.open.is_empty() => Activations,
+            _ => Workspace,
+        };
+        let change = i128::from(live) - i128::from(held.total());
+        adjust(&mut held, change, &[kind, Gradients, Activations]);
+        self.peak = Some((held, self.moment(), self.held[Workspace].min(held[Workspace])));
+    }
+
+    fn moment(&self) -> Moment {
+        let layer =
+            self.open.last().copied().or(self.unwinding).map(|row| self.rows[row].0.name.clone());
+        Moment { step: self.step, phase: self.phase.unwrap_or_default(), layer }
+    }
+
+    fn book(&mut self, change: i128, mark: &Mark) {
+        let held = &mut self.held;
+        match self.phase {
+            _ if !self.open.is_empty() => {
+                adjust(held, change, &[Activations, Inputs, EarlierGraphs])
+            }
+            None if self.step == 0 => adjust(held, change, &[Inputs]),
+            None | Some(Phase::Teardown) => {
+                adjust(held, change, &[Other, Gradients, Activations, EarlierGraphs])
+            }
+            Some(Phase::Forward) => adjust(held, change, &[Activations, Inputs, EarlierGraphs]),
+            Some(Phase::Backward) => {
+                // Behind the point that the pass has reached, activations are gone and gradients have come.
+                let activations = match mark {
+                    Mark::Backward { call } => {
+                        self.calls.get(call).map(|(_, kept)| self.base + kept)
+                    }
+                    Mark::PhaseEnd => Some(self.base),
+                    _ => None,
+                };
+                let freed = held[Activations].saturating_sub(activations.unwrap_or(u64::MAX));
+                held[Activations] -= freed;
+                adjust(held, change + i128::from(freed), &[Gradients, Activations, EarlierGraphs]);
+            }
+            Some(Phase::Optimizer) => {
+                let is_first = *self.state_step.get_or_insert(self.step) == self.step;
+                let left = change + i128::from(std::mem::take(&mut held[Gradients]));
+                adjust(
+                    held,
+                    left,
+                    &[
+                        if is_first { OptimizerState } else { EarlierGraphs },
+                        Activations,
+                        OptimizerState,
+                    ],
+                );
+            }
+            Some(Phase::Setup) => self.book_setup(change, mark),
+        }
+    }
+
+    /// Set-up is told what it builds. Until its end, all of that waits as `other`.
+    fn book_setup(&mut self, change: i128, mark: &Mark) {
+        let (held, [weights, inputs]) = (&mut self.held, &mut self.declared);
+        adjust(held, change, &[Other, OptimizerState, Parameters, Inputs]);
+        match mark {
+            Mark::Weights { bytes, .. } => *weights.get_or_insert(0) += bytes,
+            Mark::Inputs { bytes } => *inputs.get_or_insert(0) += bytes,
+            _ => {}
+        }
+        let replaced =
+            [(Parameters, *weights), (Inputs, *inputs), (OptimizerState, weights.map(|_| 0))];
+        let mut rest = std::mem::take(&mut held[Other]);
+        for (kind, _) in replaced.iter().filter(|(_, bytes)| bytes.is_some()) {
+            rest += std::mem::take(&mut held[*kind]);
+        }
+        for (kind, bytes) in replaced {
+            let taken = bytes.unwrap_or(0).min(rest);
+            held[kind] += taken;
+            rest -= taken;
+        }
+        // A model's own bookkeeping, and a device's padding.
+        let overhead = weights.map_or(0, |bytes| rest.min(bytes / 8 + (256 << 10)));
+        held[Parameters] += overhead;
+        held[match mark {
+            Mark::PhaseEnd if self.step == 0 => Inputs,
+            Mark::PhaseEnd => EarlierGraphs,
+            _ => Other,
+        }] += rest - overhead;
+    }
+
+    fn follow(&mut self, mark: &Mark) {
+        match mark {
+            Mark::PhaseStart { step, phase } => {
+                (self.step, self.phase, self.declared) = (*step, Some(*phase), [None; 2]);
+                let own_graph =
+                    if *phase == Phase::Backward { self.graphs.pop_front() } else { Some(0) };
+                self.base = own_graph.map_or(0, |kept| self.held[Activations].saturating_sub(kept));
+            }
+            Mark::PhaseEnd => {
+                let kept = self.held[Activations].saturating_sub(self.base);
+                self.graphs.extend(
+                    (self.phase.take() == Some(Phase::Forward) && kept > 0).then_some(kept),
+                );
+                self.unwinding = None;
+                self.open.clear();
+            }
+            Mark::StepEnd => {
+                self.held[EarlierGraphs] += std::mem::take(&mut self.held[Activations]);
+                self.graphs.clear();
+                self.calls.clear();
+            }
+            // A recomputed layer counts toward the layer that recomputes it.
+            Mark::LayerStart { .. } | Mark::LayerEnd { .. } | Mark::LayerParams { .. }
+                if self.phase == Some(Phase::Backward) => {}
+            Mark::LayerStart { name } => {
+                let row = self.row(name);
+                self.open.push(row);
+            }
+            Mark::LayerEnd { call, outputs, bytes } => {
+                let Some(row) = self.open.pop() else { return };
+                self.rows[row].0.output_shapes.clone_from(outputs);
+                self.calls
+                    .insert(*call, (row, self.held[Activations].saturating_sub(self.base + bytes)));
+            }
+            Mark::LayerParams { count } => {
+                self.open.last().into_iter().for_each(|row| self.rows[*row].0.params = *count)
+            }
+            Mark::Backward { call } => {
+                self.unwinding = self.calls.get(call).map(|(row, _)| *row).or(self.unwinding)
+            }
+            Mark::Weights { tensors, .. } => {
+                self.state_step = None;
+                self.params.clear();
+                for (path, count) in tensors {
+                    *self
+                        .params
+                        .entry(path.rsplit_once('.').map_or("", |(module, _)| module).to_owned())
+                        .or_default() += count;
+                }
+            }
+            Mark::Kept { bytes } => {
+                let moved = self.held[Activations].min(*bytes);
+                self.held[Activations] -= moved;
+                self.held[EarlierGraphs] += moved;
+            }
+            Mark::Inputs { .. } => {}
+        }
+    }
+
+    /// The row of a layer that starts now, cleared if an earlier step filled it.
+    fn row(&mut self, name: &str) -> usize {
+        let name = self.open.last().map_or_else(
+            || name.to_owned(),
+            |outer| format!("{}.{name}", self.rows[*outer].0.name),
+        );
+        let at = *self.row_of.entry(name.clone()).or_insert(self.rows.len());
+        self.rows.resize_with(self.rows.len().max(at + 1), || (LayerRow::default(), u32::MAX));
+        if self.rows[at].1 != self.step {
+            self.rows[at] = (
+                LayerRow {
+                    params: self.params.get(&name).copied().unwrap_or(0),
+                    name,
+                    ..Default::default()
+                },
+                self.step,
+            );
+        }
+        at
+    }
+
+    /// Takes the times from a pass that had no memory probe.
+    pub fn adopt_times(&mut self, timed: &Self) {
+        for ((row, _), (timed, _)) in self.rows.iter_mut().zip(&timed.rows) {
+            (row.forward_ms, row.backward_ms) = (timed.forward_ms, timed.backward_ms);
+        }
+        for (span, timed) in self.spans.iter_mut().zip(&timed.spans) {
+            (span.start_ms, span.time_ms) = (timed.start_ms, timed.time_ms);
+        }
+    }
+
+    pub fn breakdown(&self) -> Option<Breakdown> {
+        let (by_kind, at, pooled_bytes) =
+            self.peak.clone().filter(|(peak, ..)| peak.total() > 0)?;
+        let round = |ms: f64| (ms * 1e3).round() / 1e3;
+        let row = |(row, _): &(LayerRow, u32)| LayerRow {
+            forward_ms: row.forward_ms.map(round),
+            backward_ms: row.backward_ms.map(round),
+            ..row.clone()
+        };
+        let point = |span: &Span| {
+            (round(span.start_ms + span.time_ms), Kind::ALL.map(|kind| span.held[kind]))
+        };
+        Some(Breakdown {
+            by_kind,
+            at,
+            pooled_bytes,
+            layers: self.rows.iter().map(row).collect(),
+            timeline: self.spans.iter().map(point).collect(),
+        })
+    }
+}
+
+/// Adds to the first of `kinds`, or takes from them in turn and then from whatever is left.
+fn adjust(held: &mut Kinds, change: i128, kinds: &[Kind]) {
+    if change >= 0 {
+        held[kinds[0]] += change as u64;
+        return;
+    }
+    let mut owed = -change as u64;
+    for kind in kinds
+        .iter()
+        .chain(Kind::ALL.iter().rev().filter(|kind| **kind != Workspace))
+        .chain(&[Workspace])
+    {
+        let taken = owed.min(held[*kind]);
+        held[*kind] -= taken;
+        owed -= taken;
+    }
+}

@@ -1,0 +1,85 @@
+//! Marks the borders of layers and phases, and works out from the memory between them what it holds.
+
+mod backward;
+mod breakdown;
+mod ledger;
+
+pub(crate) use backward::on_backward;
+pub use breakdown::{Breakdown, Kind, Kinds, LayerRow, Moment};
+pub use ledger::{Ledger, Span};
+
+use crate::Phase;
+use serde::{Deserialize, Serialize};
+use std::cell::RefCell;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "mark", rename_all = "snake_case")]
+pub enum Mark {
+    PhaseStart {
+        step: u32,
+        phase: Phase,
+    },
+    PhaseEnd,
+    StepEnd,
+    LayerStart {
+        name: String,
+    },
+    /// `call` numbers the calls of all layers.
+    LayerEnd {
+        call: u64,
+        outputs: Vec<Vec<usize>>,
+        bytes: u64,
+    },
+    /// The gradient of that call's output is complete.
+    Backward {
+        call: u64,
+    },
+    /// A new model: each tensor's path and elements, and the bytes of all.
+    Weights {
+        tensors: Vec<(String, u64)>,
+        bytes: u64,
+    },
+    /// The open layer's parameters, where its name is not their path.
+    LayerParams {
+        count: u64,
+    },
+    Inputs {
+        bytes: u64,
+    },
+    /// A tensor that the loop keeps beyond its step.
+    Kept {
+        bytes: u64,
+    },
+}
+
+/// The memory at a mark.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Level {
+    pub live: u64,
+    /// Since the previous mark.
+    pub peak: u64,
+    /// The part of `live` that is buffers which kernels keep for reuse.
+    pub pooled: u64,
+
+    /// Since the previous mark.
+    pub time_ms: Option<f64>,
+}
+
+pub type Sink = Box<dyn FnMut(Mark) + Send>;
+
+thread_local! {
+    static SINK: RefCell<Option<Sink>> = const { RefCell::new(None) };
+}
+
+/// Sends this thread's marks to `sink`, and returns where they went before.
+pub fn swap_sink(sink: Option<Sink>) -> Option<Sink> {
+    SINK.replace(sink)
+}
+
+pub(crate) fn is_tracing() -> bool {
+    SINK.with_borrow(Option::is_some)
+}
+
+pub fn mark(mark: impl FnOnce() -> Mark) {
+    SINK.with_borrow_mut(|sink| sink.as_mut().map(|sink| sink(mark())));
+}

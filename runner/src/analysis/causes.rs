@@ -1,0 +1,211 @@
+//! Names the causes of a peak, by rules over the measurements alone.
+
+use burn_meter::internal::{Breakdown, Kind};
+use burn_meter::{Record, Status};
+use burn_repro_model::text::{bytes, percent};
+
+/// Less than this is never the problem, whatever its share.
+const LEAST_BYTES: u64 = 4 << 20;
+
+pub struct Cause {
+    pub name: &'static str,
+    pub evidence: String,
+    pub cure: &'static str,
+    /// The lines to change.
+    pub code: &'static str,
+}
+
+/// The main cause comes first. `record` is the run that was measured, if there was one.
+pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
+    let (held, total) = (&breakdown.by_kind, breakdown.by_kind.total());
+    let weighs = |bytes: u64, percent: u64| bytes >= LEAST_BYTES && bytes >= total / 100 * percent;
+    let share = |part: u64| format!("{}, {} of the peak", bytes(part), percent(part, total));
+    let mut causes: Vec<Cause> = record
+        .into_iter()
+        .flat_map(|record| [buffer_limit(record), autotune(record)])
+        .flatten()
+        .collect();
+
+    // It has no bound, so it goes before whatever is larger now.
+    if weighs(held[Kind::EarlierGraphs], 10) {
+        causes.push(Cause {
+            name: "graph-retained",
+            evidence: format!("Earlier steps still hold {}.", share(held[Kind::EarlierGraphs])),
+            cure: "Burn frees a graph only in a backward pass. Build none where no backward pass follows, and keep values in place of tracked tensors.",
+            code: "let output = model.valid().forward(input.inner());\nkept.push(loss.inner());",
+        });
+    }
+    let (scratch, weights) =
+        (held[Kind::Workspace].saturating_sub(breakdown.pooled_bytes), held[Kind::Parameters]);
+    let place = breakdown.at.layer.as_ref().map_or_else(
+        || format!("The {} phase", breakdown.at.phase),
+        |layer| format!("The layer {layer}"),
+    );
+    let in_optimizer = breakdown.at.phase == burn_meter::Phase::Optimizer;
+    let mut by_size = vec![
+        (
+            held[Kind::Activations],
+            30,
+            Cause {
+                name: "activations",
+                evidence: format!(
+                    "What the forward pass saved for the backward pass takes {}{}.",
+                    share(held[Kind::Activations]),
+                    heaviest_part(breakdown)
+                ),
+                cure: "Recompute in place of keeping: a per-sample part in chunks, a deep one in segments. Fuse batch norm, pool and ReLU.",
+                code: "let y = burn_lean::chunked(&self.part, x, 512, Part::forward)?;\nlet y = burn_lean::checkpoint(&self.block, x, Block::forward)?;\nlet y = burn_lean::Fused::new().norm(&self.norm).relu().forward(x);",
+            },
+        ),
+        (
+            scratch,
+            25,
+            Cause {
+                name: "workspace",
+                evidence: format!("{place} borrows {}, for copies and scratch.", share(scratch)),
+                cure: if in_optimizer {
+                    "Update the weights in place."
+                } else {
+                    "Use ops that work within a limit."
+                },
+                code: if in_optimizer {
+                    OPTIMIZER
+                } else {
+                    "let y = burn_lean::Conv::new().workspace(16 << 20).forward(&self.conv, x);"
+                },
+            },
+        ),
+        (
+            held[Kind::OptimizerState],
+            25,
+            Cause {
+                name: "optimizer-state",
+                evidence: format!(
+                    "The optimizer's moments take {}.",
+                    share(held[Kind::OptimizerState])
+                ),
+                cure: "The moments are the price of this optimizer: momentum needs half of Adam's, and plain SGD none. Its temporaries and the whole gradient can go.",
+                code: OPTIMIZER,
+            },
+        ),
+        (
+            weights,
+            25,
+            Cause {
+                name: "parameters",
+                evidence: format!("The weights take {}.", share(weights)),
+                cure: "Only a smaller model or a smaller `dtype` shrinks the weights. The gradient of a large convolution need not exist beside them.",
+                code: OPTIMIZER,
+            },
+        ),
+    ];
+    by_size.sort_by_key(|(bytes, ..)| std::cmp::Reverse(*bytes));
+    let cache = record.and_then(allocator_cache);
+    causes.extend(cache);
+    causes.extend(
+        by_size
+            .into_iter()
+            .filter(|(bytes, least, _)| weighs(*bytes, *least))
+            .map(|(.., cause)| cause),
+    );
+    if causes.is_empty() {
+        let evidence = format!(
+            "The peak is {}, and no part of it is both large and out of proportion.",
+            bytes(total)
+        );
+        causes.push(Cause { name: "nothing-unusual", evidence, cure: "", code: "" });
+    }
+    causes
+}
+
+const OPTIMIZER: &str = "let gradients = burn_lean::backward(loss, &model);\nmodel = optimizer.step(rate, model, gradients); // a burn_lean::Optimizer";
+
+/// The top-level part of the model that keeps more than half, if there is one.
+fn heaviest_part(breakdown: &Breakdown) -> String {
+    let top = |name: &str| name.split('.').next().unwrap_or_default().to_owned();
+    let kept = |layers: &[&burn_meter::internal::LayerRow]| {
+        layers.iter().map(|layer| layer.kept_bytes).fold(0, u64::saturating_add)
+    };
+    let (parts, all) = (
+        super::grouped(&breakdown.layers, |layer| top(&layer.name)),
+        kept(&Vec::from_iter(&breakdown.layers)),
+    );
+    let heaviest = parts.iter().find(|part| part.len() > 1 && kept(part) > all / 2);
+    heaviest.map_or_else(String::new, |part| {
+        format!(
+            "; {} of what the layers keep is in {}",
+            percent(kept(part), all),
+            top(&part[0].name)
+        )
+    })
+}
+
+fn buffer_limit(Record { run, .. }: &Record) -> Option<Cause> {
+    (run.status == Status::Oom && run.error.to_lowercase().contains("buffer")).then(|| Cause {
+        name: "buffer-limit",
+        evidence: format!("The device refused a single buffer, whatever else was free: {}", run.error),
+        cure: "Make the largest tensor smaller: lower the batch, or run its part of the net in chunks.",
+        code: "let y = burn_lean::chunked(&self.part, x, 512, Part::forward)?;",
+    })
+}
+
+fn autotune(record: &Record) -> Option<Cause> {
+    let peak = |is_first: bool| {
+        record
+            .phases
+            .iter()
+            .filter(|row| row.step > 0 && (row.step == 1) == is_first)
+            .filter_map(|row| row.peak_bytes)
+            .max()
+    };
+    let (first, later) = (peak(true)?, peak(false)?);
+    let tunes = record.run.features.contains("autotune") && record.run.reserved_bytes.is_some();
+    (tunes && first > later + later / 2 && first - later >= LEAST_BYTES).then(|| Cause {
+        name: "autotune",
+        evidence: format!("The first step peaks at {} and later ones at {}: autotune runs its candidates for real.", bytes(first), bytes(later)),
+        cure: "Build without the `autotune` feature, or give the pages back once the first step has tuned.",
+        code: "device.memory_cleanup();",
+    })
+}
+
+fn allocator_cache(Record { run, .. }: &Record) -> Option<Cause> {
+    let (peak, reserved) = (run.peak_bytes?, run.reserved_bytes?);
+    (reserved > peak.saturating_mul(2) && reserved - peak > 64 << 20).then(|| Cause {
+        name: "allocator-cache",
+        evidence: format!("The allocator holds {} for a peak of {}.", bytes(reserved), bytes(peak)),
+        cure: "Pad inputs to a few shapes, start with the largest, or release the cache when the shape changes.",
+        code: "device.memory_cleanup();",
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The main cause of a GPU run whose steps peak at these MiB.
+    fn main_cause(features: &str, peaks: [u64; 2], reserved: u64, error: &str) -> &'static str {
+        let mut record = Record::default();
+        for (step, peak) in (1..).zip(peaks) {
+            let mut row = burn_meter::PhaseRow::default();
+            (row.step, row.peak_bytes) = (step, Some(peak << 20));
+            record.phases.push(row);
+        }
+        let run = &mut record.run;
+        (run.features, run.peak_bytes, run.reserved_bytes) =
+            (features.into(), Some(peaks[0] << 20), Some(reserved << 20));
+        (run.status, run.error) =
+            (if error.is_empty() { Status::Ok } else { Status::Oom }, error.into());
+        find(&Breakdown::default(), Some(&record))[0].name
+    }
+
+    #[test]
+    fn causes_that_only_a_gpu_has() {
+        assert_eq!(main_cause("wgpu autotune", [284, 28], 300, ""), "autotune");
+        assert_eq!(main_cause("wgpu", [284, 28], 300, ""), "nothing-unusual");
+        assert_eq!(main_cause("cuda", [2000, 2000], 9900, ""), "allocator-cache");
+        assert_eq!(
+            main_cause("wgpu", [10, 10], 20, "can't allocate buffer of size 1 GB"),
+            "buffer-limit"
+        );
+    }
+}

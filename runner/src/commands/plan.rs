@@ -1,0 +1,110 @@
+use crate::analysis::causes;
+use crate::backend::Backend;
+use crate::cli::PlanArgs;
+use crate::plan::budget::{Choice, Search, with_margin};
+use crate::views::{self, breakdown, document::Document, print};
+use crate::{Exit, Fallible, lab, plan};
+use burn_repro_model::{
+    Variant,
+    text::{bytes, count},
+};
+use burn_repro_scenarios::Scenario;
+use serde_json::{Value, json};
+
+pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
+    let scenario = Scenario::load(&args.scenario)?;
+    // Asking a driver would take longer than the prediction.
+    let built_for =
+        if Backend::Cuda.check_built(None).is_ok() { Backend::Cuda } else { Backend::Flex };
+    let backend = if args.backend == Backend::Auto { built_for } else { args.backend };
+    let job = plan::choose_form(&scenario, &lab::single_job(&scenario, &args.workload)?, backend);
+    let predicted = plan::predict(&scenario, &job, backend)?;
+    let caveat = match backend {
+        Backend::Cuda => {
+            "These rules have not yet been checked against a CUDA card. They leave out autotune, fusion and padding."
+        }
+        Backend::Wgpu => {
+            "These rules leave out autotune and fusion; docs/explain-and-plan.md says how near they come."
+        }
+        _ => "",
+    };
+
+    let mut object = breakdown::json(&predicted, &causes::find(&predicted, None));
+    let about = json!({ "scenario": scenario.name, "variant": job.variant, "backend": backend, "settings": job.settings.to_string(), "caveat": caveat });
+    about.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+    let mut document = Document::default();
+    document.heading(format!("{} {backend}/{} ({})", scenario.name, job.variant, job.settings));
+    if args.budget.is_none() {
+        document.table(breakdown::by_layer(&predicted));
+    }
+    breakdown::by_kind(&mut document, &predicted, None);
+    if let Some(budget) = args.budget {
+        object["budget"] = within(
+            &mut document,
+            &Search { scenario: &scenario, workload: &args.workload, backend, budget },
+        )?;
+    }
+    document.list(Vec::from_iter((!caveat.is_empty()).then(|| caveat.to_owned())));
+    if args.json {
+        views::print_json(&object)
+    } else {
+        print(document.to_terminal())
+    }
+    Ok(Exit::Measured)
+}
+
+fn within(document: &mut Document, search: &Search) -> Fallible<Value> {
+    let Search { scenario, workload, .. } = search;
+    document.subheading(format!("Within {}", bytes(search.budget)));
+    let batches = [Variant::STOCK, Variant::LEAN]
+        .map(|variant| (variant.name, search.largest_batch(variant.name)));
+    if scenario.settings(workload.quick, &workload.assignments)?.0.contains_key("batch") {
+        let line = |(variant, batch): (&str, Option<u64>)| match batch {
+            Some(batch) => format!("The largest batch for {variant} is {}.", count(batch)),
+            None => format!("No batch fits for {variant}."),
+        };
+        document.list(batches.map(line).to_vec());
+    }
+
+    let cheapest = search.cheapest()?;
+    let (Ok(Choice { assignments, breakdown }) | Err(Choice { assignments, breakdown })) =
+        &cheapest;
+    let mut flags = vec!["--variant".to_owned(), Variant::LEAN.name.to_owned()];
+    flags.extend(workload.quick.then(|| "--quick".to_owned()));
+    flags.extend(
+        workload.steps.into_iter().flat_map(|steps| ["--steps".to_owned(), steps.to_string()]),
+    );
+    flags.extend(
+        workload
+            .assignments
+            .iter()
+            .chain(assignments)
+            .flat_map(|assignment| ["--set".to_owned(), assignment.clone()]),
+    );
+    let (peak, flags) = (breakdown.by_kind.total(), flags.join(" "));
+    if cheapest.is_ok() {
+        document.paragraph(format!(
+            "At the batch as given, the quickest that fits should peak at {}:",
+            bytes(peak)
+        ));
+    } else {
+        document.paragraph(format!(
+            "Nothing fits at the batch as given. With room for error, the floor is {}.",
+            bytes(with_margin(breakdown))
+        ));
+        views::breakdown::by_kind(document, breakdown, None);
+    }
+    document.code(
+        "sh",
+        format!("burn-repro run {} --backend {} {flags}", scenario.name, search.backend),
+    );
+    Ok(json!({
+        "bytes": search.budget,
+        "largest_batch": { batches[0].0: batches[0].1, batches[1].0: batches[1].1 },
+        "fits": cheapest.is_ok(),
+        "flags": flags,
+        "peak_bytes": peak,
+        "needs_bytes": with_margin(breakdown),
+        "by_kind": breakdown.by_kind,
+    }))
+}

@@ -1,0 +1,124 @@
+//! What each op allocates, borrows and reuses. Each rule follows the backend's own code for that op.
+
+mod conv;
+mod cube;
+mod flex;
+mod gemm;
+
+pub use cube::Cube;
+pub use flex::Flex;
+
+use super::memory::Tensor;
+use burn::backend::flex::Layout;
+use burn::tensor::Shape;
+use burn_ir::{BaseOperationIr as Base, OperationIr, TensorIr};
+use burn_lean::dry::Kernel;
+
+/// Makes a new row-major tensor.
+pub type New<'a> = &'a dyn Fn(&TensorIr) -> Tensor;
+
+pub trait Rules {
+    /// An op that is neither a view nor a kernel of `burn-lean`. It owns its inputs.
+    fn compute(
+        &self,
+        op: &OperationIr,
+        inputs: Vec<Tensor>,
+        out: &TensorIr,
+        new: New,
+    ) -> Vec<Tensor>;
+
+    /// Whether slicing shares the storage.
+    fn slices_are_views(&self) -> bool;
+
+    fn apply(&self, op: &OperationIr, mut inputs: Vec<Tensor>, new: New) -> Vec<Tensor> {
+        let Some(out) = op.outputs().next() else { return Vec::new() };
+        let dims = &out.shape[..];
+        if let OperationIr::Custom(custom) = op
+            && let Some(kernel) = Kernel::of(custom)
+        {
+            return vec![lean_kernel(kernel, inputs, dims)];
+        }
+        let view = match base(op) {
+            Some(Base::Reshape(_)) => inputs[0].reshaped(dims),
+            Some(Base::SwapDims(swap)) => {
+                inputs.remove(0).view(|layout| layout.transpose(swap.dim1, swap.dim2))
+            }
+            Some(Base::Permute(permute)) => {
+                inputs.remove(0).view(|layout| layout.permute(&permute.axes))
+            }
+            Some(Base::Slice(slice)) if self.slices_are_views() => {
+                inputs.remove(0).view(|layout| layout.slice(&slice.ranges).0)
+            }
+            Some(Base::Expand(_)) => inputs.remove(0).view(|layout| expanded(layout, dims)),
+            Some(Base::Unfold(unfold)) => inputs.remove(0).view(|layout| {
+                let mut strides = [layout.strides(), &[layout.strides()[unfold.dim]]].concat();
+                strides[unfold.dim] *= unfold.step as isize;
+                Layout::new(out.shape.clone(), strides, layout.start_offset())
+            }),
+            _ => return self.compute(op, inputs, out, new),
+        };
+        vec![view]
+    }
+}
+
+fn base(op: &OperationIr) -> Option<&Base> {
+    match op {
+        OperationIr::BaseFloat(base) | OperationIr::BaseInt(base) | OperationIr::BaseBool(base) => {
+            Some(base)
+        }
+        _ => None,
+    }
+}
+
+fn expanded(layout: &Layout, dims: &[usize]) -> Layout {
+    let added = dims.len() - layout.num_dims();
+    let stride = |axis: usize| {
+        axis.checked_sub(added)
+            .filter(|own| layout.shape()[*own] == dims[axis])
+            .map_or(0, |own| layout.strides()[own])
+    };
+    Layout::new(
+        Shape::from(dims.to_vec()),
+        (0..dims.len()).map(stride).collect(),
+        layout.start_offset(),
+    )
+}
+
+fn lean_kernel(kernel: Kernel, inputs: Vec<Tensor>, dims: &[usize]) -> Tensor {
+    let first = &inputs[0];
+    let is_laid_out = if kernel.is_channels_last {
+        first.is_channels_last()
+    } else {
+        first.layout.is_contiguous()
+    };
+    if kernel.only_rearranges && is_laid_out {
+        return first.clone();
+    }
+    let reused =
+        inputs.iter().take(kernel.reusable as usize).find(|input| input.is_unique()).cloned();
+    let output = reused.unwrap_or_else(|| {
+        if kernel.is_channels_last { first.like_channels_last(dims) } else { first.like(dims) }
+    });
+    drop(first.scratch((kernel.scratch / first.element_size) as usize));
+    output
+}
+
+/// The first input of the output's shape and type that `is_writable`, or else a new tensor.
+fn in_place_or_new(
+    inputs: &[Tensor],
+    out: &TensorIr,
+    new: New,
+    is_writable: impl Fn(&Tensor) -> bool,
+) -> Tensor {
+    let fits = |input: &&Tensor| {
+        input.dims() == out.shape[..]
+            && input.element_size == out.dtype.size() as u64
+            && !out.dtype.is_bool()
+    };
+    inputs
+        .iter()
+        .filter(fits)
+        .find(|input| input.is_unique() && is_writable(input))
+        .cloned()
+        .unwrap_or_else(|| new(out))
+}

@@ -1,0 +1,108 @@
+//! What a peak is made of, why, and what to do about it.
+
+use super::{cell, document::Document};
+use crate::analysis::causes::Cause;
+use burn_meter::internal::{Breakdown, Kind, Moment};
+use burn_meter::{Record, Status};
+use burn_repro_model::Table;
+use burn_repro_model::text::{bytes, count, milliseconds};
+
+/// The breakdown that is stored with a run.
+pub fn stored(record: &Record) -> Option<Breakdown> {
+    serde_json::from_str(&record.run.breakdown).ok()
+}
+
+fn moment(Moment { step, phase, layer }: &Moment) -> String {
+    let layer = layer.as_ref().map_or_else(String::new, |layer| format!(", in {layer}"));
+    if *step == 0 { format!("in {phase}") } else { format!("in step {step}, {phase}{layer}") }
+}
+
+/// `record` is the run that was measured; without one, this is a prediction.
+pub fn by_kind(document: &mut Document, breakdown: &Breakdown, record: Option<&Record>) {
+    let (total, at) = (breakdown.by_kind.total(), moment(&breakdown.at));
+    document.paragraph(match record.map(|record| record.run.status) {
+        None => format!("The predicted peak is {}, {at}.", bytes(total)),
+        Some(Status::Oom) => format!("Memory ran out {at}, with {} alive.", bytes(total)),
+        Some(_) => format!("The peak is {}, {at}.", bytes(total)),
+    });
+    let mut table = Table::new(&["kind", "bytes", "share"]);
+    for kind in Kind::ALL {
+        let part = breakdown.by_kind[kind];
+        table.rows.push(vec![
+            kind.label().to_owned(),
+            bytes(part),
+            format!("{:.1}%", 100.0 * part as f64 / total.max(1) as f64),
+        ]);
+    }
+    document.table(table);
+    let beyond = |held: u64, peak: Option<u64>| bytes(held.saturating_sub(peak.unwrap_or(total)));
+    match record.map(|Record { run, .. }| (run.reserved_bytes, run.process_bytes, run.peak_bytes)) {
+        Some((Some(reserved), _, peak)) => document
+            .paragraph(format!("Beyond the peak, the allocator holds {}.", beyond(reserved, peak))),
+        Some((_, Some(process), peak)) => document.paragraph(format!(
+            "Beyond the peak, the program and freed memory take {} of the process.",
+            beyond(process, peak)
+        )),
+        _ => {}
+    }
+}
+
+pub fn by_layer(breakdown: &Breakdown) -> Table {
+    let mut table =
+        Table::new(&["layer", "output", "params", "kept", "scratch", "forward", "backward"]);
+    let is_container = |at: usize| {
+        breakdown
+            .layers
+            .get(at + 1)
+            .is_some_and(|next| next.name.starts_with(&format!("{}.", breakdown.layers[at].name)))
+    };
+    for (_, layer) in breakdown.layers.iter().enumerate().filter(|(at, layer)| {
+        !is_container(*at) || layer.kept_bytes + layer.scratch_bytes > 64 << 10
+    }) {
+        let shapes: Vec<String> = layer
+            .output_shapes
+            .iter()
+            .take(3)
+            .map(|shape| format!("{shape:?}").replace(' ', ""))
+            .collect();
+        let mut cells = vec![
+            layer.name.clone(),
+            shapes.join(" "),
+            count(layer.params),
+            bytes(layer.kept_bytes),
+            bytes(layer.scratch_bytes),
+        ];
+        cells.extend([layer.forward_ms, layer.backward_ms].map(|time| cell(time, milliseconds)));
+        table.rows.push(cells);
+    }
+    table
+}
+
+pub fn causes(document: &mut Document, causes: &[Cause]) {
+    for (at, cause) in causes.iter().enumerate() {
+        document.paragraph(
+            format!(
+                "{}: {}. {} {}",
+                if at == 0 { "Cause" } else { "Also" },
+                cause.name,
+                cause.evidence,
+                cause.cure
+            )
+            .trim_end(),
+        );
+        if !cause.code.is_empty() && causes[..at].iter().all(|earlier| earlier.code != cause.code) {
+            document.code("rust", cause.code);
+        }
+    }
+}
+
+/// The keys that `explain` and `plan` share.
+pub fn json(breakdown: &Breakdown, causes: &[Cause]) -> serde_json::Value {
+    serde_json::json!({
+        "peak_bytes": breakdown.by_kind.total(),
+        "peak_at": breakdown.at,
+        "by_kind": breakdown.by_kind,
+        "layers": breakdown.layers,
+        "causes": Vec::from_iter(causes.iter().map(|cause| cause.name)),
+    })
+}
