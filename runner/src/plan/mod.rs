@@ -22,12 +22,15 @@ const PLAYED_STEPS: u32 = 3;
 const WGPU_BUFFER: u64 = 128 << 20;
 const CUDA_BUFFER: u64 = 4 << 30;
 
+/// A build with no GPU backend predicts for Burn's default.
+const IS_FUSED: bool = cfg!(any(feature = "fusion", not(any(feature = "cuda", feature = "wgpu"))));
+
 pub fn predict(scenario: &Scenario, job: &Job, backend: Backend) -> Result<Breakdown, String> {
     let model = &scenario.model;
     let (rules, gpu_buffer): (&dyn rules::Rules, _) = match backend {
         Backend::Flex => (&rules::Flex::new(rayon::current_num_threads()), None),
-        Backend::Wgpu => (&rules::Cube, Some(WGPU_BUFFER)),
-        Backend::Cuda => (&rules::Cube, Some(CUDA_BUFFER)),
+        Backend::Wgpu => (&rules::Cube::wgpu(IS_FUSED), Some(WGPU_BUFFER)),
+        Backend::Cuda => (&rules::Cube::cuda(IS_FUSED), Some(CUDA_BUFFER)),
         _ => return Err(format!("there are no rules for {backend}; use flex, wgpu or cuda")),
     };
     let steps = job.steps.min(PLAYED_STEPS.max(model.distinct_steps(&job.settings)));

@@ -2,8 +2,7 @@
 
 use super::capture::Recording;
 use super::memory::{Memory, Tensor};
-use super::rules::Rules;
-use burn::tensor::DType;
+use super::rules::{Rules, fusion};
 use burn_ir::{BaseOperationIr, OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_meter::Phase;
 use burn_meter::internal::{Ledger, Mark};
@@ -11,63 +10,111 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 pub fn replay(recording: &Recording, rules: &dyn Rules) -> Ledger {
-    let mut last_uses = HashMap::<TensorId, usize>::new();
-    for (at, op) in recording.ops.iter().enumerate() {
-        last_uses.extend(op.inputs().map(|input| (input.id, at)));
+    let (ops, mut ledger) = (&recording.ops, Ledger::default());
+    let mut player = Player::default();
+    for (at, op) in ops.iter().enumerate() {
+        player.last_uses.extend(op.inputs().map(|input| (input.id, at)));
     }
-    let (memory, mut ledger) = (Rc::new(Memory::default()), Ledger::default());
-    let (mut alive, mut phase) = (HashMap::<TensorId, Tensor>::new(), None);
-    // A recording shows no drops, so a tensor goes after its last use. Data, weights and optimizer
-    // state that no op consumes are the loop's to hold: they go when the next set-up replaces them.
-    let (mut held, mut spent, mut weight_sizes) = (HashSet::new(), Vec::new(), HashSet::new());
-
-    for (at, op) in recording.ops.iter().enumerate() {
+    // The ops of the kernel that is being gathered, and how many it will have.
+    let (mut kernel, mut fused_len) = (Vec::new(), 0);
+    for (at, op) in ops.iter().enumerate() {
         if let Some(mark) = recording.mark(op) {
-            ledger.apply(mark, &memory.lap());
+            ledger.apply(mark, &player.memory.lap());
             match mark {
                 Mark::PhaseStart { phase: Phase::Teardown, .. } => break,
-                Mark::PhaseStart { phase: started, step } => {
-                    phase = Some(*started);
-                    spent.retain(|_| *started != Phase::Setup || *step == 0);
+                Mark::PhaseStart { phase, step } => {
+                    player.phase = Some(*phase);
+                    player.spent.retain(|_| *phase != Phase::Setup || *step == 0);
                 }
                 Mark::Weights { tensors, .. } => {
-                    weight_sizes.extend(tensors.iter().map(|(_, len)| *len as usize))
+                    player.weight_sizes.extend(tensors.iter().map(|(_, len)| *len as usize))
                 }
                 _ => {}
             }
             continue;
         }
-        // A capture gives pooling 64-bit indices, where the backends keep 32-bit ones.
-        let size = |dtype: DType| if dtype == DType::I64 { 4 } else { dtype.size() as u64 };
-        let new = |tensor: &TensorIr| Tensor::new(&memory, &tensor.shape, size(tensor.dtype));
-        let mut inputs = Vec::new();
-        for input in op.inputs() {
-            inputs.push(alive.entry(input.id).or_insert_with(|| new(input)).clone());
+        if kernel.is_empty() {
+            let in_phase = |op: &&OperationIr| {
+                !matches!(recording.mark(op), Some(Mark::PhaseEnd | Mark::PhaseStart { .. }))
+            };
+            let mut ahead =
+                ops[at..].iter().take_while(in_phase).filter(|op| recording.mark(op).is_none());
+            fused_len = rules.fused_len(&mut ahead);
         }
-        // Where the op was not the last owner, another one held the tensor while it ran.
-        let (mut lent, reads_held) =
-            (Vec::new(), op.inputs().any(|input| held.contains(&input.id)));
-        for input in op.inputs().filter(|input| last_uses[&input.id] == at) {
-            let is_consumed = op
-                .inputs()
-                .any(|same| same.id == input.id && same.status == TensorStatus::ReadWrite);
-            let tensor = alive.remove(&input.id).filter(|_| !is_consumed);
-            if held.remove(&input.id) { spent.extend(tensor) } else { lent.extend(tensor) }
-        }
-        let is_reshape = matches!(op, OperationIr::BaseFloat(BaseOperationIr::Reshape(_)));
-        let outputs = rules.apply(op, inputs, &new);
-        for (output, tensor) in op.outputs().zip(outputs) {
-            let is_held = phase == Some(Phase::Setup)
-                || (phase == Some(Phase::Optimizer)
-                    && weight_sizes.contains(&tensor.len())
-                    && (reads_held || !is_reshape));
-            if last_uses.contains_key(&output.id) {
-                held.extend(is_held.then_some(output.id));
-                alive.insert(output.id, tensor);
-            } else if is_held {
-                spent.push(tensor);
-            }
+        kernel.push(op);
+        if kernel.len() >= fused_len {
+            player.run(&std::mem::take(&mut kernel), fused_len > 0, at, rules);
         }
     }
     ledger
+}
+
+/// A recording shows no drops, so a tensor goes after its last use. Data, weights and optimizer
+/// state that no op consumes are the loop's to hold: they go when the next set-up replaces them.
+#[derive(Default)]
+struct Player {
+    memory: Rc<Memory>,
+    phase: Option<Phase>,
+    last_uses: HashMap<TensorId, usize>,
+    weight_sizes: HashSet<usize>,
+    alive: HashMap<TensorId, Tensor>,
+    /// Those of `alive` that the loop holds.
+    held: HashSet<TensorId>,
+    /// What the loop holds after its last use.
+    spent: Vec<Tensor>,
+}
+
+impl Player {
+    /// Runs one op or a fused chain, which ends at `at` in the recording.
+    fn run(&mut self, kernel: &[&OperationIr], is_fused: bool, at: usize, rules: &dyn Rules) {
+        let memory = self.memory.clone();
+        let new = |tensor: &TensorIr| {
+            Tensor::new(&memory, &tensor.shape, rules.element_size(tensor.dtype))
+        };
+        let mut written: Vec<&TensorIr> = kernel.iter().flat_map(|op| op.outputs()).collect();
+        let mut seen: HashSet<TensorId> = written.iter().map(|output| output.id).collect();
+        let all_read = || kernel.iter().flat_map(|op| op.inputs());
+        let read: Vec<&TensorIr> =
+            all_read().filter(|input| !is_fused || seen.insert(input.id)).collect();
+        let consumed: HashSet<TensorId> = all_read()
+            .filter(|input| input.status == TensorStatus::ReadWrite)
+            .map(|input| input.id)
+            .collect();
+        let reads_held = read.iter().any(|input| self.held.contains(&input.id));
+        let inputs: Vec<Tensor> = read
+            .iter()
+            .map(|input| self.alive.entry(input.id).or_insert_with(|| new(input)).clone())
+            .collect();
+
+        // Where the op was not the last owner, another one held the tensor while it ran.
+        let mut lent = Vec::new();
+        for input in read.iter().filter(|input| self.last_uses[&input.id] <= at) {
+            let tensor = self.alive.remove(&input.id).filter(|_| !consumed.contains(&input.id));
+            if self.held.remove(&input.id) {
+                self.spent.extend(tensor);
+            } else if !is_fused {
+                lent.extend(tensor);
+            }
+        }
+        let outputs = if is_fused {
+            written.retain(|output| self.last_uses.get(&output.id).is_none_or(|last| *last > at));
+            fusion::run(inputs, &written, &new)
+        } else {
+            rules.apply(kernel[0], inputs, &new)
+        };
+
+        let is_reshape = matches!(kernel[0], OperationIr::BaseFloat(BaseOperationIr::Reshape(_)));
+        for (output, tensor) in written.into_iter().zip(outputs) {
+            let is_state = self.phase == Some(Phase::Optimizer)
+                && self.weight_sizes.contains(&tensor.len())
+                && (reads_held || !is_reshape);
+            let is_held = self.phase == Some(Phase::Setup) || is_state;
+            if self.last_uses.contains_key(&output.id) {
+                self.held.extend(is_held.then_some(output.id));
+                self.alive.insert(output.id, tensor);
+            } else if is_held {
+                self.spent.push(tensor);
+            }
+        }
+    }
 }

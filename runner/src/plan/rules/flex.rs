@@ -39,10 +39,6 @@ fn volume(dims: &[usize]) -> usize {
 }
 
 impl Rules for Flex {
-    fn slices_are_views(&self) -> bool {
-        true
-    }
-
     fn compute(&self, op: &Op, inputs: Vec<Tensor>, out: &TensorIr, new: New) -> Vec<Tensor> {
         let from_copies = |inputs: &[Tensor]| {
             let _copies: Vec<Tensor> = inputs.iter().map(Tensor::contiguous).collect();

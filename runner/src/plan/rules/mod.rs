@@ -3,6 +3,7 @@
 mod conv;
 mod cube;
 mod flex;
+pub mod fusion;
 mod gemm;
 
 pub use cube::Cube;
@@ -10,7 +11,7 @@ pub use flex::Flex;
 
 use super::memory::Tensor;
 use burn::backend::flex::Layout;
-use burn::tensor::Shape;
+use burn::tensor::{DType, Shape, Slice};
 use burn_ir::{BaseOperationIr as Base, OperationIr, TensorIr};
 use burn_lean::dry::Kernel;
 
@@ -27,8 +28,22 @@ pub trait Rules {
         new: New,
     ) -> Vec<Tensor>;
 
-    /// Whether slicing shares the storage.
-    fn slices_are_views(&self) -> bool;
+    fn element_size(&self, dtype: DType) -> u64 {
+        element_size(dtype)
+    }
+
+    fn reshape(&self, tensor: &Tensor, dims: &[usize]) -> Tensor {
+        tensor.reshaped(dims)
+    }
+
+    fn slice(&self, tensor: Tensor, slices: &[Slice], _dims: &[usize]) -> Tensor {
+        tensor.view(|layout| layout.slice(slices).0)
+    }
+
+    /// How many of the first `ops` are fused into one kernel.
+    fn fused_len(&self, _ops: &mut dyn Iterator<Item = &OperationIr>) -> usize {
+        0
+    }
 
     fn apply(&self, op: &OperationIr, mut inputs: Vec<Tensor>, new: New) -> Vec<Tensor> {
         let Some(out) = op.outputs().next() else { return Vec::new() };
@@ -39,16 +54,14 @@ pub trait Rules {
             return vec![lean_kernel(kernel, inputs, dims)];
         }
         let view = match base(op) {
-            Some(Base::Reshape(_)) => inputs[0].reshaped(dims),
+            Some(Base::Reshape(_)) => self.reshape(&inputs[0], dims),
             Some(Base::SwapDims(swap)) => {
                 inputs.remove(0).view(|layout| layout.transpose(swap.dim1, swap.dim2))
             }
             Some(Base::Permute(permute)) => {
                 inputs.remove(0).view(|layout| layout.permute(&permute.axes))
             }
-            Some(Base::Slice(slice)) if self.slices_are_views() => {
-                inputs.remove(0).view(|layout| layout.slice(&slice.ranges).0)
-            }
+            Some(Base::Slice(slice)) => self.slice(inputs.remove(0), &slice.ranges, dims),
             Some(Base::Expand(_)) => inputs.remove(0).view(|layout| expanded(layout, dims)),
             Some(Base::Unfold(unfold)) => inputs.remove(0).view(|layout| {
                 let mut strides = [layout.strides(), &[layout.strides()[unfold.dim]]].concat();
@@ -59,6 +72,11 @@ pub trait Rules {
         };
         vec![view]
     }
+}
+
+/// A capture gives pooling 64-bit indices, where the backends keep 32-bit ones.
+fn element_size(dtype: DType) -> u64 {
+    if dtype == DType::I64 { 4 } else { dtype.size() as u64 }
 }
 
 fn base(op: &OperationIr) -> Option<&Base> {
