@@ -2,6 +2,7 @@
 
 mod common;
 
+use burn_meter::internal::{Breakdown, Kind};
 use common::Sandbox;
 use serde_json::Value;
 
@@ -149,4 +150,19 @@ fn what_a_budget_proposes_runs_within_it() {
         let ran = sandbox.run(&format!("run {job} --set batch={batch} --variant stock --steps 2 --memory-limit 200MiB --json")).json();
         assert_eq!(ran[0]["status"], status, "batch {batch}");
     }
+}
+
+#[test]
+fn what_a_checkpoint_recomputes_is_activations_and_not_gradients() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "deep.toml",
+        "input = [1024, 256]\nlayers = [{ op = \"linear\", out = 256, repeat = 24, shared = true }]",
+    );
+    explain(&sandbox, "deep.toml --variant lean --set checkpoints=1");
+    let stored = sandbox.records().pop().unwrap().run.breakdown;
+    let timeline = serde_json::from_str::<Breakdown>(&stored).unwrap().timeline;
+    let most = |kind: Kind| timeline.iter().map(|(_, held)| held[kind as usize] >> 20).max();
+    // Twelve recomputed layers keep 1 MiB each, and a gradient has 1 MiB.
+    assert!(most(Kind::Activations) >= Some(12) && most(Kind::Gradients) <= Some(4));
 }

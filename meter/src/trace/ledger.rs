@@ -28,6 +28,8 @@ pub struct Ledger {
     open: Vec<usize>,
     /// The row of the layer that the backward pass is in.
     unwinding: Option<usize>,
+    /// How many layers are running again within it.
+    recomputing: usize,
     /// For each call in this step: its row, and what its forward phase had kept before its output.
     calls: HashMap<u64, (usize, u64)>,
     /// Activations when the current phase began; in the backward pass, those of other graphs.
@@ -105,7 +107,7 @@ impl Ledger {
     fn book(&mut self, change: i128, mark: &Mark) {
         let held = &mut self.held;
         match self.phase {
-            _ if !self.open.is_empty() => {
+            _ if !self.open.is_empty() || self.recomputing > 0 => {
                 adjust(held, change, &[Activations, Inputs, EarlierGraphs])
             }
             None if self.step == 0 => adjust(held, change, &[Inputs]),
@@ -186,7 +188,7 @@ impl Ledger {
                 self.graphs.extend(
                     (self.phase.take() == Some(Phase::Forward) && kept > 0).then_some(kept),
                 );
-                self.unwinding = None;
+                (self.unwinding, self.recomputing) = (None, 0);
                 self.open.clear();
             }
             Mark::StepEnd => {
@@ -195,8 +197,13 @@ impl Ledger {
                 self.calls.clear();
             }
             // A recomputed layer counts toward the layer that recomputes it.
-            Mark::LayerStart { .. } | Mark::LayerEnd { .. } | Mark::LayerParams { .. }
-                if self.phase == Some(Phase::Backward) => {}
+            Mark::LayerStart { .. } if self.phase == Some(Phase::Backward) => self.recomputing += 1,
+            Mark::LayerParams { .. } if self.recomputing > 0 => {}
+            Mark::LayerEnd { call, bytes, .. } if self.recomputing > 0 => {
+                self.recomputing -= 1;
+                let kept = self.held[Activations].saturating_sub(self.base + bytes);
+                self.calls.extend(self.unwinding.map(|row| (*call, (row, kept))));
+            }
             Mark::LayerStart { name } => {
                 let row = self.row(name);
                 self.open.push(row);

@@ -76,7 +76,10 @@ fn without_unknown_columns(mut table: Table) -> Table {
 /// Columns of figures are aligned to the right.
 fn is_numeric(table: &Table, column: usize) -> bool {
     let is_figure = |cell: &str| {
-        is_unknown(cell) || cell.starts_with(|c: char| c.is_ascii_digit() || "≈-".contains(c))
+        // A described net's layers are called `7:conv2d`.
+        let is_layer = cell.contains(':');
+        is_unknown(cell)
+            || (cell.starts_with(|c: char| c.is_ascii_digit() || "≈-".contains(c)) && !is_layer)
     };
     2 * table.rows.iter().filter(|row| is_figure(&row[column])).count() > table.rows.len()
 }
