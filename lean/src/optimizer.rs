@@ -110,8 +110,9 @@ impl Optimizer {
     }
 }
 
+/// A round number, since a GPU slices without copying only at aligned offsets.
 fn block_len(device: &Device) -> usize {
-    default_workspace(device) / (BLOCK_COPIES * size_of::<f32>())
+    (default_workspace(device) / (BLOCK_COPIES * size_of::<f32>())).next_multiple_of(1 << 10)
 }
 
 impl Rule {
@@ -209,13 +210,14 @@ impl Update {
         if len <= block && tensors[0].dims() == [len] {
             return self.of_block(tensors, gradient);
         }
-        for start in (0..len).step_by(block) {
+        let handles = std::iter::repeat_n(gradient, len.div_ceil(block));
+        for (start, gradient) in (0..len).step_by(block).zip(handles) {
             let size = block.min(len - start);
             let range = offset + start..offset + start + size;
             // On a backend that slices without copying, a view would keep its base from being written in place.
             let copy = |whole: &Tensor<1>| whole.clone().slice(range.clone()).mul_scalar(1.0);
             let parts = tensors.iter().map(copy).collect();
-            let parts = self.of_block(parts, gradient.clone().narrow(0, start, size));
+            let parts = self.of_block(parts, gradient.narrow(0, start, size));
             let assign = |(whole, part): (Tensor<1>, _)| whole.slice_assign(range.clone(), part);
             tensors = tensors.into_iter().zip(parts).map(assign).collect();
         }

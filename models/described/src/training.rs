@@ -92,6 +92,7 @@ pub fn run(session: &Session, mut net: Net) {
     let (job, net, is_lean) = (session.job, Arc::new(net), session.job.is_lean());
     let cuts = Cuts::new(&net);
     let checkpoints = match is_lean && net.mode == Mode::Train {
+        true if job.is_plain => job.knob(crate::CHECKPOINTS).unwrap_or(0),
         true => job.knob(crate::CHECKPOINTS).unwrap_or_else(|| cuts.worthwhile(&net)),
         false => 0,
     };

@@ -51,7 +51,7 @@ pub struct Job {
     pub settings: Settings,
     pub steps: u32,
     pub seed: u64,
-    /// Makes `lean` keep Burn's own ops, where they need less memory than the library's.
+    /// Makes `lean` keep Burn's own ops and add no checkpoints, where that needs less memory.
     pub is_plain: bool,
 }
 

@@ -21,11 +21,9 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     let predicted = plan::predict(&scenario, &job, backend)?;
     let caveat = match backend {
         Backend::Cuda => {
-            "These rules have not yet been checked against a CUDA card. They leave out autotune, fusion and padding."
+            "These rules have not yet been checked against a CUDA card. They leave out autotune."
         }
-        Backend::Wgpu => {
-            "These rules leave out autotune and fusion; docs/explain-and-plan.md says how near they come."
-        }
+        Backend::Wgpu => "These rules leave out autotune.",
         _ => "",
     };
 

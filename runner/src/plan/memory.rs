@@ -102,8 +102,18 @@ impl Tensor {
     /// Whether its elements fill its storage, in any order.
     pub fn is_dense(&self) -> bool {
         self.layout.start_offset() == 0
-            && self.layout.is_dense_unique_storage()
+            && self
+                .layout
+                .strides()
+                .iter()
+                .zip(self.layout.shape().iter())
+                .all(|(stride, size)| *stride != 0 || *size == 1)
             && self.storage.bytes == self.len() as u64 * self.element_size
+    }
+
+    /// Whether it is row-major and fills its storage.
+    pub fn is_packed(&self) -> bool {
+        self.layout.is_contiguous() && self.is_dense()
     }
 
     pub fn is_channels_last(&self) -> bool {
@@ -124,13 +134,9 @@ impl Tensor {
         self.clone().view(|layout| layout.transpose(0, 1))
     }
 
-    /// Itself if it is row-major and fills its storage, and else a copy.
+    /// Itself if it is packed, and else a copy.
     pub fn contiguous(&self) -> Self {
-        if self.layout.is_contiguous() && self.is_dense() {
-            self.clone()
-        } else {
-            self.like(&self.dims())
-        }
+        if self.is_packed() { self.clone() } else { self.like(&self.dims()) }
     }
 
     pub fn reshaped(&self, dims: &[usize]) -> Self {

@@ -62,6 +62,8 @@ struct Player {
     held: HashSet<TensorId>,
     /// What the loop holds after its last use.
     spent: Vec<Tensor>,
+    /// The last op's result, if the next one cannot overwrite it.
+    pinned: Option<Tensor>,
 }
 
 impl Player {
@@ -104,6 +106,9 @@ impl Player {
         };
 
         let is_reshape = matches!(kernel[0], OperationIr::BaseFloat(BaseOperationIr::Reshape(_)));
+        if !is_reshape {
+            self.pinned = outputs.first().filter(|_| rules.pins_output(kernel[0])).cloned();
+        }
         for (output, tensor) in written.into_iter().zip(outputs) {
             let is_state = self.phase == Some(Phase::Optimizer)
                 && self.weight_sizes.contains(&tensor.len())

@@ -10,6 +10,7 @@ pub enum Pass {
     /// Inputs: x, weight and the output's gradient.
     OfInput,
     OfWeight,
+    OfTransposedWeight,
     /// Inputs: x, bias and the output's gradient.
     OfBias,
 }
@@ -57,7 +58,13 @@ pub fn classify(op: &Module) -> Option<(Pass, Options)> {
         Module::Conv1dWeightBackward(op) => with_options!(OfWeight, op),
         Module::Conv2dWeightBackward(op) => with_options!(OfWeight, op),
         Module::Conv3dWeightBackward(op) => with_options!(OfWeight, op),
-        Module::Conv1dBiasBackward(_)
+        Module::ConvTranspose1dWeightBackward(op) => with_options!(OfTransposedWeight, op),
+        Module::ConvTranspose2dWeightBackward(op) => with_options!(OfTransposedWeight, op),
+        Module::ConvTranspose3dWeightBackward(op) => with_options!(OfTransposedWeight, op),
+        Module::ConvTranspose1dBiasBackward(_)
+        | Module::ConvTranspose2dBiasBackward(_)
+        | Module::ConvTranspose3dBiasBackward(_)
+        | Module::Conv1dBiasBackward(_)
         | Module::Conv2dBiasBackward(_)
         | Module::Conv3dBiasBackward(_) => (
             Pass::OfBias,

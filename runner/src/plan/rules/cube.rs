@@ -130,6 +130,9 @@ impl Cube {
             (Some((Pass::OfWeight, options)), _) => {
                 self.weight_gradient(&inputs[0], &inputs[2], options.groups, dims)
             }
+            (Some((Pass::OfTransposedWeight, options)), _) => {
+                self.weight_gradient(&inputs[2], &inputs[0], options.groups, dims)
+            }
             (Some((Pass::OfBias, _)), _) => {
                 beside(&[self.reshape(&inputs[2].swapped(), &[dims[0], inputs[2].len() / dims[0]])])
             }
@@ -229,6 +232,11 @@ impl Rules for Cube {
 
     fn fused_len(&self, ops: &mut dyn Iterator<Item = &Op>) -> usize {
         if self.is_fused { fusion::fused_len(ops) } else { 0 }
+    }
+
+    /// A product is fused with what follows, and has its own result allocated all the same.
+    fn pins_output(&self, op: &Op) -> bool {
+        self.is_fused && matches!(op, Op::Float(_, Float::Matmul(_)))
     }
 
     fn compute(&self, op: &Op, inputs: Vec<Tensor>, out: &TensorIr, new: New) -> Vec<Tensor> {

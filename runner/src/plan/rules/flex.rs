@@ -52,11 +52,11 @@ impl Rules for Flex {
             }
             (_, Some(Base::SliceAssign(_) | Base::Scatter(_) | Base::SelectAssign(_))) => {
                 let _values: Vec<Tensor> = inputs[1..].iter().map(Tensor::contiguous).collect();
-                in_place_or_new(&inputs[..1], out, new, Tensor::is_dense)
+                in_place_or_new(&inputs[..1], out, new, Tensor::is_packed)
             }
             (_, Some(Base::Zeros(_) | Base::Empty(_))) => zeroed(new(out)),
             (_, Some(Base::MaskFill(_) | Base::MaskWhere(_))) => {
-                in_place_or_new(&inputs, out, new, Tensor::is_dense)
+                in_place_or_new(&inputs, out, new, Tensor::is_packed)
             }
             (_, Some(Base::Cast(_))) if op.inputs().all(|input| input.dtype == out.dtype) => {
                 inputs[0].clone()
@@ -75,7 +75,7 @@ impl Rules for Flex {
                 | Op::Activation(Activation::Softmax(_)),
                 _,
             ) => from_copies(&inputs),
-            _ if inputs.len() == 2 => in_place_or_new(&inputs, out, new, Tensor::is_dense),
+
             // A function of one tensor maps its storage, whatever the layout.
             (Op::Activation(_) | Op::Float(..), _)
                 if inputs.len() == 1
@@ -92,7 +92,7 @@ impl Rules for Flex {
 }
 
 impl Flex {
-    fn module(&self, module: &Module, mut inputs: Vec<Tensor>, op: &Op, new: New) -> Vec<Tensor> {
+    fn module(&self, module: &Module, inputs: Vec<Tensor>, op: &Op, new: New) -> Vec<Tensor> {
         let Some(out) = op.outputs().next() else { return Vec::new() };
         let dims = &out.shape[..];
         if let Some((pass, options)) = conv::classify(module) {
@@ -101,6 +101,9 @@ impl Flex {
                 Pass::Transposed => self.conv_transposed(&inputs[0], &inputs[1], options, dims),
                 Pass::OfInput => self.conv_transposed(&inputs[2], &inputs[1], options, dims),
                 Pass::OfWeight => self.weight_gradient(&inputs[0], &inputs[2], options, dims),
+                Pass::OfTransposedWeight => {
+                    self.weight_gradient(&inputs[2], &inputs[0], options, dims)
+                }
                 Pass::OfBias => {
                     let _rows = inputs[2].swapped().reshaped(&[inputs[2].len()]);
                     new(out)
@@ -125,7 +128,7 @@ impl Flex {
                 let _rows = rows(&inputs[0]);
                 new(out)
             }
-            Module::BatchNorm(_) => in_place_or_new(&inputs[..1], out, new, Tensor::is_dense),
+            Module::BatchNorm(_) => in_place_or_new(&inputs[..1], out, new, is_row_major),
             Module::MaxPool1d(_)
             | Module::MaxPool2d(_)
             | Module::MaxPool1dWithIndices(_)
@@ -139,11 +142,8 @@ impl Flex {
             _ => {
                 let reads_only_shape =
                     matches!(module, Module::InterpolateBackward(_) | Module::EmbeddingBackward(_));
-                let _copies: Vec<Tensor> = inputs
-                    .split_off(usize::from(reads_only_shape))
-                    .iter()
-                    .map(Tensor::contiguous)
-                    .collect();
+                let read = &inputs[usize::from(reads_only_shape)..];
+                let _copies: Vec<Tensor> = read.iter().map(Tensor::contiguous).collect();
                 new(out)
             }
         };

@@ -45,6 +45,11 @@ pub trait Rules {
         0
     }
 
+    /// Whether the op that follows must write to a new tensor.
+    fn pins_output(&self, _op: &OperationIr) -> bool {
+        false
+    }
+
     fn apply(&self, op: &OperationIr, mut inputs: Vec<Tensor>, new: New) -> Vec<Tensor> {
         let Some(out) = op.outputs().next() else { return Vec::new() };
         let dims = &out.shape[..];
