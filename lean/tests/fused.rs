@@ -113,3 +113,13 @@ fn pools_in_3d_match_a_naive_reference() {
         }
     });
 }
+
+#[test]
+fn a_sum_of_equal_gradients_keeps_its_digits() {
+    let device = Device::flex().autodiff();
+    let norm = BatchNormConfig::new(32).init(&device);
+    let x = Tensor::<4>::random([4, 32, 16, 16], burn::tensor::Distribution::Default, &device);
+    let gradients = (Fused::new().norm(&norm).forward(x) * 0.1).sum().backward();
+    let of_beta = norm.beta.grad(&gradients).unwrap().try_into_vec_as::<f32>().unwrap();
+    assert!(of_beta.iter().all(|sum| (sum / 102.4 - 1.0).abs() < 1e-6), "{of_beta:?}");
+}

@@ -116,7 +116,9 @@ impl File {
             loss: top.choice("loss", &losses).unwrap_or(Loss::Mse),
             optimizer: top.choice("optimizer", &rules).unwrap_or(Some(Rule::Adam)),
             dtype: top.choice("dtype", &dtypes).unwrap_or_default(),
-            steps: habits.read(&["steps"], "from 1 to 1000000", count).map(|steps| steps as u32),
+            steps: habits
+                .read(&["steps"], "a number from 1 to 1000000", count)
+                .map(|steps| steps as u32),
             mode: habits
                 .choice(
                     "mode",
@@ -124,8 +126,9 @@ impl File {
                 )
                 .unwrap_or(Mode::Train),
             keep: habits.choice("keep", &keeps).unwrap_or(Keep::Nothing),
-            accumulate: habits.read(&["accumulate"], "from 1 to 1000000", count).unwrap_or(1)
-                as usize,
+            accumulate: habits
+                .read(&["accumulate"], "a number from 1 to 1000000", count)
+                .unwrap_or(1) as usize,
             rebuild: habits.flag("rebuild").unwrap_or(false),
             cleanup: habits.flag("cleanup").unwrap_or(false),
             tokens: None,

@@ -10,6 +10,10 @@ use crate::cpu::vector::{load, store, vectorized};
 use pulp::Simd;
 use std::ops::Range;
 
+/// A long sum of equal gradients, as a global pool gives, rounds the same way at every term, and the
+/// layers before a batch norm magnify that bias.
+const SUMMED_IN_TURN: usize = 16;
+
 /// `(x − mean) · scale + shift`, per channel.
 pub(super) struct Affine {
     pub mean: Vec<f32>,
@@ -153,18 +157,24 @@ impl<S: Simd, const WHOLE: bool> Lanes<S, WHOLE> {
             }
             (Job::Sums { gradient, sums }, Some(first)) => {
                 let (of_plain, of_centred) = sums.split_at_mut(channels);
-                let (mut plain, mut centred) =
-                    (load(simd, &of_plain[self.first..]), load(simd, &of_centred[self.first..]));
-                for window in 0..run.count {
-                    let best = unsafe { self.maximum(input, run.input + window * run.step, taps) };
-                    let passed = self.gate(relu, best.value, unsafe {
-                        self.read(*gradient, first + window * channels)
-                    });
-                    plain = simd.add_f32s(plain, passed);
-                    centred = simd.mul_add_e_f32s(passed, best.centred, centred);
+                let mut of_run = [zero; 2];
+                for start in (0..run.count).step_by(SUMMED_IN_TURN) {
+                    let (mut plain, mut centred) = (zero, zero);
+                    for window in start..run.count.min(start + SUMMED_IN_TURN) {
+                        let best =
+                            unsafe { self.maximum(input, run.input + window * run.step, taps) };
+                        let passed = self.gate(relu, best.value, unsafe {
+                            self.read(*gradient, first + window * channels)
+                        });
+                        plain = simd.add_f32s(plain, passed);
+                        centred = simd.mul_add_e_f32s(passed, best.centred, centred);
+                    }
+                    of_run = [simd.add_f32s(of_run[0], plain), simd.add_f32s(of_run[1], centred)];
                 }
-                store(simd, &mut of_plain[self.first..], plain);
-                store(simd, &mut of_centred[self.first..], centred);
+                for (totals, sum) in [of_plain, of_centred].into_iter().zip(of_run) {
+                    let total = &mut totals[self.first..];
+                    store(simd, total, simd.add_f32s(load(simd, total), sum));
+                }
             }
             (&mut Job::Backward { gradient, dense, target }, first) => {
                 let (slope, level) =
