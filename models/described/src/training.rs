@@ -4,7 +4,7 @@ use crate::forward::{Forward, Input};
 use crate::lean::Cuts;
 use crate::net::{Keep, Loss, Mode, Net, Op};
 use crate::stock::{Any, Network, array, cast, ranked};
-use burn::nn::loss::{BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, MseLoss, Reduction};
+use burn::nn::loss::{BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, MseLoss};
 use burn::prelude::*;
 use burn_meter::{Phase, layer};
 use burn_repro_model::{Gradients, Optimizer, Session};
@@ -14,6 +14,11 @@ struct Batch {
     input: Input,
     targets: Option<Tensor<1>>,
     labels: Option<Tensor<1, Int>>,
+}
+
+/// On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
+fn mean<const D: usize>(x: Tensor<D>) -> Tensor<1> {
+    if x.dims().iter().skip(2).any(|size| *size == 1) { x.reshape([-1]).mean() } else { x.mean() }
 }
 
 impl Batch {
@@ -56,13 +61,13 @@ impl Batch {
         ranked!(rank, D => {
             let output: Tensor<D> = cast(output);
             match (net.loss, self.targets.clone(), self.labels.clone()) {
-                (_, Some(targets), _) => MseLoss::new().forward(output, cast(targets), Reduction::Mean),
+                (_, Some(targets), _) => mean(MseLoss::new().forward_no_reduction(output, cast(targets))),
                 (Loss::Bce, _, Some(labels)) => BinaryCrossEntropyLossConfig::new().with_logits(true).init(&device).forward(output.reshape([-1]), labels),
                 (_, _, Some(labels)) => {
                     let classes = output.shape()[1] as i64;
                     CrossEntropyLossConfig::new().init(&device).forward(output.movedim(1, D - 1).reshape([-1, classes]), labels)
                 }
-                _ => output.mean(),
+                _ => mean(output),
             }
         })
     }
