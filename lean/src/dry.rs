@@ -131,6 +131,12 @@ pub struct Kernel {
 
 const KERNEL: &str = "burn-lean";
 
+/// A recording shows no drops, so a tensor that outlives its last use is read once more.
+pub(crate) fn still_held(tensor: Raw) {
+    let values = inner(any_rank(tensor)).into_dispatch();
+    drop(Kernel::default().record(vec![values], [0]));
+}
+
 impl Kernel {
     pub fn of(op: &CustomOpIr) -> Option<Self> {
         use ScalarIr::{Bool, UInt};

@@ -163,10 +163,14 @@ pub(crate) fn recompute<M: Module, I: Tensors, O: Tensors>(
         let leaf = dry::autodiff(dry::inner(any_rank(raw)));
         leaf.set_require_grad(is_wanted.next() == Some(&true)).into_dispatch()
     });
-    let leaves = [flatten(input.clone()), weights(&module)].concat();
+    let inputs = flatten(input.clone());
+    let leaves = [inputs.clone(), weights(&module)].concat();
     let outputs = flatten(forward(&module, input)).into_iter();
     let seeds = outputs.zip(output_gradients).filter_map(|(output, seed)| Some((output, seed?)));
     let mut gradients = graph::backward_from(seeds.collect());
+    if snapshot.is_dry {
+        inputs.into_iter().for_each(dry::still_held);
+    }
     let gradient = |leaf| Some(gradients.as_mut()?.take(&any_rank(leaf))?.into_dispatch());
     leaves.into_iter().map(gradient).collect()
 }
