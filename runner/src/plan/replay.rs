@@ -62,8 +62,8 @@ struct Player {
     held: HashSet<TensorId>,
     /// What the loop holds after its last use.
     spent: Vec<Tensor>,
-    /// The last op's result, if the next one cannot overwrite it.
-    pinned: Option<Tensor>,
+    /// The last op's operands and result, if a fused chain would run as part of it.
+    pinned: Vec<Tensor>,
 }
 
 impl Player {
@@ -98,6 +98,9 @@ impl Player {
                 lent.extend(tensor);
             }
         }
+        let is_reshape = matches!(kernel[0], OperationIr::BaseFloat(BaseOperationIr::Reshape(_)));
+        self.pinned.retain(|_| is_fused || is_reshape);
+        let operands = rules.has_epilogue(kernel[0]).then(|| inputs.clone());
         let outputs = if is_fused {
             written.retain(|output| self.last_uses.get(&output.id).is_none_or(|last| *last > at));
             fusion::run(inputs, &written, &new)
@@ -105,9 +108,8 @@ impl Player {
             rules.apply(kernel[0], inputs, &new)
         };
 
-        let is_reshape = matches!(kernel[0], OperationIr::BaseFloat(BaseOperationIr::Reshape(_)));
         if !is_reshape {
-            self.pinned = outputs.first().filter(|_| rules.pins_output(kernel[0])).cloned();
+            self.pinned = operands.map_or_else(Vec::new, |read| [read, outputs.clone()].concat());
         }
         for (output, tensor) in written.into_iter().zip(outputs) {
             let is_state = self.phase == Some(Phase::Optimizer)

@@ -142,10 +142,6 @@ impl Cube {
                 drop((inputs, (!self.is_fused).then(|| new(out))));
                 centred
             }
-            // As in `pins_output`, the bias is added into a second tensor.
-            (_, Module::Linear(_)) if self.is_fused && inputs.len() == 3 => {
-                beside(&[rows(&inputs[0]), new(out)])
-            }
             (_, Module::Linear(_) | Module::LinearBiasBackward(_)) => beside(&[rows(&inputs[0])]),
             (_, Module::LinearXBackward(_)) => beside(&[rows(&inputs[1])]),
             (_, Module::LinearWeightBackward(_)) => beside(&[rows(&inputs[0]), rows(&inputs[1])]),
@@ -239,7 +235,7 @@ impl Rules for Cube {
     }
 
     /// A product is fused with what follows, and has its own result allocated all the same.
-    fn pins_output(&self, op: &Op) -> bool {
+    fn has_epilogue(&self, op: &Op) -> bool {
         self.is_fused && matches!(op, Op::Float(_, Float::Matmul(_)))
     }
 

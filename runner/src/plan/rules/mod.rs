@@ -45,8 +45,8 @@ pub trait Rules {
         0
     }
 
-    /// Whether the op that follows must write to a new tensor.
-    fn pins_output(&self, _op: &OperationIr) -> bool {
+    /// Whether element-wise ops that follow become part of this kernel.
+    fn has_epilogue(&self, _op: &OperationIr) -> bool {
         false
     }
 
