@@ -2,8 +2,9 @@ set positional-arguments
 
 # CUDA, with fusion and autotune, where there is an NVIDIA driver. Override it as `just features=wgpu,fusion …`.
 features := `nvidia-smi -L > /dev/null 2>&1 && echo cuda,fusion,autotune || true`
-tool := "cargo run --release --features '" + features + "' --"
-cuda_tool := "cargo run --release --features cuda,fusion,autotune --"
+profile := "release"
+tool := "cargo run --profile " + profile + " --features '" + features + "' --"
+target := env("CARGO_TARGET_DIR", "target")
 
 _default:
     @just --list --unsorted
@@ -17,9 +18,10 @@ repro *args:
 list *args:
     @{{ tool }} list "$@"
 
-# Which backends work here
+# Which backends work here. If the GPU build fails, the CPU build looks for the reason.
 doctor *args:
-    @{{ tool }} doctor "$@"
+    @if cargo build --profile {{ profile }} --features '{{ features }}'; \
+        then {{ tool }} doctor "$@"; else cargo run --release -- doctor "$@"; fi
 
 # One table across backends: just compare c3d-512 --backends flex,pytorch
 compare *args:
@@ -74,16 +76,33 @@ bench *args:
 plan-check:
     cargo test --release --workspace --test predictions -- --ignored --nocapture
 
-# Every scenario on a real card, on Burn and on PyTorch: appends the rows, then verifies
+# Every scenario and the libraries' tests on a real card; `just gpu-check parts` lists the parts
 gpu-check *args:
-    #!/usr/bin/env sh
-    {{ cuda_tool }} doctor || exit
-    status=0
-    for scenario in $({{ cuda_tool }} list | sed -n 's/^\([a-z0-9-]*\): .*/\1/p'); do
-        # Autotune would never finish stock giant-conv1d.
-        [ "$scenario" = giant-conv1d ] && variants=matmul,lean || variants=all
-        {{ cuda_tool }} run "$scenario" --backend cuda --variant $variants "$@" || status=1
-        {{ cuda_tool }} run "$scenario" --backend pytorch-cuda "$@" || status=1
-        {{ cuda_tool }} verify "$scenario" --quick --backends cuda,pytorch-cuda || status=1
-    done
-    exit $status
+    scripts/gather-cuda "{{ target }}/gpu-check" --profile {{ profile }} --features cuda,fusion,autotune
+    "{{ target }}/gpu-check/gpu-check" "$@"
+
+# Archives of gpu-check and its toolkit, for a machine with no Cargo and no network
+pack-cuda folder="dist":
+    #!/usr/bin/env bash
+    set -euo pipefail
+    . scripts/cuda-toolchain.sh
+    staged="$(mktemp -d)"
+    trap 'rm -rf "$staged"' EXIT
+    scripts/gather-cuda "$staged/gpu-check" --profile {{ profile }} --features nvrtc,wgpu,fusion,autotune
+    mkdir -p "$1" "$staged/kit/gpu-check/toolkit/lib"
+    cp -a "$BURN_REPRO_TOOLKIT/include" "$staged/kit/gpu-check/toolkit"
+    cp -L "$BURN_REPRO_TOOLKIT"/lib/libnvrtc{.so.13,-builtins.so.13.0} "$staged/kit/gpu-check/toolkit/lib"
+    # The three programs share most of their code, which a long window finds.
+    tar -C "$staged" -c gpu-check | xz -T1 --lzma2=preset=2,dict=512MiB > "$1/gpu-check.tar.xz"
+    tar -C "$staged/kit" -c gpu-check | xz -2 > "$1/toolkit.tar.xz"
+
+# Any recipe on the stand-in driver, with its rows thrown away: just stand-in repro c3d-512
+stand-in recipe *args:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    . scripts/cuda-toolchain.sh
+    rows="$(mktemp -d)"
+    trap 'rm -rf "$rows"' EXIT
+    case "$1" in repro | compare | sweep | explain) set -- "$@" --results "$rows" ;; esac
+    export "CARGO_TARGET_$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER=$PWD/stand-in/run"
+    just profile=gpu-test features="nvrtc,wgpu,fusion${STAND_IN_TUNE-,autotune}" "$@"

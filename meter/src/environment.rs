@@ -6,7 +6,7 @@ use crate::gauge::heap;
 use crate::record::SCHEMA;
 use burn::tensor::{DType, Device};
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
-use sysinfo::{CpuRefreshKind, RefreshKind, System};
+use sysinfo::{CpuRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 /// The manifest pins this exact version.
 const FRAMEWORK: &str = "burn 0.22.1";
@@ -44,19 +44,30 @@ pub fn blank_run() -> RunRow {
     }
 }
 
-/// Bytes that a new process can use without swapping, inside a container too.
+/// Bytes that a new process can use without swapping, within this process's own cgroup too.
 pub fn available_memory() -> Option<u64> {
     let mut system = System::new().ok()?;
     system.refresh_memory();
-    let in_container = system
-        .cgroup_limits()
-        .map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    Some(system.available_memory().min(in_container)).filter(|bytes| *bytes > 0)
+    // On macOS, `available_memory` includes the pages that other programs are using.
+    let on_host = match cfg!(target_os = "macos") {
+        true => system.total_memory().saturating_sub(system.used_memory()),
+        false => system.available_memory(),
+    };
+    let mut in_own_cgroup = || {
+        let pid = sysinfo::get_current_pid().ok()?;
+        let nothing = ProcessRefreshKind::nothing().without_tasks();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, nothing);
+        let limits = system.process(pid)?.cgroup_limits()?;
+        // Not `free_memory`, which counts as taken the file cache that the kernel would give up.
+        Some(limits.total_memory.saturating_sub(limits.rss))
+    };
+    Some(on_host.min(in_own_cgroup().unwrap_or(u64::MAX))).filter(|bytes| *bytes > 0)
 }
 
 pub fn features() -> Vec<&'static str> {
     let all = [
         ("cuda", cfg!(feature = "cuda")),
+        ("nvrtc", cfg!(feature = "nvrtc")),
         ("wgpu", cfg!(feature = "wgpu")),
         ("fusion", cfg!(feature = "fusion")),
         ("autotune", cfg!(feature = "autotune")),
@@ -71,6 +82,7 @@ pub fn describe(device: &Device) -> Platform {
         framework_version: FRAMEWORK.to_owned(),
         features: features().join(" "),
         memory_source: if heap::is_installed() { "counting-allocator" } else { "" }.to_owned(),
+        runtime_config: crate::runtime_config::changed(false),
         threads: u32::try_from(rayon::current_num_threads()).ok(),
         ..Default::default()
     };

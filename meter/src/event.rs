@@ -1,7 +1,8 @@
 //! What a measured process reports, one JSON object per line.
 
+use crate::Phase;
+use crate::failure::Failure;
 use crate::trace::{Level, Mark};
-use crate::{Phase, Status};
 use serde::{Deserialize, Serialize};
 
 /// What one execution of a job measures. Where probing costs time, a run takes two.
@@ -24,6 +25,9 @@ pub struct Reading {
     pub process_bytes: Option<u64>,
     pub process_peak_bytes: Option<u64>,
     pub launches: Option<u64>,
+    pub compiles: Option<u64>,
+    /// Since the meter started.
+    pub tuning_bytes: Option<u64>,
 }
 
 /// Where a run executes.
@@ -38,44 +42,14 @@ pub struct Platform {
     pub framework_version: String,
     pub features: String,
     pub memory_source: String,
+    pub runtime_config: String,
     pub threads: Option<u32>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Failure {
-    pub status: Status,
-    pub error: String,
-}
-
-impl Failure {
-    pub fn new(status: Status, error: impl Into<String>) -> Self {
-        Self { status, error: error.into() }
-    }
-
-    /// Burn passes a device's errors on as text, so the text tells a lack of memory from the rest.
-    pub fn from_device(message: &str) -> Self {
-        const OUT_OF_MEMORY: [&str; 8] = [
-            "buffer_binding_size",
-            "maximum buffer size",
-            "out of memory",
-            "outofmemory",
-            "out_of_memory",
-            "can't allocate buffer",
-            "buffertoobig",
-            "capacity overflow",
-        ];
-        let lowercase = message.to_lowercase();
-        let is_oom = OUT_OF_MEMORY.iter().any(|phrase| lowercase.contains(phrase));
-        let is_trace = |line: &&str| line.contains("backtrace") || line.starts_with("0: ");
-        let lines = message.lines().map(str::trim).take_while(|line| !is_trace(line));
-        let summary = lines.filter(|line| !line.is_empty()).take(12).collect::<Vec<_>>().join(" ");
-        Self::new(if is_oom { Status::Oom } else { Status::Crashed }, summary)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
+    /// Opens a pass.
     Started(Platform),
     /// The resident bytes of an interpreter that has loaded its framework and nothing else.
     Idle {
@@ -107,6 +81,13 @@ pub enum Event {
     },
     StepEnded {
         step: u32,
+    },
+    /// One more entry of `runtime_config`, which was not known at the start.
+    Setting {
+        text: String,
+    },
+    Warning {
+        text: String,
     },
     Failed(Failure),
     Finished,

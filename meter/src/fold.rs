@@ -1,10 +1,13 @@
 //! Folds a stream of events into a record.
 
-use crate::event::{Event, Failure, Platform, Reading};
+use crate::event::{Event, Platform, Reading};
+use crate::failure::Failure;
 use crate::privacy::scrub;
 use crate::record::SCHEMA;
 use crate::trace::Ledger;
 use crate::{Phase, PhaseRow, Record, RunRow, Status};
+use std::collections::{HashMap, HashSet};
+use std::ops::RangeBounds;
 
 #[derive(Clone, Debug)]
 pub struct Fold {
@@ -41,21 +44,40 @@ impl Fold {
             Event::Mark { mark, level } => self.ledger.apply(mark, level),
             Event::Loss { value } => self.record.run.loss = value.parse().ok(),
             Event::StepEnded { step } => self.record.run.steps_done = Some(*step),
+            Event::Setting { text } => {
+                let config = &mut self.record.run.runtime_config;
+                *config = format!("{config} {text}").trim().to_owned();
+            }
+            Event::Warning { text } => self.record.run.warn(&scrub(text)),
             Event::Failed(failure) => self.fail(failure),
             Event::Idle { .. } | Event::Finished => {}
         }
     }
 
-    /// Takes the times, any failure and any process figure from a second pass that ran without the memory probe.
-    pub fn adopt_times(&mut self, timed: &Fold) {
-        for row in &mut self.record.phases {
-            row.time_ms = timed.record.phase(row.step, row.phase).and_then(|row| row.time_ms);
+    /// Takes the times of `steps` from another pass, and forgets them where that has none.
+    pub fn adopt_times(&mut self, timed: &Fold, steps: impl RangeBounds<u32>) {
+        let rows: HashMap<_, _> =
+            timed.record.phases.iter().map(|row| ((row.step, row.phase), row)).collect();
+        for row in self.record.phases.iter_mut().filter(|row| steps.contains(&row.step)) {
+            let other = rows.get(&(row.step, row.phase));
+            (row.time_ms, row.compiles) = other.map_or((None, None), |row| (row.time_ms, row.compiles));
         }
+    }
+
+    /// Books as tuning what an earlier pass in the same process needed beyond this one.
+    pub fn adopt_tuning(&mut self, cold: &Fold) {
+        let [cold, warm] = [&cold.record, &self.record].map(|record| highest(&record.phases));
+        self.record.run.tuning_bytes = cold.filter(|_| cold > warm);
+    }
+
+    /// Takes any failure, warnings and process figure from a pass that ran without the memory probe.
+    pub fn adopt_outcome(&mut self, timed: &Fold) {
         let (run, timed) = (&mut self.record.run, &timed.record.run);
         run.process_bytes = timed.process_bytes.or(run.process_bytes);
+        timed.warnings.lines().for_each(|text| run.warn(text));
         if timed.status != Status::Ok {
             run.status = timed.status;
-            run.error = format!("in the timed pass: {}", timed.error);
+            run.error = format!("{} (in the timed pass)", timed.error);
             run.failed_step = timed.failed_step;
             run.failed_phase = timed.failed_phase;
             run.steps_done = timed.steps_done;
@@ -71,11 +93,7 @@ impl Fold {
             row.run_id.clone_from(&run.run_id);
             row.time_ms = row.time_ms.map(to_microseconds);
         }
-        run.peak_bytes = phases.iter().filter_map(|row| row.peak_bytes).max();
-        run.peak_phase = run
-            .peak_bytes
-            .and_then(|peak| phases.iter().find(|row| row.peak_bytes == Some(peak)))
-            .map(|row| row.phase);
+        find_peak(&mut run, &phases);
         run.reserved_bytes = phases.iter().filter_map(|row| row.reserved_bytes).max();
 
         let mut times = vec![None; run.steps_done.unwrap_or(0) as usize + 1];
@@ -85,7 +103,20 @@ impl Fold {
             }
         }
         run.first_step_ms = times.get(1).copied().flatten();
-        let later: Vec<f64> = times.iter().skip(2).flatten().copied().collect();
+        let compiling: HashSet<u32> =
+            phases.iter().filter(|row| row.compiles > Some(0)).map(|row| row.step).collect();
+        let timed = (0..).zip(&times).skip(2).filter_map(|(step, time)| Some((step, (*time)?)));
+        let (unsteady, later): (Vec<_>, Vec<_>) = timed.partition(|(step, _)| compiling.contains(step));
+        let later: Vec<f64> = later.into_iter().map(|(_, time)| time).collect();
+        if later.is_empty() && !unsteady.is_empty() {
+            run.warn("every step compiled kernels, so none was steady; run more steps");
+        }
+        if run.status == Status::Ok
+            && let Some((tuning, limit)) = run.tuning_bytes.zip(run.memory_limit_bytes)
+            && tuning > limit
+        {
+            run.warn("tuning took more than the limit; a card of that size would probe with less, and pass over the kernels that do not fit");
+        }
         run.step_ms_min = later.iter().copied().reduce(f64::min);
         run.step_ms_max = later.iter().copied().reduce(f64::max);
         run.step_ms = median(later).map(to_microseconds);
@@ -101,6 +132,7 @@ impl Fold {
         run.framework_version = platform.framework_version;
         run.features = platform.features;
         run.memory_source = platform.memory_source;
+        run.runtime_config = platform.runtime_config;
         run.threads = platform.threads;
     }
 
@@ -117,12 +149,16 @@ impl Fold {
     fn measure(&mut self, time_ms: Option<f64>, reading: &Reading) {
         let run = &mut self.record.run;
         run.process_bytes = run.process_bytes.max(reading.process_peak_bytes);
+        run.tuning_bytes = run.tuning_bytes.max(reading.tuning_bytes);
         let Some(row) = self.current.map(|at| &mut self.record.phases[at]) else { return };
         if let Some(time) = time_ms {
             *row.time_ms.get_or_insert(0.0) += time;
         }
         if let Some(launches) = reading.launches {
             *row.launches.get_or_insert(0) += launches;
+        }
+        if let Some(compiles) = reading.compiles {
+            *row.compiles.get_or_insert(0) += compiles;
         }
         row.live_bytes = reading.live_bytes;
         row.process_bytes = reading.process_bytes;
@@ -145,8 +181,33 @@ impl Fold {
         }
         run.status = failure.status;
         run.error = scrub(&failure.error);
-        run.failed_step = Some(row.map_or(0, |row| row.step));
-        run.failed_phase = Some(row.map_or(Phase::Setup, |row| row.phase));
+        if failure.status != Status::Skipped {
+            run.failed_step = Some(row.map_or(0, |row| row.step));
+            run.failed_phase = Some(row.map_or(Phase::Setup, |row| row.phase));
+        }
+    }
+}
+
+fn highest(phases: &[PhaseRow]) -> Option<u64> {
+    phases.iter().filter_map(|row| row.peak_bytes).max()
+}
+
+fn find_peak(run: &mut RunRow, phases: &[PhaseRow]) {
+    run.peak_bytes = highest(phases);
+    let first = run.peak_bytes.and_then(|peak| phases.iter().find(|row| row.peak_bytes == Some(peak)));
+    run.peak_phase = first.map(|row| row.phase);
+}
+
+/// Where the tuner's launches cannot be told from the model's, the first step stands for them.
+pub(crate) fn set_first_step_apart(Record { run, phases }: &mut Record) {
+    let (first, later) = phases.split_at(phases.partition_point(|row| row.step < 2));
+    if later.is_empty() {
+        return run.warn("the peak includes autotune's candidates; measure a second step");
+    }
+    if highest(first) > highest(later) {
+        run.tuning_bytes = run.tuning_bytes.max(highest(first));
+        find_peak(run, later);
+        run.warn("the first step peaked higher than the later ones, which is taken to be tuning");
     }
 }
 
@@ -210,8 +271,34 @@ mod tests {
     #[test]
     fn times_come_from_the_timed_pass() {
         let mut probed = with_steps(&[1000.0, 1000.0]);
-        probed.adopt_times(&with_steps(&[8.0, 4.0]));
+        probed.adopt_times(&with_steps(&[8.0, 4.0]), 2..);
         let run = probed.finish().run;
-        assert_eq!((run.first_step_ms, run.step_ms), (Some(8.0), Some(4.0)));
+        assert_eq!((run.first_step_ms, run.step_ms), (Some(1000.0), Some(4.0)));
+    }
+
+    #[test]
+    fn a_step_that_compiles_is_not_steady() {
+        let compiling_in_step_2 = |times: &[f64]| {
+            let mut fold = with_steps(times);
+            fold.record.phases.iter_mut().for_each(|row| row.compiles = Some((row.step == 2).into()));
+            fold.finish().run
+        };
+        let run = compiling_in_step_2(&[100.0, 60.0, 4.0]);
+        assert_eq!((run.step_ms, run.step_ms_max, run.warnings.as_str()), (Some(4.0), Some(4.0), ""));
+        let run = compiling_in_step_2(&[100.0, 60.0]);
+        assert!(run.step_ms.is_none() && run.warnings.contains("none was steady"));
+    }
+
+    #[test]
+    fn what_only_a_cold_start_needs_is_tuning() {
+        let mut cold = with_steps(&[1.0, 1.0]);
+        cold.record.phases[1].peak_bytes = Some(900);
+        let mut warm = with_steps(&[1.0, 1.0]);
+        warm.adopt_tuning(&cold);
+        let mut alone = cold.finish();
+        set_first_step_apart(&mut alone);
+        for run in [warm.finish().run, alone.run] {
+            assert_eq!((run.peak_bytes, run.tuning_bytes), (Some(30), Some(900)));
+        }
     }
 }

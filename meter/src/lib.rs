@@ -18,8 +18,10 @@
 //! assert!(meter.record("linear").run.peak_bytes > Some(2 * 512 * 512 * 4));
 //! ```
 
+mod compiles;
 mod environment;
 mod event;
+mod failure;
 mod fold;
 mod gauge;
 mod layer;
@@ -27,6 +29,7 @@ mod meter;
 mod privacy;
 mod record;
 mod results;
+mod runtime_config;
 mod trace;
 
 pub use gauge::heap::CountingAllocator;
@@ -39,9 +42,10 @@ pub use results::{ResultsError, append, read};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::environment::{available_memory, blank_run, describe, features, new_id};
-    pub use crate::event::{Event, Failure, Pass, Platform, Reading};
+    pub use crate::event::{Event, Pass, Platform, Reading};
+    pub use crate::failure::{Failure, is_buffer_limit};
     pub use crate::fold::{Fold, median};
-    pub use crate::gauge::limit::{Exhausted, on_exhausted};
+    pub use crate::gauge::limit::{Barrier, Exhausted, on_exhausted};
     pub use crate::gauge::{Gauge, heap::limit_heap};
     pub use crate::meter::Options;
     pub use crate::privacy::scrub;

@@ -1,8 +1,10 @@
 //! Measures phases and steps.
 
+use crate::compiles::Compiles;
 use crate::environment::{blank_run, describe};
-use crate::event::{Event, Failure, Pass};
-use crate::fold::Fold;
+use crate::event::{Event, Pass, Reading};
+use crate::failure::Failure;
+use crate::fold::{Fold, set_first_step_apart};
 use crate::gauge::{Gauge, Unprobed, heap::HeapGauge};
 use crate::trace::{self, Level, Mark, mark};
 use crate::{Phase, Record, ResultsError};
@@ -19,8 +21,10 @@ pub struct Options {
     pub pass: Pass,
     /// Whether to measure at the borders of layers too.
     pub is_traced: bool,
-    /// On a GPU, the most bytes that may be in use.
+    /// On a GPU, the size of the card to imitate.
     pub device_limit: Option<u64>,
+    /// Promises that no other thread uses a GPU, which lets the tuner's launches be told apart.
+    pub is_alone: bool,
     /// Takes the events, in place of the meter's own record.
     pub listener: Option<fn(&Event)>,
 }
@@ -63,6 +67,7 @@ pub struct Meter {
     output: Output,
     step: Cell<u32>,
     in_phase: Cell<bool>,
+    compiles: Compiles,
 }
 
 impl Meter {
@@ -83,7 +88,12 @@ impl Meter {
             || Output::Own(Arc::new(Mutex::new(Fold::new(blank_run())))),
             Output::Listener,
         );
-        output.emit(Event::Started(describe(device)));
+        let platform = describe(device);
+        let on_gpu = platform.backend != "flex";
+        let compiles = Compiles::new(on_gpu);
+        // The probe would distort times as short as a layer's.
+        let times_layers = options.pass == Pass::Time || options.pass == Pass::Both && !on_gpu;
+        output.emit(Event::Started(platform));
         let gauge = gauge_for(device, &options);
         if options.is_traced {
             let (device, gauge, output, mut since) =
@@ -91,7 +101,7 @@ impl Meter {
             trace::swap_sink(Some(Box::new(move |mark| {
                 output.sync(&device);
                 let time_ms =
-                    (options.pass != Pass::Memory).then(|| since.elapsed().as_secs_f64() * 1e3);
+                    times_layers.then(|| since.elapsed().as_secs_f64() * 1e3);
                 output.emit(Event::Mark { mark, level: Level { time_ms, ..gauge.lap() } });
                 since = Instant::now();
             })));
@@ -103,6 +113,7 @@ impl Meter {
             output,
             step: Cell::new(0),
             in_phase: Cell::new(false),
+            compiles,
         }
     }
 
@@ -124,6 +135,7 @@ impl Meter {
         let step = self.step.get() + 1;
         self.step.set(step);
         let output = work();
+        self.compiles.end_step();
         mark(|| Mark::StepEnd);
         self.output.emit(Event::StepEnded { step });
         output
@@ -140,13 +152,18 @@ impl Meter {
         self.output.emit(Event::PhaseStarted { step, phase });
         self.gauge.open();
         mark(|| Mark::PhaseStart { step, phase });
-        let started = Instant::now();
-        let output = work();
-        self.output.sync(&self.device);
-        let time_ms =
-            (self.options.pass != Pass::Memory).then(|| started.elapsed().as_secs_f64() * 1e3);
+        let ((output, time), compiles) = self.compiles.during(|| {
+            let (started, output) = (Instant::now(), work());
+            self.output.sync(&self.device);
+            (output, started.elapsed())
+        });
+        let time_ms = (self.options.pass != Pass::Memory).then_some(time.as_secs_f64() * 1e3);
         mark(|| Mark::PhaseEnd);
-        self.output.emit(Event::PhaseEnded { time_ms, reading: self.gauge.close() });
+        let reading = Reading { compiles, ..self.gauge.close() };
+        self.output.emit(Event::PhaseEnded { time_ms, reading });
+        for text in self.gauge.take_warnings() {
+            self.output.emit(Event::Warning { text });
+        }
         self.in_phase.set(false);
         output
     }
@@ -163,6 +180,9 @@ impl Meter {
     /// What has been measured so far, under the name `scenario`.
     pub fn record(&self, scenario: &str) -> Record {
         let mut record = self.output.fold().map(|fold| fold.clone().finish()).unwrap_or_default();
+        if record.run.reserved_bytes.is_some() && cfg!(feature = "autotune") {
+            set_first_step_apart(&mut record);
+        }
         record.run.scenario = scenario.to_owned();
         record.run.variant = "stock".to_owned();
         record.run.steps = Some(self.step.get());
@@ -226,7 +246,7 @@ fn gauge_for(device: &Device, options: &Options) -> Arc<dyn Gauge> {
     }
     #[cfg(feature = "cubecl")]
     if let Some(gpu) = crate::gauge::gpu::Gpu::of(device) {
-        return Arc::new(gpu.gauge(options.device_limit));
+        return Arc::new(gpu.gauge(options.device_limit, options.is_alone));
     }
     Arc::new(HeapGauge::start())
 }

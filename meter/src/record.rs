@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// The version of the results format that this crate writes.
-pub(crate) const SCHEMA: u32 = 1;
+pub(crate) const SCHEMA: u32 = 2;
 
 /// A part of a training step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -34,12 +34,14 @@ pub enum Status {
     Ok,
     /// It ran out of memory.
     Oom,
-    /// It ran out of time, or was bound to.
+    /// It ran out of time.
     Timeout,
     /// It panicked or was killed.
     Crashed,
     /// The user stopped it.
     Interrupted,
+    /// It was never started, because it could not have finished.
+    Skipped,
 }
 
 impl fmt::Display for Phase {
@@ -89,7 +91,7 @@ pub struct RunRow {
     pub error: String,
     /// Trainable parameters.
     pub params: Option<u64>,
-    /// The most bytes that tensors and scratch held at one moment.
+    /// The most bytes that tensors and scratch held at one moment, apart from tuning.
     pub peak_bytes: Option<u64>,
     /// The phase that first reached the peak.
     pub peak_phase: Option<Phase>,
@@ -101,11 +103,11 @@ pub struct RunRow {
     pub memory_source: String,
     /// The first step, which compiles and tunes.
     pub first_step_ms: Option<f64>,
-    /// The median of the later steps.
+    /// The median of the steady steps: the later ones that compiled nothing.
     pub step_ms: Option<f64>,
-    /// The fastest of the later steps.
+    /// The fastest of the steady steps.
     pub step_ms_min: Option<f64>,
-    /// The slowest of the later steps.
+    /// The slowest of the steady steps.
     pub step_ms_max: Option<f64>,
     /// The loss of the last finished step.
     pub loss: Option<f64>,
@@ -141,8 +143,23 @@ pub struct RunRow {
     pub breakdown: String,
     /// The text of the user's scenario file.
     pub scenario_file: String,
+    /// The most bytes in use while kernels were tuned or the card was probed, the model's included.
+    pub tuning_bytes: Option<u64>,
+    /// The framework's run-time settings, as `key=value` separated by spaces.
+    pub runtime_config: String,
+    /// What to know before trusting the figures, one to a line.
+    pub warnings: String,
     /// Shared by the runs of one command.
     pub invocation_id: String,
+}
+
+impl RunRow {
+    pub(crate) fn warn(&mut self, text: &str) {
+        if !self.warnings.lines().any(|line| line == text) {
+            self.warnings += if self.warnings.is_empty() { "" } else { "\n" };
+            self.warnings += text;
+        }
+    }
 }
 
 /// A row of `phases.csv`. A phase that comes several times in a step has one row.
@@ -168,6 +185,8 @@ pub struct PhaseRow {
     pub process_bytes: Option<u64>,
     /// GPU kernel launches.
     pub launches: Option<u64>,
+    /// Kernels that were launched for the first time within `time_ms`.
+    pub compiles: Option<u64>,
     /// The version of the file format. It comes last, so that a cut-off row shows.
     pub schema: u32,
 }

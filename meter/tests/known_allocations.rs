@@ -1,6 +1,9 @@
 //! The meter against allocations of known size. One test, because the counters are process-wide.
+//!
+//! `BURN_TEST_BACKEND=cuda` runs it on CUDA alone, in the type that `BURN_TEST_DTYPE` names.
 
 use burn::prelude::*;
+use burn::tensor::{DType, Distribution};
 use burn_meter::{CountingAllocator, Meter, Phase, Status};
 
 #[global_allocator]
@@ -9,7 +12,8 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 const MIB: u64 = 1 << 20;
 
 fn mebibytes(count: usize, device: &Device) -> Tensor<1> {
-    Tensor::random([count << 18], burn::tensor::Distribution::Default, device)
+    let size = DType::from(device.settings().float_dtype).size();
+    Tensor::random([(count << 20) / size], Distribution::Default, device)
 }
 
 #[track_caller]
@@ -47,8 +51,30 @@ fn measures_scratch_and_what_stays(device: &Device) {
     }
 }
 
+#[cfg(feature = "cuda")]
+fn cuda() -> Option<Device> {
+    use burn::tensor::FloatDType::{BF16, F16, F32};
+    let dtype = match std::env::var("BURN_TEST_DTYPE").as_deref() {
+        Err(_) | Ok("f32") => F32,
+        Ok("f16") => F16,
+        Ok("bf16") => BF16,
+        Ok(other) => panic!("BURN_TEST_DTYPE cannot be {other}"),
+    };
+    let mut device = Device::cuda(0);
+    device.configure(dtype).unwrap();
+    Some(device)
+}
+
+#[cfg(not(feature = "cuda"))]
+fn cuda() -> Option<Device> {
+    None
+}
+
 #[test]
 fn on_every_backend() {
+    if std::env::var("BURN_TEST_BACKEND").is_ok_and(|name| name == "cuda") {
+        return measures_scratch_and_what_stays(&cuda().expect("a build with CUDA"));
+    }
     measures_scratch_and_what_stays(&Device::flex());
     #[cfg(feature = "wgpu")]
     measures_scratch_and_what_stays(&Device::wgpu(Default::default()));

@@ -3,10 +3,11 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import card
 import torch
 from events import emit, fail
 
@@ -28,7 +29,10 @@ def open_device(order: dict[str, Any], threads: int) -> torch.device:
     if index >= count:
         fail("crashed", f"there is no --device {index}; the last is --device {count - 1}")
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    if order["memory_limit"] is not None:
+        card.limit_memory(device, order["memory_limit"])
+    return device
 
 
 def resident() -> tuple["int | None", "int | None"]:
@@ -45,9 +49,13 @@ def resident() -> tuple["int | None", "int | None"]:
 
 
 class Meter:
-    def __init__(self, device: torch.device, measures: str, limit: "int | None") -> None:
-        self.device, self.is_probed, self.limit = device, measures == "memory", limit
+    def __init__(self, device: torch.device, measures: str) -> None:
+        self.device, self.is_probed, self.is_timed = device, measures != "time", measures != "memory"
         self.is_cuda = device.type == "cuda"
+        self.nvml = None
+        if self.is_cuda:
+            self.nvml = card.Nvml(str(torch.cuda.get_device_properties(device).uuid))
+            torch.cuda.empty_cache()
         self.step = 0
         self.live = 0
 
@@ -61,7 +69,7 @@ class Meter:
             "started",
             backend=backend,
             device=torch.cuda.get_device_name(self.device) if self.is_cuda else "",
-            driver=f"CUDA {torch.version.cuda}" if self.is_cuda else "",
+            driver=self.nvml.driver() if self.nvml else "",
             dtype=dtype,
             framework_version=f"pytorch {torch.__version__}",
             memory_source="cuda-allocator" if self.is_cuda else "profiler",
@@ -70,18 +78,18 @@ class Meter:
         now, most = resident()
         emit("idle", process_bytes=now or most or 0)
 
+    def conclude(self) -> None:
+        if self.is_cuda:
+            emit("setting", text=f"cuda={torch.version.cuda} {card.settings(self.device)}")
+
     @contextmanager
     def phase(self, phase: str) -> Iterator[None]:
         self._synchronize()
         emit("phase_started", step=self.step, phase=phase)
         reading: Reading = {}
         probe = self._allocator if self.is_cuda else self._profiled
-        time_ms = None
         try:
-            if self.is_probed:
-                with probe(reading):
-                    yield
-            else:
+            with probe(reading) if self.is_probed else nullcontext():
                 started = time.perf_counter()
                 yield
                 self._synchronize()
@@ -89,12 +97,9 @@ class Meter:
         except Exception:
             emit("phase_cut", reading=reading)
             raise
-        if not self.is_cuda:
-            reading["process_bytes"], reading["process_peak_bytes"] = resident()
-        emit("phase_ended", time_ms=time_ms, reading=reading)
-        peak = reading.get("peak_bytes") or 0
-        if self.is_cuda and self.limit is not None and peak > self.limit:
-            fail("oom", f"out of memory: {peak:,} bytes in use, over the limit of {self.limit:,}")
+        charged = (self.nvml.process_bytes(),) * 2 if self.nvml else resident()
+        reading["process_bytes"], reading["process_peak_bytes"] = charged
+        emit("phase_ended", time_ms=time_ms if self.is_timed else None, reading=reading)
 
     def _synchronize(self) -> None:
         if self.is_cuda:

@@ -39,7 +39,7 @@ class Session:
         torch.manual_seed(job["seed"])
         torch.set_default_dtype(self.dtype)
         if exchange:
-            torch.backends.cudnn.allow_tf32 = False
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
     def sizes(self, *keys: str) -> list[int]:
         return [self.settings[key] for key in keys]

@@ -1,10 +1,12 @@
 """The PyTorch worker. It reads one order, trains, and ends as soon as its input closes."""
 
+import contextlib
 import importlib
 import json
 import os
 import sys
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -14,7 +16,18 @@ OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc")
 
 
 def end_with_the_runner() -> None:
-    os.read(sys.stdin.fileno(), 1)
+    if sys.platform == "win32":
+        # There, a blocked read of standard input stalls every library that loads meanwhile.
+        import _winapi
+        import msvcrt
+
+        pipe = msvcrt.get_osfhandle(sys.stdin.fileno())
+        with contextlib.suppress(OSError):
+            while True:
+                _winapi.PeekNamedPipe(pipe)
+                time.sleep(0.1)
+    else:
+        os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
@@ -24,13 +37,14 @@ def execute(order: dict[str, Any], threads: int) -> None:
 
     from meter import DTYPES, Meter, open_device
 
-    device = open_device(order, threads)
-    work = order["work"]
-    meter = Meter(device, work["pass"] if work else "time", order["memory_limit"])
-    session = Session(work, meter, DTYPES[order["precision"]]) if work else None
-    meter.announce(order["backend"], order["precision"])
-    if session:
-        importlib.import_module("twin").train(session)
+    device, work = open_device(order, threads), order["work"]
+    for round_ in work["rounds"] if work else [{"pass": "time"}]:
+        meter = Meter(device, round_["pass"])
+        session = Session(work, meter, DTYPES[order["precision"]]) if work else None
+        meter.announce(order["backend"], order["precision"])
+        if session:
+            importlib.import_module("twin").train(session)
+            meter.conclude()
 
 
 def main() -> None:

@@ -250,6 +250,9 @@ pub struct NewArgs {
 
 #[derive(Args)]
 pub struct DoctorArgs {
+    /// Check this one alone, and exit with 2 if it does not work
+    #[arg(long)]
+    pub backend: Option<Backend>,
     #[command(flatten)]
     pub machine: Machine,
     /// Print JSON in place of a table

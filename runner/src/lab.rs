@@ -2,17 +2,15 @@
 
 use crate::backend::Backend;
 use crate::cli::{self, Logging, Machine, Workload};
+use crate::machine::Purpose;
 use crate::views::progress::{Progress, tell};
-use crate::worker::{self, ExchangeOrder, Order, Supervisor, Work};
-use crate::{Exit, Fallible, plan};
-use burn_meter::internal::{self, Event, Failure, Fold, Ledger, Pass, Platform};
+use crate::{Exit, Fallible, plan, worker};
+use burn_meter::internal::{self, Ledger};
 use burn_meter::{Record, RunRow, Status};
-use burn_repro_model::{Job, Precision, Settings, text::bytes};
+use burn_repro_model::{Job, Settings, text::bytes};
 use burn_repro_scenarios::Scenario;
-use std::time::{Duration, Instant};
 
 const DEFAULT_STEPS: u32 = 3;
-const PROBE_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// One job for each variant that the flags ask for.
 pub fn jobs(scenario: &Scenario, workload: &Workload) -> Fallible<Vec<Job>> {
@@ -34,13 +32,6 @@ pub fn single_job(scenario: &Scenario, workload: &Workload) -> Fallible<Job> {
     }
 }
 
-/// What a run is for, beyond its figures.
-#[derive(Clone, Default)]
-pub struct Purpose {
-    pub exchange: Option<ExchangeOrder>,
-    pub is_traced: bool,
-}
-
 pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &Workload) -> Job {
     let steps = scenario
         .model
@@ -48,133 +39,6 @@ pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &W
         .or(workload.steps)
         .or_else(|| scenario.model.default_steps(settings));
     Job::new(variant, settings.clone(), steps.unwrap_or(DEFAULT_STEPS), workload.seed)
-}
-
-impl Machine {
-    fn order(&self, backend: Backend, precision: Precision, work: Option<Work>) -> Order {
-        // A little is left, so that the machine stays responsive.
-        let host_available =
-            internal::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
-        Order {
-            backend,
-            precision,
-            device: self.device,
-            memory_limit: self.memory_limit,
-            host_available,
-            work,
-        }
-    }
-
-    /// Opens the backend in a worker, or says why that fails and what to do.
-    pub fn probe(&self, backend: Backend, precision: Precision) -> Fallible<Platform> {
-        backend.check_built(self.device)?;
-        let supervisor = Supervisor {
-            python: self.python.as_deref(),
-            twin: "",
-            started: Instant::now(),
-            timeout: PROBE_TIMEOUT,
-        };
-        let mut outcome = Err("its worker reported nothing".to_owned());
-        supervisor.run(
-            &Order { memory_limit: None, ..self.order(backend, precision, None) },
-            &mut |event| match event {
-                Event::Started(platform) => outcome = Ok(platform.clone()),
-                Event::Failed(failure) => outcome = Err(failure.error.clone()),
-                _ => {}
-            },
-        );
-        outcome.map_err(|cause| match backend.is_pytorch() && !cause.contains("--") {
-            true => format!("{cause}; install PyTorch (`pip install torch`), or name an interpreter that has it with --python"),
-            false => cause,
-        })
-    }
-
-    /// A backend that works here. One that was asked for by name never falls back to another.
-    pub fn resolve(&self, backend: Backend, precision: Precision) -> Fallible<Backend> {
-        let checked = match backend {
-            Backend::Auto => match self.probe(Backend::Cuda, precision) {
-                Ok(_) => return Ok(Backend::Cuda),
-                Err(cause) => {
-                    tell(format_args!(
-                        "Using flex, the CPU backend. CUDA is not available: {cause}."
-                    ));
-                    return self.resolve(Backend::Flex, precision);
-                }
-            },
-            Backend::Flex => backend.check_built(self.device),
-            _ => self.probe(backend, precision).map(drop),
-        };
-        checked
-            .map(|()| backend)
-            .map_err(|cause| format!("the {backend} backend is not available: {cause}"))
-    }
-
-    /// Runs a job in fresh workers and folds their events into `row`.
-    pub fn measure(
-        &self,
-        scenario: &Scenario,
-        job: &Job,
-        backend: Backend,
-        Purpose { exchange, is_traced }: Purpose,
-        row: RunRow,
-    ) -> Fold {
-        let supervisor = Supervisor {
-            python: self.python.as_deref(),
-            twin: scenario.model.twin(),
-            started: Instant::now(),
-            timeout: self.timeout,
-        };
-        let precision = match &exchange {
-            Some(exchange) if exchange.in_f64 => Precision::F64,
-            // Half precision would hide a wrong gradient in its rounding.
-            Some(_) => Precision::F32,
-            None => scenario.model.precision(&job.settings),
-        };
-        let for_twin =
-            if backend.is_pytorch() { scenario.model.for_twin(job) } else { Default::default() };
-        let execute = |pass, is_traced| {
-            let (mut fold, progress) =
-                (Fold::new(row.clone()), Progress::new(&scenario.name, job, backend, pass));
-            let work = Work {
-                scenario_source: scenario.source.clone(),
-                job: job.clone(),
-                for_twin: for_twin.clone(),
-                pass,
-                is_traced,
-                exchange: exchange.clone(),
-            };
-            supervisor.run(&self.order(backend, precision, Some(work)), &mut |event| {
-                progress.show(event);
-                fold.apply(event);
-            });
-            fold
-        };
-        let autotunes = backend.is_cubecl() && internal::features().contains(&"autotune");
-        if let Some(reason) = scenario.model.defeats_autotune(job).filter(|_| autotunes) {
-            let mut fold = Fold::new(row.clone());
-            self.probe(backend, precision)
-                .into_iter()
-                .for_each(|platform| fold.apply(&Event::Started(platform)));
-            fold.apply(&Event::Failed(Failure::new(Status::Timeout, reason)));
-            return fold;
-        }
-        if backend == Backend::Flex {
-            return execute(Pass::Both, is_traced);
-        }
-        if exchange.is_some() {
-            return execute(Pass::Time, false);
-        }
-        // The probe slows every op, and a second pass in the same process would find kernels compiled.
-        let mut fold = execute(Pass::Memory, is_traced);
-        if fold.status() == Status::Ok {
-            fold.adopt_times(&execute(Pass::Time, false));
-        }
-        // Timing layers waits for the device after each, so it would distort the steps' times too.
-        if fold.status() == Status::Ok && is_traced {
-            fold.ledger.adopt_times(&execute(Pass::Time, true).ledger);
-        }
-        fold
-    }
 }
 
 /// The runs of one invocation, each stored as soon as it ends.

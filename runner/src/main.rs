@@ -5,6 +5,7 @@ mod backend;
 mod cli;
 mod commands;
 mod lab;
+mod machine;
 mod plan;
 mod verify;
 mod views;

@@ -32,7 +32,7 @@ impl Gpu {
         self.device.client()
     }
 
-    fn is_cuda(&self) -> bool {
+    pub fn is_cuda(&self) -> bool {
         self.device.runtime() == RuntimeId::Cuda
     }
 
@@ -42,6 +42,7 @@ impl Gpu {
             device: self.name.clone(),
             driver: self.driver().unwrap_or_default(),
             memory_source: "pool-at-each-launch".to_owned(),
+            runtime_config: crate::runtime_config::changed(true),
             ..host
         }
     }

@@ -1,6 +1,6 @@
 //! Exact live and peak bytes of the heap, where the CPU backend keeps its tensors.
 
-use super::limit::{self, Exhausted};
+use super::limit::{self, Barrier, Exhausted};
 use super::{Gauge, resident};
 use crate::event::Reading;
 use crate::trace::Level;
@@ -36,8 +36,8 @@ fn grow(bytes: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
     let block = if over_limit { std::ptr::null_mut() } else { allocate() };
     if block.is_null() {
         LIVE.fetch_sub(bytes, Relaxed);
-        let limit = over_limit.then_some(limit as u64);
-        limit::report(Exhausted { live: above_baseline(&LIVE), requested: bytes as u64, limit });
+        let barrier = if over_limit { Barrier::Total { limit: limit as u64 } } else { Barrier::System };
+        limit::report(Exhausted { live: above_baseline(&LIVE), requested: bytes as u64, barrier });
     } else if live > PEAK.load(Relaxed) {
         PEAK.fetch_max(live, Relaxed);
     }

@@ -8,8 +8,25 @@ pub struct Exhausted {
     /// Bytes in use before it.
     pub live: u64,
     pub requested: u64,
-    /// `None` if the system refused, and not a limit of ours.
-    pub limit: Option<u64>,
+    pub barrier: Barrier,
+}
+
+/// What stood in the way. Each `limit` is one of ours.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Barrier {
+    System,
+    Total {
+        limit: u64,
+    },
+    /// The bytes in use would fit, and the pages that they lie in do not.
+    Pages {
+        reserved: u64,
+        limit: u64,
+    },
+    /// One buffer is larger than a card of this size allows.
+    Buffer {
+        limit: u64,
+    },
 }
 
 static HANDLER: OnceLock<fn(Exhausted) -> !> = OnceLock::new();

@@ -1,6 +1,8 @@
 //! Reads a device's memory: the heap for the CPU, CubeCL's pools for a GPU.
 
 #[cfg(feature = "cubecl")]
+mod card;
+#[cfg(feature = "cubecl")]
 pub(crate) mod gpu;
 pub(crate) mod heap;
 pub(crate) mod limit;
@@ -28,6 +30,11 @@ pub trait Gauge: Send + Sync {
     /// Ends a phase. The device must be idle.
     fn close(&self) -> Reading {
         self.peek()
+    }
+
+    /// What the figures so far leave in doubt. Each is returned once.
+    fn take_warnings(&self) -> Vec<String> {
+        Vec::new()
     }
 }
 

@@ -1,48 +1,100 @@
 //! A high-water mark for CubeCL's memory pools, which keep none themselves.
 //!
 //! A kernel's inputs, outputs and scratch are all allocated by the time it launches, so reading
-//! the pools before every launch sees the peak.
+//! the pools before every launch sees the peak. The tuner's launches have a mark of their own.
 
-use super::limit::{self, Exhausted};
-use super::{Gauge, gpu::Gpu};
+use super::card::{Pools, SmallerCard};
+use super::{Gauge, gpu::Gpu, limit};
 use crate::event::Reading;
 use crate::trace::Level;
+use burn::cubecl::dry_run::{DryRun, launch_mode};
 use burn::cubecl::logging::{LaunchObservation, LaunchObserver};
 use burn::cubecl::{MemoryScope, client::Client};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+#[derive(Default)]
+struct Marks {
+    in_phase: bool,
+    /// At the latest reading that was the model's own.
+    latest: Pools,
+    peak: u64,
+    lap_peak: u64,
+    reserved: u64,
+    launches: u64,
+    tuning: Option<u64>,
+    /// The largest buffer that first appeared in tuning.
+    tuned_buffer: u64,
+    has_warned: bool,
+}
 
 struct Probe {
     client: Client,
-    limit: Option<u64>,
-    in_phase: AtomicBool,
-    live: AtomicU64,
-    peak: AtomicU64,
-    lap_peak: AtomicU64,
-    reserved: AtomicU64,
-    launches: AtomicU64,
+    card: Option<SmallerCard>,
+    is_alone: bool,
+    /// Never held while waiting for the device, whose thread also launches.
+    marks: Mutex<Marks>,
 }
 
 impl Probe {
-    fn sample(&self) {
-        let usage = self.client.memory_report(MemoryScope::Device).usage();
-        if self.limit.is_some_and(|limit| usage.bytes_in_use > limit) {
-            let live = self.live.load(Relaxed);
-            let requested = usage.bytes_in_use.saturating_sub(live);
-            limit::report(Exhausted { live, requested, limit: self.limit });
+    fn marks(&self) -> MutexGuard<'_, Marks> {
+        self.marks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn pools(&self) -> Pools {
+        self.client.memory_report(MemoryScope::Device).into()
+    }
+
+    /// CubeCL marks the tuner's launches only so that a dry run spares them. Opening one is
+    /// harmless while no other thread works, as after a reading that has waited for the device.
+    fn is_tuning(&self) -> bool {
+        self.is_alone && cfg!(feature = "autotune") && {
+            let _asking = DryRun::new();
+            !launch_mode().is_skipped()
         }
-        self.live.store(usage.bytes_in_use, Relaxed);
-        self.peak.fetch_max(usage.bytes_in_use, Relaxed);
-        self.lap_peak.fetch_max(usage.bytes_in_use, Relaxed);
-        self.reserved.fetch_max(usage.bytes_reserved, Relaxed);
+    }
+
+    fn note_tuning(&self, pools: Pools) {
+        let mut marks = self.marks();
+        marks.tuning = marks.tuning.max(Some(pools.in_use));
+        if pools.largest_buffer > marks.latest.largest_buffer {
+            marks.tuned_buffer = pools.largest_buffer;
+        }
+    }
+
+    fn note_model(&self, mut pools: Pools) {
+        let (before, tuned_buffer) = {
+            let marks = self.marks();
+            (marks.latest, marks.tuned_buffer)
+        };
+        let refusal = self.card.as_ref().and_then(|card| {
+            card.refusal([before, pools], tuned_buffer, || {
+                // If it fails, the pages stay and the next read of a tensor says why.
+                let _ = self.client.memory_cleanup();
+                pools.reserved = self.pools().reserved;
+                pools
+            })
+        });
+        refusal.into_iter().for_each(limit::report);
+        let mut marks = self.marks();
+        marks.latest = pools;
+        marks.peak = marks.peak.max(pools.in_use);
+        marks.lap_peak = marks.lap_peak.max(pools.in_use);
+        marks.reserved = marks.reserved.max(pools.reserved);
     }
 }
 
 impl LaunchObserver for Probe {
     fn launched(&self, _kernel: &'static str) {
-        if self.in_phase.load(Relaxed) {
-            self.launches.fetch_add(1, Relaxed);
-            self.sample();
+        let pools = self.pools();
+        let in_phase = {
+            let mut marks = self.marks();
+            marks.launches += u64::from(marks.in_phase);
+            marks.in_phase
+        };
+        if pools.is_probing || self.is_tuning() {
+            self.note_tuning(pools);
+        } else if in_phase {
+            self.note_model(pools);
         }
     }
 }
@@ -54,53 +106,61 @@ pub(crate) struct PoolGauge {
 }
 
 impl Gpu {
-    pub fn gauge(self, limit: Option<u64>) -> PoolGauge {
-        let probe = Arc::new(Probe {
-            client: self.client(),
-            limit,
-            in_phase: false.into(),
-            live: 0.into(),
-            peak: 0.into(),
-            lap_peak: 0.into(),
-            reserved: 0.into(),
-            launches: 0.into(),
-        });
+    /// `is_alone` promises that one thread at a time uses any GPU.
+    pub fn gauge(self, limit: Option<u64>, is_alone: bool) -> PoolGauge {
+        let card = limit.map(|size| SmallerCard { size, is_cuda: self.is_cuda() });
+        let probe = Arc::new(Probe { client: self.client(), card, is_alone, marks: Mutex::default() });
         PoolGauge { gpu: self, _observation: LaunchObservation::new(probe.clone()), probe }
+    }
+}
+
+impl PoolGauge {
+    fn sample(&self) -> MutexGuard<'_, Marks> {
+        self.probe.note_model(self.probe.pools());
+        self.probe.marks()
     }
 }
 
 impl Gauge for PoolGauge {
     fn open(&self) {
-        self.probe.peak.store(0, Relaxed);
-        self.probe.lap_peak.store(0, Relaxed);
-        self.probe.reserved.store(0, Relaxed);
-        self.probe.sample();
-        self.probe.in_phase.store(true, Relaxed);
+        let marks = &mut *self.sample();
+        (marks.peak, marks.lap_peak) = (marks.latest.in_use, marks.latest.in_use);
+        (marks.reserved, marks.launches, marks.in_phase) = (marks.latest.reserved, 0, true);
     }
 
     fn lap(&self) -> Level {
-        self.probe.sample();
-        let live = self.probe.live.load(Relaxed);
-        Level { live, peak: self.probe.lap_peak.swap(live, Relaxed), ..Default::default() }
+        let mut marks = self.sample();
+        let live = marks.latest.in_use;
+        Level { live, peak: std::mem::replace(&mut marks.lap_peak, live), ..Default::default() }
     }
 
     fn peek(&self) -> Reading {
         let (process_bytes, process_peak_bytes) = self.gpu.process_bytes();
+        let marks = self.probe.marks();
         Reading {
-            live_bytes: Some(self.probe.live.load(Relaxed)),
-            peak_bytes: Some(self.probe.peak.load(Relaxed)),
-            reserved_bytes: Some(self.probe.reserved.load(Relaxed)),
-            launches: Some(self.probe.launches.load(Relaxed)),
+            live_bytes: Some(marks.latest.in_use),
+            peak_bytes: Some(marks.peak),
+            reserved_bytes: Some(marks.reserved),
+            launches: Some(marks.launches),
+            tuning_bytes: marks.tuning,
             process_bytes,
             process_peak_bytes,
+            compiles: None,
         }
     }
 
     fn close(&self) -> Reading {
-        self.probe.sample();
-        self.probe.in_phase.store(false, Relaxed);
-        let reading = self.peek();
-        self.probe.launches.store(0, Relaxed);
-        reading
+        self.sample().in_phase = false;
+        self.peek()
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        let mut marks = self.probe.marks();
+        let is_in_doubt =
+            self.probe.card.as_ref().is_some_and(|card| !card.allows_buffer(marks.tuned_buffer));
+        let warning = "tuning tried a buffer above a quarter of the limit, so the limit was held \
+                       against the bytes in use alone; a card of that size may choose other kernels";
+        let is_new = is_in_doubt && !std::mem::replace(&mut marks.has_warned, true);
+        Vec::from_iter(is_new.then(|| warning.to_owned()))
     }
 }

@@ -1,6 +1,7 @@
 //! The CSV files: `runs.csv` and `phases.csv`.
 
 mod cells;
+mod migrate;
 mod read;
 mod write;
 
@@ -26,11 +27,15 @@ impl ResultsError {
     }
 }
 
+type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
+
 /// The row of one of the files.
 trait Row: Serialize + DeserializeOwned + Default {
     const FILE: &str;
     /// Columns without which a row means nothing.
     const REQUIRED: &[&str];
+    /// The columns that schema 1 lacks.
+    const ADDED: &[&str];
 
     fn columns() -> Vec<String> {
         Self::default().fields().into_iter().map(|(name, _)| name).collect()
@@ -47,11 +52,13 @@ trait Row: Serialize + DeserializeOwned + Default {
 impl Row for RunRow {
     const FILE: &str = "runs.csv";
     const REQUIRED: &[&str] = &["run_id", "scenario", "variant", "backend", "status"];
+    const ADDED: &[&str] = &["tuning_bytes", "runtime_config", "warnings"];
 }
 
 impl Row for PhaseRow {
     const FILE: &str = "phases.csv";
     const REQUIRED: &[&str] = &["run_id", "step", "phase"];
+    const ADDED: &[&str] = &["compiles"];
 }
 
 fn newer_schema(found: u64) -> Option<String> {

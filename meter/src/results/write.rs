@@ -1,18 +1,17 @@
 //! Appends whole rows, under a lock, and never damages what is there.
 
-use super::{ResultsError, Row, cells, newer_schema};
+use super::{Fallible, ResultsError, Row, cells, migrate, newer_schema};
 use crate::{PhaseRow, Record, RunRow};
-use std::error::Error;
+use same_file::Handle;
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-type Fallible<T> = Result<T, Box<dyn Error>>;
-
 /// Appends a run to `runs.csv` and `phases.csv` in `folder`, which is created if need be.
 ///
-/// Several processes may append at once. A file with other columns or a newer schema is refused
-/// and left as it is. A row that a killed writer left unfinished moves to a `.torn` file.
+/// Several processes may append at once. A file of an earlier schema gains the new columns; one
+/// with other columns or a newer schema is refused and left as it is. A row that a killed writer
+/// left unfinished moves to a `.torn` file.
 ///
 /// ```
 /// let folder = tempfile::tempdir()?;
@@ -47,19 +46,22 @@ struct Table {
     content: Vec<u8>,
     /// How much of `content` is whole rows.
     whole: usize,
+    is_outdated: bool,
 }
 
 impl Table {
     fn open<R: Row>(folder: &Path) -> Result<Self, ResultsError> {
         let path = folder.join(R::FILE);
         let open = || -> Fallible<Self> {
-            let options = OpenOptions::new().read(true).append(true).create(true).open(&path);
-            let mut file = options.map_err(|error| format!("cannot write: {error}"))?;
-            file.lock()?;
-            let mut content = Vec::new();
+            let (mut file, mut content) = (lock(&path)?, Vec::new());
             file.read_to_end(&mut content)?;
-            let whole = whole_rows(&content, &R::columns())?;
-            Ok(Self { path: path.clone(), file, content, whole })
+            let mut old_columns = R::columns();
+            old_columns.retain(|name| !R::ADDED.contains(&name.as_str()));
+            let (whole, is_outdated) = match whole_rows(&content, &R::columns()) {
+                Ok(whole) => (whole, false),
+                Err(error) => (whole_rows(&content, &old_columns).map_err(|_| error)?, true),
+            };
+            Ok(Self { path: path.clone(), file, content, whole, is_outdated })
         };
         open().map_err(|error| ResultsError::new(&path, error))
     }
@@ -76,6 +78,14 @@ impl Table {
             aside.write_all(&[torn, b"\n"].concat())?;
             OpenOptions::new().write(true).open(&self.path)?.set_len(whole.len() as u64)?;
         }
+        let widened;
+        let whole = if self.is_outdated && !whole.is_empty() {
+            widened = migrate::widen(whole, &R::columns())?;
+            self.file = migrate::replace(&self.path, &widened)?;
+            &widened
+        } else {
+            whole
+        };
         let line_end: &[u8] = match whole.last() {
             None | Some(b'\n') => b"",
             Some(b'\r') => b"\n",
@@ -92,6 +102,18 @@ impl Table {
         }
         self.file.write_all(&writer.into_inner()?)?;
         Ok(self.file.sync_data()?)
+    }
+}
+
+fn lock(path: &Path) -> Fallible<File> {
+    loop {
+        let opened = OpenOptions::new().read(true).append(true).create(true).open(path);
+        let file = opened.map_err(|error| format!("cannot write: {error}"))?;
+        file.lock()?;
+        // A migration may have replaced the file while this one waited.
+        if Handle::from_file(file.try_clone()?)? == Handle::from_path(path)? {
+            return Ok(file);
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Names the causes of a peak, by rules over the measurements alone.
 
-use burn_meter::internal::{Breakdown, Kind};
+use burn_meter::internal::{Breakdown, Kind, is_buffer_limit};
 use burn_meter::{Record, Status};
 use burn_repro_model::text::{bytes, percent};
 
@@ -22,8 +22,7 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
     let share = |part: u64| format!("{}, {} of the peak", bytes(part), percent(part, total));
     let mut causes: Vec<Cause> = record
         .into_iter()
-        .flat_map(|record| [buffer_limit(record), autotune(record)])
-        .flatten()
+        .filter_map(buffer_limit)
         .collect();
 
     // It has no bound, so it goes before whatever is larger now.
@@ -108,6 +107,8 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
             .filter(|(bytes, least, _)| weighs(*bytes, *least))
             .map(|(.., cause)| cause),
     );
+    // Every tuned run has it, and it is no part of the peak.
+    causes.extend(record.and_then(autotune));
     if causes.is_empty() {
         let evidence = format!(
             "The peak is {}, and no part of it is both large and out of proportion.",
@@ -141,7 +142,7 @@ fn heaviest_part(breakdown: &Breakdown) -> String {
 }
 
 fn buffer_limit(Record { run, .. }: &Record) -> Option<Cause> {
-    (run.status == Status::Oom && run.error.to_lowercase().contains("buffer")).then(|| Cause {
+    (run.status == Status::Oom && is_buffer_limit(&run.error)).then(|| Cause {
         name: "buffer-limit",
         evidence: format!("The device refused a single buffer, whatever else was free: {}", run.error),
         cure: "Make the largest tensor smaller: lower the batch, or run its part of the net in chunks.",
@@ -158,11 +159,16 @@ fn autotune(record: &Record) -> Option<Cause> {
             .filter_map(|row| row.peak_bytes)
             .max()
     };
-    let (first, later) = (peak(true)?, peak(false)?);
-    let tunes = record.run.features.contains("autotune") && record.run.reserved_bytes.is_some();
-    (tunes && first > later + later / 2 && first - later >= LEAST_BYTES).then(|| Cause {
+    let run = &record.run;
+    // Rows of schema 1 have the tuner's bytes in their first step.
+    let in_first_step = run.schema < 2 && run.features.contains("autotune") && run.reserved_bytes.is_some();
+    let (tuning, own) = match in_first_step {
+        true => (peak(true)?, peak(false)?),
+        false => (run.tuning_bytes?, run.peak_bytes?),
+    };
+    (tuning > own.saturating_add(own / 2) && tuning - own >= LEAST_BYTES).then(|| Cause {
         name: "autotune",
-        evidence: format!("The first step peaks at {} and later ones at {}: autotune runs its candidates for real.", bytes(first), bytes(later)),
+        evidence: format!("The step needs {}, and tuning took {}: autotune probes the card, and runs its candidates for real.", bytes(own), bytes(tuning)),
         cure: "Build without the `autotune` feature, or give the pages back once the first step has tuned.",
         code: "device.memory_cleanup();",
     })
@@ -170,7 +176,8 @@ fn autotune(record: &Record) -> Option<Cause> {
 
 fn allocator_cache(Record { run, .. }: &Record) -> Option<Cause> {
     let (peak, reserved) = (run.peak_bytes?, run.reserved_bytes?);
-    (reserved > peak.saturating_mul(2) && reserved - peak > 64 << 20).then(|| Cause {
+    let needed = peak.max(run.tuning_bytes.unwrap_or(0));
+    (reserved > needed.saturating_mul(2) && reserved - needed > 64 << 20).then(|| Cause {
         name: "allocator-cache",
         evidence: format!("The allocator holds {} for a peak of {}.", bytes(reserved), bytes(peak)),
         cure: "Pad inputs to a few shapes, start with the largest, or release the cache when the shape changes.",
@@ -207,5 +214,7 @@ mod tests {
             main_cause("wgpu", [10, 10], 20, "can't allocate buffer of size 1 GB"),
             "buffer-limit"
         );
+        let full = "out of device memory (failure #3, still claiming 3 buffer(s))";
+        assert_eq!(main_cause("cuda", [10, 10], 20, full), "nothing-unusual");
     }
 }

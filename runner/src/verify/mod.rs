@@ -279,7 +279,8 @@ impl<'a> Verification<'a> {
 
     /// `None` where the backend lacks `f64`, or the model does not fit in memory at twice the size.
     fn in_f64(&mut self, candidate: Candidate) -> io::Result<Option<Errors>> {
-        if candidate.backend.is_cubecl() {
+        // CUDA has it, and needs it most: TF32 makes its noise floor high enough to hide a mistake.
+        if candidate.backend == Backend::Wgpu {
             return Ok(None);
         }
         if self.reference_in_f64.is_none() {

@@ -4,7 +4,7 @@ use super::*;
 use burn::nn::{BatchNormConfig, LinearConfig};
 use burn::prelude::*;
 use burn_meter::Meter;
-use burn_repro_model::{Job, Rule, Session, testing::exclusive};
+use burn_repro_model::{Exchange, Job, Rule, Session, testing::exclusive};
 
 /// `tamper` sits between two layers, and is given the variant.
 fn verify(
@@ -81,4 +81,27 @@ fn a_missing_gradient_a_nan_and_another_optimizer_each_fail() {
 fn a_reference_without_gradients_proves_nothing() {
     assert!(verify(|_, x| x * 0.0, |_| Rule::Adam).unwrap_err().contains("all zero"));
     assert!(verify(|_, x| x.sqrt(), |_| Rule::Adam).unwrap_err().contains("NaN"));
+}
+
+/// A card that rounds as TF32 does, on a gradient that magnifies every change of the weights.
+fn through_tf32(mistake: f32) -> Check {
+    let execute = |candidate: Candidate, order: ExchangeOrder| {
+        let on_card = candidate.backend == Backend::Cuda;
+        let rounding = if on_card && !order.in_f64 { 1.0 + 3e-4 } else { 1.0 };
+        let exchange = FolderExchange(order);
+        let weights = exchange.given("weight.w", &[64], &|| vec![1.0; 64]);
+        let scale = if on_card { 1.0 + mistake } else { 1.0 };
+        let gradient: Vec<f32> = weights.iter().map(|w| (w * rounding).powi(20) * scale).collect();
+        exchange.found("gradient.w", &[64], &gradient);
+        Ok(())
+    };
+    let on_card = Candidate { backend: Backend::Cuda, ..Candidate::REFERENCE };
+    Verification::start(&execute).unwrap().check_all(&[on_card], None).unwrap().remove(0)
+}
+
+#[test]
+fn a_mistake_below_the_noise_of_tf32_is_found() {
+    let [right, wrong] = [0.0, 1e-3].map(through_tf32);
+    assert!(right.passed && right.method == "noise-floor+f64", "{right:?}");
+    assert!(!wrong.passed && wrong.worst.unwrap().holds());
 }

@@ -14,28 +14,37 @@ pub fn tell(text: impl std::fmt::Display) {
 }
 
 /// A bar over one worker's steps, hidden unless standard error is a terminal.
-pub struct Progress(ProgressBar);
+pub struct Progress {
+    bar: ProgressBar,
+    title: String,
+}
 
 impl Progress {
-    pub fn new(scenario: &str, job: &Job, backend: Backend, pass: Pass) -> Self {
+    pub fn new(scenario: &str, job: &Job, backend: Backend) -> Self {
         let bar = ProgressBar::new(job.steps.into());
         if let Ok(style) =
             ProgressStyle::with_template("{prefix} [{bar:24}] {pos}/{len} {elapsed} {wide_msg}")
         {
             bar.set_style(style.progress_chars("=> "));
         }
-        let pass = if pass == Pass::Memory { " (memory pass)" } else { "" };
-        bar.set_prefix(format!("{scenario} {backend}/{}{pass}", job.variant));
+        let title = format!("{scenario} {backend}/{}", job.variant);
+        bar.set_prefix(title.clone());
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(500));
         }
-        Self(bar)
+        Self { bar, title }
+    }
+
+    pub fn begin(&self, pass: Option<Pass>) {
+        let note = if pass == Some(Pass::Time) { " (timed pass)" } else { "" };
+        self.bar.set_prefix(format!("{}{note}", self.title));
+        self.bar.set_position(0);
     }
 
     pub fn show(&self, event: &Event) {
         match event {
-            Event::PhaseStarted { phase, .. } => self.0.set_message(phase.to_string()),
-            Event::StepEnded { step } => self.0.set_position((*step).into()),
+            Event::PhaseStarted { phase, .. } => self.bar.set_message(phase.to_string()),
+            Event::StepEnded { step } => self.bar.set_position((*step).into()),
             _ => {}
         }
     }
@@ -55,6 +64,6 @@ impl Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.0.finish_and_clear();
+        self.bar.finish_and_clear();
     }
 }

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 
 type Line = (&'static str, fn(&Record) -> String);
 
-const LINES: [Line; 13] = [
+const LINES: [Line; 14] = [
     ("status", |r| ending(&r.run)),
     ("parameters", |r| cell(r.run.params, count)),
     ("peak", |r| cell(r.run.peak_bytes, bytes)),
@@ -18,6 +18,7 @@ const LINES: [Line; 13] = [
     ("  in backward", |r| phase_peak(r, Phase::Backward)),
     ("  in optimizer", |r| phase_peak(r, Phase::Optimizer)),
     ("predicted peak", |r| cell(r.run.predicted_bytes, bytes)),
+    ("while tuning", |r| cell(r.run.tuning_bytes, bytes)),
     ("reserved", |r| cell(r.run.reserved_bytes, bytes)),
     ("process", |r| cell(r.run.process_bytes, bytes)),
     ("first step", |r| cell(r.run.first_step_ms, milliseconds)),
@@ -45,8 +46,9 @@ pub fn side_by_side(document: &mut Document, title: &str, runs: &[Record]) {
     } else {
         format!("{}: {title}", run.scenario)
     });
-    document
-        .paragraph(format!("{} on {}, {}, {}", run.backend, run.device, run.dtype, run.settings));
+    let about = [&run.device, &run.dtype, &run.settings, &run.runtime_config];
+    let about: Vec<&str> = about.into_iter().filter(|part| !part.is_empty()).map(String::as_str).collect();
+    document.paragraph(format!("{} on {}", run.backend, about.join(", ")));
     let header: Vec<&str> =
         [""].into_iter().chain(runs.iter().map(|record| record.run.variant.as_str())).collect();
     let mut table = Table::new(&header);
@@ -57,8 +59,11 @@ pub fn side_by_side(document: &mut Document, title: &str, runs: &[Record]) {
         }
     }
     document.table(table);
-    let failed = runs.iter().map(|record| &record.run).filter(|run| run.status != Status::Ok);
-    document.list(failed.map(|run| format!("{}: {}", run.variant, run.error)).collect());
+    let notes = runs.iter().flat_map(|Record { run, .. }| {
+        let error = (run.status != Status::Ok).then_some(run.error.as_str());
+        error.into_iter().chain(run.warnings.lines()).map(|text| format!("{}: {text}", run.variant))
+    });
+    document.list(notes.collect());
 }
 
 /// For runs of one size on one backend.

@@ -5,7 +5,10 @@
 //! The worker answers with events, and ends as soon as the pipe closes, so that none outlives the runner.
 
 pub mod burn;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod python;
+mod report;
 mod supervise;
 mod watchdog;
 
@@ -34,9 +37,15 @@ pub struct Work {
     pub scenario_source: String,
     pub job: Job,
     pub for_twin: serde_json::Value,
+    /// The job is trained once for each, in one process, so that all run the same tuned kernels.
+    pub rounds: Vec<Round>,
+    pub exchange: Option<ExchangeOrder>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Round {
     pub pass: Pass,
     pub is_traced: bool,
-    pub exchange: Option<ExchangeOrder>,
 }
 
 /// For `verify`: the folders of the shared tensors and of the computed ones.

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use tempfile::TempDir;
 
-const HARNESS: [(&str, &str); 5] = [
+const HARNESS: [(&str, &str); 6] = [
+    ("card.py", include_str!("../../python/card.py")),
     ("worker.py", include_str!("../../python/worker.py")),
     ("session.py", include_str!("../../python/session.py")),
     ("meter.py", include_str!("../../python/meter.py")),

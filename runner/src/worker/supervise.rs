@@ -15,6 +15,13 @@ const POLL: Duration = Duration::from_millis(25);
 /// For a worker to report its last figures and leave by itself.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// A driver's cache on disk would let a later variant's first step reuse an earlier one's kernels.
+const NO_KERNEL_CACHES: [(&str, &str); 3] = [
+    ("CUDA_CACHE_DISABLE", "1"),
+    ("MESA_SHADER_CACHE_DISABLE", "true"),
+    ("__GL_SHADER_DISK_CACHE", "0"),
+];
+
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 pub fn is_interrupted() -> bool {
@@ -55,11 +62,14 @@ impl Supervisor<'_> {
     }
 
     fn try_run(&self, order: &Order, on_event: &mut dyn FnMut(&Event)) -> io::Result<()> {
-        let (command, _folder) = match order.backend.is_pytorch() {
+        let (mut command, _folder) = match order.backend.is_pytorch() {
             true => python::command(self.python, self.twin)
                 .map(|(command, folder)| (command, Some(folder)))?,
             false => (own_command()?, None),
         };
+        if order.work.as_ref().is_some_and(|work| work.exchange.is_none()) {
+            command.envs(NO_KERNEL_CACHES);
+        }
         let kills_before = kernel_kills();
         let mut worker = spawn(command)?;
         let (sender, lines) = mpsc::channel();

@@ -1,13 +1,11 @@
 //! The fused op and the 3D pools against Burn's layers and a naive reference.
 
-mod common;
-
 use burn::module::{Module, Param};
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::prelude::*;
 use burn::tensor::{activation::relu, module::max_pool2d, ops::MaxPoolOptions};
 use burn_lean::Fused;
-use common::*;
+use crate::common::*;
 
 #[test]
 fn any_combination_matches_burns_layers() {
@@ -116,10 +114,12 @@ fn pools_in_3d_match_a_naive_reference() {
 
 #[test]
 fn a_sum_of_equal_gradients_keeps_its_digits() {
-    let device = Device::flex().autodiff();
+    let (_guard, device) = (devices().0, Device::flex().autodiff());
     let norm = BatchNormConfig::new(32).init(&device);
     let x = Tensor::<4>::random([4, 32, 16, 16], burn::tensor::Distribution::Default, &device);
     let gradients = (Fused::new().norm(&norm).forward(x) * 0.1).sum().backward();
     let of_beta = norm.beta.grad(&gradients).unwrap().try_into_vec_as::<f32>().unwrap();
-    assert!(of_beta.iter().all(|sum| (sum / 102.4 - 1.0).abs() < 1e-6), "{of_beta:?}");
+    let (dtype, rounding) = precision();
+    let limit = if dtype == burn::tensor::FloatDType::F32 { 1e-6 } else { rounding as f32 };
+    assert!(of_beta.iter().all(|sum| (sum / 102.4 - 1.0).abs() < limit), "{of_beta:?}");
 }

@@ -1,12 +1,10 @@
 //! `checkpoint` and `chunked` against the plain forward pass.
 
-mod common;
-
 use burn::module::Module;
 use burn::nn::{BatchNorm, BatchNormConfig, DropoutConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn_lean::{Error, checkpoint, chunked};
-use common::*;
+use crate::common::*;
 
 type Block = (Linear, BatchNorm);
 

@@ -1,0 +1,81 @@
+use burn::prelude::*;
+use burn::tensor::{Distribution, FloatDType};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+fn chosen(name: &str) -> String {
+    std::env::var(format!("BURN_TEST_{name}")).unwrap_or_default()
+}
+
+/// The type, and the relative error that its rounding explains.
+pub fn precision() -> (FloatDType, f64) {
+    match chosen("DTYPE").as_str() {
+        // Tuned CUDA kernels round their factors to TF32.
+        "" | "f32" if chosen("BACKEND") == "cuda" => (FloatDType::F32, 3e-3),
+        "" | "f32" => (FloatDType::F32, 1e-4),
+        "f16" => (FloatDType::F16, 3e-2),
+        "bf16" => (FloatDType::BF16, 2e-1),
+        other => panic!("BURN_TEST_DTYPE cannot be {other}"),
+    }
+}
+
+static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
+    let mut devices = match chosen("BACKEND").as_str() {
+        #[cfg(feature = "wgpu")]
+        "" => vec![Device::flex(), Device::wgpu(Default::default())],
+        #[cfg(feature = "wgpu")]
+        "wgpu" => vec![Device::wgpu(Default::default())],
+        #[cfg(feature = "cuda")]
+        "cuda" => vec![Device::cuda(0)],
+        name if ["", "flex"].contains(&name) => vec![Device::flex()],
+        other => panic!("this build has no backend {other}"),
+    };
+    devices.iter_mut().for_each(|device| device.configure(precision().0).unwrap());
+    devices.into_iter().map(Device::autodiff).collect()
+});
+
+/// The guard keeps tests off each other's random numbers.
+pub fn devices() -> (MutexGuard<'static, ()>, &'static [Device]) {
+    static GENERATOR: Mutex<()> = Mutex::new(());
+    (GENERATOR.lock().unwrap_or_else(PoisonError::into_inner), &DEVICES)
+}
+
+pub fn for_each_case(cases: u64, check: impl Fn(&mut fastrand::Rng, &Device)) {
+    let (_guard, devices) = devices();
+    for device in devices {
+        // A GPU compiles kernels for every new case.
+        let is_cpu = *device == Device::flex().autodiff();
+        for seed in 0..if is_cpu { cases } else { cases.div_ceil(40) } {
+            println!("case {seed} on {device:?}");
+            device.seed(seed);
+            check(&mut fastrand::Rng::with_seed(seed), device);
+        }
+    }
+}
+
+pub fn normal<const D: usize>(dims: [usize; D], device: &Device) -> Tensor<D> {
+    Tensor::random(dims, Distribution::Normal(0.0, 1.0), device)
+}
+
+pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    tensor.try_into_vec_as().unwrap()
+}
+
+/// By relative L2 error. Tensors that are all but zero count as if each element were 0.1.
+#[track_caller]
+pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
+    assert_eq!(found.len(), expected.len(), "{what}");
+    let norm = |values: &mut dyn Iterator<Item = f32>| {
+        values.map(|v| f64::from(v).powi(2)).sum::<f64>().sqrt()
+    };
+    let error = norm(&mut found.iter().zip(expected).map(|(a, b)| a - b));
+    let size = norm(&mut expected.iter().copied()).max(0.1 * (expected.len() as f64).sqrt());
+    assert!(error <= precision().1 * size, "{what}: off by {:e}", error / size);
+}
+
+/// A loss that gives each element its own gradient.
+pub fn weighted_sum<const D: usize>(y: Tensor<D>) -> Tensor<1> {
+    let weights: Vec<f32> =
+        (0..y.shape().num_elements()).map(|at| (at as f32 * 0.37).cos()).collect();
+    let weights = Tensor::from_data(TensorData::new(weights, y.dims()), &y.device());
+    (y * weights).sum()
+}

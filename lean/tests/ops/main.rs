@@ -1,0 +1,10 @@
+//! Every op against Burn's own. One program, so that a GPU build links and travels once.
+//!
+//! `BURN_TEST_BACKEND` (`flex`, `wgpu`, `cuda`) and `BURN_TEST_DTYPE` (`f32`, `f16`, `bf16`) choose
+//! where they run. The default is f32 on flex, and on wgpu if it is built in.
+
+mod common;
+mod conv;
+mod fused;
+mod optimizer;
+mod recompute;

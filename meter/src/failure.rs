@@ -1,0 +1,73 @@
+//! Why a run failed. Burn passes a device's errors on as text, and this is the one place that reads it.
+
+use crate::Status;
+use serde::{Deserialize, Serialize};
+
+const FULL: [&str; 5] =
+    ["out of device memory", "out of memory", "outofmemory", "out_of_memory", "capacity overflow"];
+const BUFFER_TOO_LARGE: [&str; 5] = [
+    "buffer_binding_size",
+    "maximum buffer size",
+    "can't allocate buffer",
+    "buffertoobig",
+    "one buffer may take",
+];
+/// The tuner's panics when every candidate has failed.
+const NO_CANDIDATE: [&str; 2] = ["execute the autotune plan", "at least one kernel has to succeed"];
+/// CubeCL lists the kernels that it skipped, and only then what went wrong.
+const CAUSE_FOLLOWS: &str = "Caused by:";
+const MOST_LINES: usize = 12;
+const MOST_CHARACTERS: usize = 600;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub status: Status,
+    pub error: String,
+}
+
+fn mentions(text: &str, phrases: &[&str]) -> bool {
+    let text = text.to_lowercase();
+    phrases.iter().any(|phrase| text.contains(phrase))
+}
+
+/// Whether an error says that one buffer was too large, whatever else was free.
+pub fn is_buffer_limit(error: &str) -> bool {
+    mentions(error, &BUFFER_TOO_LARGE)
+}
+
+impl Failure {
+    pub fn new(status: Status, error: impl Into<String>) -> Self {
+        Self { status, error: error.into() }
+    }
+
+    /// Tells a lack of memory from the rest, and leads with the cause.
+    pub fn from_device(message: &str) -> Self {
+        // A panic quotes the error with its line breaks escaped.
+        let message = message.replace("\\n", "\n");
+        let is_oom = |text: &str| mentions(text, &FULL) || is_buffer_limit(text);
+        let Some(shortage) = message.lines().find(|line| is_oom(line)) else {
+            let cause = message.rsplit(CAUSE_FOLLOWS).next().unwrap_or_default();
+            return Self::new(Status::Crashed, summary(cause));
+        };
+        let in_tuner = mentions(&message, &NO_CANDIDATE);
+        let during = if in_tuner { ", while tuning: no candidate fitted" } else { "" };
+        Self::new(Status::Oom, summary(shortage) + during)
+    }
+
+    /// Whether it only says that another thread has died.
+    pub fn is_echo(&self) -> bool {
+        mentions(&self.error, &["recverror", "senderror", "poisonerror", "callerror"])
+    }
+}
+
+/// The first lines, up to any backtrace, as one.
+fn summary(text: &str) -> String {
+    let is_trace = |line: &&str| {
+        line.to_lowercase().contains("backtrace") || line.starts_with("0: ") || *line == "Asked at:"
+    };
+    let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+    let first = lines.next();
+    let rest = lines.take_while(|line| !is_trace(line)).take(MOST_LINES);
+    let joined = first.into_iter().chain(rest).collect::<Vec<_>>().join(" ");
+    joined.chars().take(MOST_CHARACTERS).collect()
+}

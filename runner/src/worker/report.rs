@@ -1,0 +1,135 @@
+//! How a Burn worker tells the runner what happens, down to its own end.
+
+use super::Order;
+use burn_meter::Status;
+use burn_meter::internal::{Barrier, Event, Exhausted, Failure, Gauge, on_exhausted};
+use burn_repro_model::text::bytes;
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+static ORDER: OnceLock<Order> = OnceLock::new();
+static GAUGE: Mutex<Option<Arc<dyn Gauge>>> = Mutex::new(None);
+static IN_PHASE: AtomicBool = AtomicBool::new(false);
+/// The latest panic on one of CubeCL's threads, which it may survive.
+static DEVICE_PANIC: Mutex<Option<Failure>> = Mutex::new(None);
+
+fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Turns panics and refused allocations into events.
+pub fn describe_failures(order: &Order) {
+    let (trainer, on_gpu) = (std::thread::current().id(), order.backend.is_cubecl());
+    ORDER.get_or_init(|| order.clone());
+    on_exhausted(out_of_memory);
+    std::panic::set_hook(Box::new(move |panic| {
+        let mut failure = Failure::from_device(panic.payload_as_str().unwrap_or("a panic"));
+        if let Some(place) = panic.location().filter(|_| failure.status != Status::Oom) {
+            failure.error += &format!(" ({place})");
+        }
+        // CubeCL catches the panics of its own threads, such as a candidate's that does not compile.
+        if !on_gpu || std::thread::current().id() == trainer {
+            fail(failure);
+        }
+        if !failure.is_echo() {
+            locked(&DEVICE_PANIC).replace(failure);
+        }
+    }));
+}
+
+/// While this lives, a failure comes with the gauge's last figures.
+pub struct Watch;
+
+pub fn watch(gauge: Arc<dyn Gauge>) -> Watch {
+    locked(&GAUGE).replace(gauge);
+    Watch
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        locked(&GAUGE).take();
+    }
+}
+
+pub fn listen(event: &Event) {
+    match event {
+        Event::Failed(failure) => fail(failure.clone()),
+        Event::PhaseStarted { .. } => IN_PHASE.store(true, SeqCst),
+        Event::PhaseEnded { .. } => IN_PHASE.store(false, SeqCst),
+        _ => {}
+    }
+    write(event);
+}
+
+pub fn write(event: &Event) {
+    let line = serde_json::to_string(event).unwrap_or_default() + "\n";
+    // If the runner is gone, the lifeline ends this process.
+    let _ = std::io::stdout().write_all(line.as_bytes());
+}
+
+fn out_of_memory(Exhausted { live, requested, barrier }: Exhausted) -> ! {
+    let user_limit = ORDER.get().and_then(|order| order.memory_limit);
+    let barrier = match barrier {
+        Barrier::System => "and the system refused".to_owned(),
+        Barrier::Total { limit } if user_limit == Some(limit) => {
+            format!("over the limit of {}", bytes(limit))
+        }
+        Barrier::Total { limit } => format!("over the {} that the host had available", bytes(limit)),
+        Barrier::Pages { reserved, limit } => {
+            format!("in pages of {} in all, over the limit of {}", bytes(reserved), bytes(limit))
+        }
+        Barrier::Buffer { limit } => {
+            format!("and one buffer may take a quarter of the limit of {}", bytes(limit))
+        }
+    };
+    let (requested, live) = (bytes(requested), bytes(live));
+    let message = format!("out of memory: asked for {requested} with {live} in use, {barrier}");
+    fail(Failure::new(Status::Oom, message))
+}
+
+/// Puts the cause in place of an error that only follows from it.
+fn with_its_cause(failure: Failure) -> Failure {
+    #[cfg(feature = "cuda")]
+    if failure.status == Status::Crashed
+        && ORDER.get().is_some_and(|order| order.backend == crate::backend::Backend::Cuda)
+        && super::cuda::check_driver().is_ok()
+        && let Some(advice) = super::cuda::toolkit_advice()
+    {
+        return Failure::new(Status::Crashed, format!("{advice}. The error was: {}", failure.error));
+    }
+    match locked(&DEVICE_PANIC).take() {
+        Some(panic) if failure.is_echo() => panic,
+        _ => failure,
+    }
+}
+
+/// Reports the first failure of any thread, with the figures of the phase that it cuts short.
+pub fn fail(failure: Failure) -> ! {
+    static IS_FAILING: AtomicBool = AtomicBool::new(false);
+    if IS_FAILING.swap(true, SeqCst) {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        exit(1);
+    }
+    let gauge = locked(&GAUGE).clone().filter(|_| IN_PHASE.load(SeqCst));
+    if let Some(gauge) = gauge {
+        write(&Event::PhaseCut { reading: gauge.peek() });
+    }
+    write(&Event::Failed(with_its_cause(failure)));
+    exit(1)
+}
+
+pub fn finish() -> ! {
+    if let Some(panic) = locked(&DEVICE_PANIC).take() {
+        write(&Event::Warning { text: format!("CubeCL survived a panic: {}", panic.error) });
+    }
+    write(&Event::Finished);
+    exit(0)
+}
+
+/// Skips exit handlers, in which a GPU driver can wait for its threads for ever.
+fn exit(code: i32) -> ! {
+    let _ = std::io::stdout().flush();
+    // SAFETY: it only ends the process.
+    unsafe { libc::_exit(code) }
+}

@@ -1,0 +1,42 @@
+//! Modules, launches, streams and events. All work is done the moment that it is asked for.
+
+use crate::{SUCCESS, exports, put};
+use std::ffi::{CStr, c_char};
+use std::time::{Duration, Instant};
+
+/// CubeCL doubles the work of its throughput probes until one takes this long, or its counter overflows.
+const PROBE_TIME: Duration = Duration::from_millis(20);
+const KERNEL: usize = 1;
+const PROBE: usize = 2;
+
+exports!(cuCtxSynchronize cuStreamSynchronize cuStreamDestroy_v2 cuStreamWaitEvent);
+exports!(cuEventSynchronize cuEventQuery cuFuncSetAttribute cuModuleUnload);
+exports!(cuTensorMapEncodeTiled cuTensorMapEncodeIm2col cuTensorMapEncodeIm2colWide);
+
+exports! {
+    fn cuStreamCreate(stream: *mut usize) { put(stream, 1) }
+    fn cuStreamCreateWithPriority(stream: *mut usize) { put(stream, 1) }
+    fn cuModuleLoadData(module: *mut usize) { put(module, 1) }
+    fn cuModuleGetFunction(function: *mut usize, _module: usize, name: *const c_char) {
+        let is_probe = CStr::from_ptr(name).to_string_lossy().contains("throughput");
+        put(function, if is_probe { PROBE } else { KERNEL })
+    }
+    fn cuLaunchKernel(function: usize) {
+        if function == PROBE {
+            std::thread::sleep(PROBE_TIME);
+        }
+        SUCCESS
+    }
+    fn cuEventCreate(event: *mut *mut Instant) { put(event, Box::into_raw(Box::new(Instant::now()))) }
+    fn cuEventRecord(event: *mut Instant) { put(event, Instant::now()) }
+    fn cuEventDestroy_v2(event: *mut Instant) {
+        drop(Box::from_raw(event));
+        SUCCESS
+    }
+    fn cuEventElapsedTime(ms: *mut f32, start: *const Instant, end: *const Instant) {
+        put(ms, (*end - *start).as_secs_f32() * 1e3)
+    }
+    fn cuEventElapsedTime_v2(ms: *mut f32, start: *const Instant, end: *const Instant) {
+        cuEventElapsedTime(ms, start, end)
+    }
+}
