@@ -16,6 +16,7 @@ const BUFFER_TOO_LARGE: [&str; 5] = [
 const NO_CANDIDATE: [&str; 2] = ["execute the autotune plan", "at least one kernel has to succeed"];
 /// CubeCL lists the kernels that it skipped, and only then what went wrong.
 const CAUSE_FOLLOWS: &str = "Caused by:";
+const UNWRAPPED: &str = "called `Result::unwrap()` on an `Err` value: ";
 const MOST_LINES: usize = 12;
 const MOST_CHARACTERS: usize = 600;
 
@@ -43,7 +44,7 @@ impl Failure {
     /// Tells a lack of memory from the rest, and leads with the cause.
     pub fn from_device(message: &str) -> Self {
         // A panic quotes the error with its line breaks escaped.
-        let message = message.replace("\\n", "\n");
+        let message = message.replace("\\n", "\n").replace(UNWRAPPED, "");
         let is_oom = |text: &str| mentions(text, &FULL) || is_buffer_limit(text);
         let Some(shortage) = message.lines().find(|line| is_oom(line)) else {
             let cause = message.rsplit(CAUSE_FOLLOWS).next().unwrap_or_default();
@@ -70,4 +71,31 @@ fn summary(text: &str) -> String {
     let rest = lines.take_while(|line| !is_trace(line)).take(MOST_LINES);
     let joined = first.into_iter().chain(rest).collect::<Vec<_>>().join(" ");
     joined.chars().take(MOST_CHARACTERS).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SKIPPED: &str = "kernel `a` was skipped, still claiming 3 buffer(s)\nCaused by:\n";
+
+    #[test]
+    fn the_cause_leads_and_decides_the_status() {
+        for (cause, status, is_limit) in [
+            ("out of device memory allocating 64 bytes", Status::Oom, false),
+            ("can't allocate buffer of size: 64", Status::Oom, true),
+            ("an illegal memory access was encountered", Status::Crashed, false),
+        ] {
+            let failure = Failure::from_device(&format!("{SKIPPED}{SKIPPED}  {cause}\nBacktrace:"));
+            assert_eq!(failure, Failure::new(status, cause));
+            assert_eq!(is_buffer_limit(&failure.error), is_limit);
+        }
+    }
+
+    #[test]
+    fn a_tuner_with_no_room_says_so() {
+        let panic = format!("{UNWRAPPED}Can't execute the autotune plan\\nout of device memory");
+        let error = "out of device memory, while tuning: no candidate fitted";
+        assert_eq!(Failure::from_device(&panic), Failure::new(Status::Oom, error));
+    }
 }

@@ -56,8 +56,8 @@ impl Machine {
             &Order { memory_limit: None, ..self.order(backend, precision, None) },
             &mut |event| match event {
                 Event::Started(platform) => outcome = Ok(platform.clone()),
-                Event::Failed(failure) => outcome = Err(failure.error.clone()),
-                Event::Warning { text } => warnings.push(text.clone()),
+                Event::Failed(failure) => outcome = Err(internal::scrub(&failure.error)),
+                Event::Warning { text } => warnings.push(internal::scrub(text)),
                 _ => {}
             },
         );

@@ -148,3 +148,10 @@ mod signals {
         wait_until(|| stat(worker).is_none_or(|stat| stat[0] == "Z").then_some(()));
     }
 }
+
+#[test]
+fn no_stored_row_comes_from_the_stand_in() {
+    let stored = burn_meter::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../results")).unwrap();
+    assert!(!stored.is_empty());
+    assert!(stored.iter().all(|record| !record.run.device.to_lowercase().contains("stand-in")));
+}

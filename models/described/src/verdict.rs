@@ -36,6 +36,8 @@ pub fn judge(problem: Option<Problem>, evidence: &Evidence) -> Verdict {
             verdict.findings.push(text);
         }
     }
+    // A run that was cut short cannot show that a problem is absent.
+    let shows = shows.filter(|shows| *shows || stock.run.status == Status::Ok);
     verdict.outcome = shows.map(Into::into).unwrap_or_default();
     verdict
 }

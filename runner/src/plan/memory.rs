@@ -6,8 +6,8 @@ use burn_meter::internal::Level;
 use std::cell::Cell;
 use std::rc::Rc;
 
-#[derive(Default)]
 pub struct Memory {
+    alignment: u64,
     live: Cell<u64>,
     peak: Cell<u64>,
     pooled: Cell<u64>,
@@ -20,13 +20,21 @@ pub struct Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.memory.live.update(|live| live.saturating_sub(self.bytes));
+        self.memory.live.update(|live| live.saturating_sub(self.memory.aligned(self.bytes)));
     }
 }
 
 impl Memory {
+    pub fn new(alignment: u64) -> Rc<Self> {
+        Rc::new(Self { alignment, live: 0.into(), peak: 0.into(), pooled: 0.into() })
+    }
+
+    fn aligned(&self, bytes: u64) -> u64 {
+        bytes.checked_next_multiple_of(self.alignment).unwrap_or(bytes)
+    }
+
     pub fn allocate(self: &Rc<Self>, bytes: u64) -> Block {
-        self.live.update(|live| live.saturating_add(bytes));
+        self.live.update(|live| live.saturating_add(self.aligned(bytes)));
         self.peak.update(|peak| peak.max(self.live.get()));
         Block { bytes, memory: self.clone() }
     }
@@ -89,6 +97,10 @@ impl Tensor {
 
     pub fn dims(&self) -> Vec<usize> {
         self.layout.shape().to_vec()
+    }
+
+    pub fn rank(&self) -> usize {
+        self.layout.num_dims()
     }
 
     pub fn len(&self) -> usize {

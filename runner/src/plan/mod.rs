@@ -29,8 +29,8 @@ pub fn predict(scenario: &Scenario, job: &Job, backend: Backend) -> Result<Break
     let model = &scenario.model;
     let (rules, gpu_buffer): (&dyn rules::Rules, _) = match backend {
         Backend::Flex => (&rules::Flex::new(rayon::current_num_threads()), None),
-        Backend::Wgpu => (&rules::Cube::wgpu(IS_FUSED), Some(WGPU_BUFFER)),
-        Backend::Cuda => (&rules::Cube::cuda(IS_FUSED), Some(CUDA_BUFFER)),
+        Backend::Wgpu => (&rules::Gpu::wgpu(IS_FUSED), Some(WGPU_BUFFER)),
+        Backend::Cuda => (&rules::Gpu::cuda(IS_FUSED), Some(CUDA_BUFFER)),
         _ => return Err(format!("there are no rules for {backend}; use flex, wgpu or cuda")),
     };
     let steps = job.steps.min(PLAYED_STEPS.max(model.distinct_steps(&job.settings)));

@@ -2,7 +2,7 @@
 
 use super::capture::Recording;
 use super::memory::{Memory, Tensor};
-use super::rules::{Rules, fusion};
+use super::rules::Rules;
 use burn_ir::{BaseOperationIr, OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_meter::Phase;
 use burn_meter::internal::{Ledger, Mark};
@@ -10,8 +10,8 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 pub fn replay(recording: &Recording, rules: &dyn Rules) -> Ledger {
-    let (ops, mut ledger) = (&recording.ops, Ledger::default());
-    let mut player = Player::default();
+    let (ops, mut ledger) = (rules.spell_out(&recording.ops), Ledger::default());
+    let (memory, mut player) = (Memory::new(rules.alignment()), Player::default());
     for (at, op) in ops.iter().enumerate() {
         player.last_uses.extend(op.inputs().map(|input| (input.id, at)));
     }
@@ -19,7 +19,7 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> Ledger {
     let (mut kernel, mut fused_len) = (Vec::new(), 0);
     for (at, op) in ops.iter().enumerate() {
         if let Some(mark) = recording.mark(op) {
-            ledger.apply(mark, &player.memory.lap());
+            ledger.apply(mark, &memory.lap());
             match mark {
                 Mark::PhaseStart { phase: Phase::Teardown, .. } => break,
                 Mark::PhaseStart { phase, step } => {
@@ -43,7 +43,7 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> Ledger {
         }
         kernel.push(op);
         if kernel.len() >= fused_len {
-            player.run(&std::mem::take(&mut kernel), fused_len > 0, at, rules);
+            player.run(&std::mem::take(&mut kernel), fused_len > 0, at, rules, &memory);
         }
     }
     ledger
@@ -53,7 +53,6 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> Ledger {
 /// state that no op consumes are the loop's to hold: they go when the next set-up replaces them.
 #[derive(Default)]
 struct Player {
-    memory: Rc<Memory>,
     phase: Option<Phase>,
     last_uses: HashMap<TensorId, usize>,
     weight_sizes: HashSet<usize>,
@@ -62,17 +61,17 @@ struct Player {
     held: HashSet<TensorId>,
     /// What the loop holds after its last use.
     spent: Vec<Tensor>,
-    /// The last op's operands and result, if a fused chain would run as part of it.
-    pinned: Vec<Tensor>,
 }
 
 impl Player {
     /// Runs one op or a fused chain, which ends at `at` in the recording.
-    fn run(&mut self, kernel: &[&OperationIr], is_fused: bool, at: usize, rules: &dyn Rules) {
-        let memory = self.memory.clone();
-        let new = |tensor: &TensorIr| {
-            Tensor::new(&memory, &tensor.shape, rules.element_size(tensor.dtype))
+    fn run(&mut self, kernel: &[&OperationIr], is_fusable: bool, at: usize, rules: &dyn Rules, memory: &Rc<Memory>) {
+        let new = |tensor: &TensorIr| rules.allocate(memory, tensor);
+        // One op is fused too, with the drop of an input that follows it.
+        let is_dropped = |input: &TensorIr| {
+            input.status == TensorStatus::ReadOnly && self.last_uses[&input.id] <= at && !self.held.contains(&input.id)
         };
+        let is_fused = is_fusable && (kernel.len() > 1 || kernel[0].inputs().any(is_dropped));
         let mut written: Vec<&TensorIr> = kernel.iter().flat_map(|op| op.outputs()).collect();
         let mut seen: HashSet<TensorId> = written.iter().map(|output| output.id).collect();
         let all_read = || kernel.iter().flat_map(|op| op.inputs());
@@ -99,18 +98,13 @@ impl Player {
             }
         }
         let is_reshape = matches!(kernel[0], OperationIr::BaseFloat(BaseOperationIr::Reshape(_)));
-        self.pinned.retain(|_| is_fused || is_reshape);
-        let operands = rules.has_epilogue(kernel[0]).then(|| inputs.clone());
         let outputs = if is_fused {
             written.retain(|output| self.last_uses.get(&output.id).is_none_or(|last| *last > at));
-            fusion::run(inputs, &written, &new)
+            rules.fuse(memory, kernel, read.into_iter().zip(inputs).collect(), &written)
         } else {
             rules.apply(kernel[0], inputs, &new)
         };
 
-        if !is_reshape {
-            self.pinned = operands.map_or_else(Vec::new, |read| [read, outputs.clone()].concat());
-        }
         for (output, tensor) in written.into_iter().zip(outputs) {
             let is_state = self.phase == Some(Phase::Optimizer)
                 && self.weight_sizes.contains(&tensor.len())

@@ -47,10 +47,10 @@ pub fn document(mut records: Vec<Record>, history: &[Record]) -> Document {
 fn anonymise(run: &mut RunRow) {
     let user = std::env::var("USER").or_else(|_| std::env::var("USERNAME")).ok();
     let names = [(user, "USER"), (sysinfo::System::host_name().ok(), "HOST")];
-    for text in [&mut run.command, &mut run.error, &mut run.note, &mut run.scenario] {
+    for text in [&mut run.command, &mut run.error, &mut run.note, &mut run.scenario, &mut run.warnings, &mut run.runtime_config] {
         *text = scrub(text);
     }
-    for text in [&mut run.error, &mut run.note] {
+    for text in [&mut run.error, &mut run.note, &mut run.warnings] {
         let hide = |piece: &str| {
             let word = piece.trim_end_matches(|c: char| !c.is_alphanumeric());
             let known =
@@ -202,6 +202,7 @@ fn environment(document: &mut Document, records: &[Record]) {
         "driver",
         "host",
         "dtype",
+        "configuration",
         "memory from",
         "burn-repro",
     ]);
@@ -220,6 +221,7 @@ fn environment(document: &mut Document, records: &[Record]) {
             &run.driver,
             &host,
             &run.dtype,
+            &run.runtime_config,
             &run.memory_source,
             &tool,
         ];

@@ -67,7 +67,10 @@ fn execute(order: Order) -> Result<(), String> {
 fn check_driver(backend: Backend) -> Result<Option<String>, String> {
     #[cfg(feature = "cuda")]
     if backend == Backend::Cuda {
-        return super::cuda::check_driver();
+        let warning = super::cuda::check_driver()?;
+        // NVRTC needs the toolkit for every kernel. The default compiler has more places to look.
+        let missing = cfg!(feature = "nvrtc").then(super::cuda::toolkit_advice).flatten();
+        return missing.map_or(Ok(warning), Err);
     }
     Ok(None)
 }
@@ -85,6 +88,9 @@ fn probe(device: &Device) -> Result<(), String> {
     let eights = Tensor::<1>::from_data([8f32.ln(); 8], device).exp().cast(FloatDType::F32);
     let values = eights.try_into_vec_as::<f32>();
     let values = values.map_err(|error| Failure::from_device(&error.to_string()).error)?;
+    if let Some(panic) = report::take_survived_panic() {
+        return Err(panic.error);
+    }
     if !values.iter().all(|value| (value - 8.0).abs() < 0.25) {
         return Err(format!("the device computed exp(ln 8) as {}", values[0]));
     }

@@ -95,10 +95,11 @@ fn with_its_cause(failure: Failure) -> Failure {
         && ORDER.get().is_some_and(|order| order.backend == crate::backend::Backend::Cuda)
         && super::cuda::check_driver().is_ok()
         && let Some(advice) = super::cuda::toolkit_advice()
+        && advice != failure.error
     {
         return Failure::new(Status::Crashed, format!("{advice}. The error was: {}", failure.error));
     }
-    match locked(&DEVICE_PANIC).take() {
+    match take_survived_panic() {
         Some(panic) if failure.is_echo() => panic,
         _ => failure,
     }
@@ -119,9 +120,15 @@ pub fn fail(failure: Failure) -> ! {
     exit(1)
 }
 
+/// A panic on one of CubeCL's threads that has not ended the worker.
+pub fn take_survived_panic() -> Option<Failure> {
+    locked(&DEVICE_PANIC).take()
+}
+
 pub fn finish() -> ! {
-    if let Some(panic) = locked(&DEVICE_PANIC).take() {
-        write(&Event::Warning { text: format!("CubeCL survived a panic: {}", panic.error) });
+    if let Some(Failure { error, .. }) = take_survived_panic() {
+        let text = format!("CubeCL went on after a panic, perhaps without a kernel: {error}");
+        write(&Event::Warning { text });
     }
     write(&Event::Finished);
     exit(0)

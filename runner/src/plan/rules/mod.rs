@@ -1,15 +1,16 @@
 //! What each op allocates, borrows and reuses. Each rule follows the backend's own code for that op.
 
 mod conv;
-mod cube;
 mod flex;
-pub mod fusion;
 mod gemm;
+mod gpu;
 
-pub use cube::Cube;
 pub use flex::Flex;
+pub use gpu::Gpu;
 
-use super::memory::Tensor;
+use super::memory::{Memory, Tensor};
+use std::borrow::Cow;
+use std::rc::Rc;
 use burn::backend::flex::Layout;
 use burn::tensor::{DType, Shape, Slice};
 use burn_ir::{BaseOperationIr as Base, OperationIr, TensorIr};
@@ -28,6 +29,20 @@ pub trait Rules {
         new: New,
     ) -> Vec<Tensor>;
 
+    /// Every allocation is a multiple of this many bytes.
+    fn alignment(&self) -> u64 {
+        1
+    }
+
+    /// The recorded ops, as the ops that the backend runs.
+    fn spell_out<'a>(&self, ops: &'a [OperationIr]) -> Cow<'a, [OperationIr]> {
+        Cow::Borrowed(ops)
+    }
+
+    fn allocate(&self, memory: &Rc<Memory>, tensor: &TensorIr) -> Tensor {
+        Tensor::new(memory, &tensor.shape, self.element_size(tensor.dtype))
+    }
+
     fn element_size(&self, dtype: DType) -> u64 {
         element_size(dtype)
     }
@@ -45,9 +60,15 @@ pub trait Rules {
         0
     }
 
-    /// Whether element-wise ops that follow become part of this kernel.
-    fn has_epilogue(&self, _op: &OperationIr) -> bool {
-        false
+    /// Runs a fused kernel, of which only `outputs` are stored.
+    fn fuse(
+        &self,
+        memory: &Rc<Memory>,
+        _kernel: &[&OperationIr],
+        _inputs: Vec<(&TensorIr, Tensor)>,
+        outputs: &[&TensorIr],
+    ) -> Vec<Tensor> {
+        outputs.iter().map(|out| self.allocate(memory, out)).collect()
     }
 
     fn apply(&self, op: &OperationIr, mut inputs: Vec<Tensor>, new: New) -> Vec<Tensor> {
