@@ -60,7 +60,8 @@ impl Fold {
             timed.record.phases.iter().map(|row| ((row.step, row.phase), row)).collect();
         for row in self.record.phases.iter_mut().filter(|row| steps.contains(&row.step)) {
             let other = rows.get(&(row.step, row.phase));
-            (row.time_ms, row.compiles) = other.map_or((None, None), |row| (row.time_ms, row.compiles));
+            (row.time_ms, row.compiles) =
+                other.map_or((None, None), |row| (row.time_ms, row.compiles));
         }
     }
 
@@ -106,7 +107,8 @@ impl Fold {
         let compiling: HashSet<u32> =
             phases.iter().filter(|row| row.compiles > Some(0)).map(|row| row.step).collect();
         let timed = (0..).zip(&times).skip(2).filter_map(|(step, time)| Some((step, (*time)?)));
-        let (unsteady, later): (Vec<_>, Vec<_>) = timed.partition(|(step, _)| compiling.contains(step));
+        let (unsteady, later): (Vec<_>, Vec<_>) =
+            timed.partition(|(step, _)| compiling.contains(step));
         let later: Vec<f64> = later.into_iter().map(|(_, time)| time).collect();
         if later.is_empty() && !unsteady.is_empty() {
             run.warn("every step compiled kernels, so none was steady; run more steps");
@@ -194,7 +196,8 @@ fn highest(phases: &[PhaseRow]) -> Option<u64> {
 
 fn find_peak(run: &mut RunRow, phases: &[PhaseRow]) {
     run.peak_bytes = highest(phases);
-    let first = run.peak_bytes.and_then(|peak| phases.iter().find(|row| row.peak_bytes == Some(peak)));
+    let first =
+        run.peak_bytes.and_then(|peak| phases.iter().find(|row| row.peak_bytes == Some(peak)));
     run.peak_phase = first.map(|row| row.phase);
 }
 
@@ -280,11 +283,17 @@ mod tests {
     fn a_step_that_compiles_is_not_steady() {
         let compiling_in_step_2 = |times: &[f64]| {
             let mut fold = with_steps(times);
-            fold.record.phases.iter_mut().for_each(|row| row.compiles = Some((row.step == 2).into()));
+            fold.record
+                .phases
+                .iter_mut()
+                .for_each(|row| row.compiles = Some((row.step == 2).into()));
             fold.finish().run
         };
         let run = compiling_in_step_2(&[100.0, 60.0, 4.0]);
-        assert_eq!((run.step_ms, run.step_ms_max, run.warnings.as_str()), (Some(4.0), Some(4.0), ""));
+        assert_eq!(
+            (run.step_ms, run.step_ms_max, run.warnings.as_str()),
+            (Some(4.0), Some(4.0), "")
+        );
         let run = compiling_in_step_2(&[100.0, 60.0]);
         assert!(run.step_ms.is_none() && run.warnings.contains("none was steady"));
     }

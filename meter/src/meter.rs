@@ -100,8 +100,7 @@ impl Meter {
                 (device.clone(), gauge.clone(), output.clone(), Instant::now());
             trace::swap_sink(Some(Box::new(move |mark| {
                 output.sync(&device);
-                let time_ms =
-                    times_layers.then(|| since.elapsed().as_secs_f64() * 1e3);
+                let time_ms = times_layers.then(|| since.elapsed().as_secs_f64() * 1e3);
                 output.emit(Event::Mark { mark, level: Level { time_ms, ..gauge.lap() } });
                 since = Instant::now();
             })));

@@ -50,7 +50,11 @@ def resident() -> tuple["int | None", "int | None"]:
 
 class Meter:
     def __init__(self, device: torch.device, measures: str) -> None:
-        self.device, self.is_probed, self.is_timed = device, measures != "time", measures != "memory"
+        self.device, self.is_probed, self.is_timed = (
+            device,
+            measures != "time",
+            measures != "memory",
+        )
         self.is_cuda = device.type == "cuda"
         self.nvml = None
         if self.is_cuda:

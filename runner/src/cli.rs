@@ -232,6 +232,9 @@ pub struct PlanArgs {
     /// Find the largest batch, and the quickest settings, whose peak stays within this
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = size)]
     pub budget: Option<u64>,
+    /// Answer at once from the rules, even where the GPU backend could be asked
+    #[arg(long)]
+    pub by_rules: bool,
     #[command(flatten)]
     pub workload: Workload,
     /// Print JSON in place of tables

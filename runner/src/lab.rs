@@ -129,7 +129,7 @@ impl<'a> Lab<'a> {
             scenario,
             &job,
             backend,
-            Purpose { exchange: None, is_traced },
+            Purpose { is_traced, ..Default::default() },
             row,
         );
         let (ledger, record) = (fold.ledger.clone(), fold.finish());

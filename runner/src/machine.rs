@@ -18,6 +18,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(180);
 pub struct Purpose {
     pub exchange: Option<ExchangeOrder>,
     pub is_traced: bool,
+    /// Only the memory is wanted, and a GPU is to run nothing for it.
+    pub skips_kernels: bool,
 }
 
 /// A backend that works.
@@ -93,7 +95,7 @@ impl Machine {
         scenario: &Scenario,
         job: &Job,
         backend: Backend,
-        Purpose { exchange, is_traced }: Purpose,
+        Purpose { exchange, is_traced, skips_kernels }: Purpose,
         row: RunRow,
     ) -> Fold {
         let supervisor = Supervisor {
@@ -118,6 +120,7 @@ impl Machine {
                 for_twin: for_twin.clone(),
                 rounds: rounds.to_vec(),
                 exchange: exchange.clone(),
+                skips_kernels,
             };
             let (mut folds, mut begun) = (vec![Fold::new(row.clone())], 0);
             let progress = Progress::new(&scenario.name, job, backend);
@@ -142,9 +145,11 @@ impl Machine {
             return fold;
         }
         let [both, memory] = [Pass::Both, Pass::Memory].map(|pass| Round { pass, is_traced });
-        let [timed, by_layer] = [false, true].map(|is_traced| Round { pass: Pass::Time, is_traced });
+        let [timed, by_layer] =
+            [false, true].map(|is_traced| Round { pass: Pass::Time, is_traced });
         match backend {
             Backend::Flex => execute(&[both]).remove(0),
+            _ if skips_kernels => execute(&[memory]).remove(0),
             _ if exchange.is_some() => execute(&[timed]).remove(0),
             Backend::Pytorch => {
                 // The profiler's memory would count toward the timed process.

@@ -7,6 +7,7 @@ mod commands;
 mod lab;
 mod machine;
 mod plan;
+mod rehearsal;
 mod verify;
 mod views;
 mod worker;

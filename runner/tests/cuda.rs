@@ -14,7 +14,12 @@ const DEEP: &str =
     "input = [64, 1048576]\nloss = 'mean'\nlayers = [{ op = 'layer_norm', repeat = 12 }]\n";
 
 /// `settings` are the stand-in's, and `inside` changes the environment that it has made.
-fn on_stand_in(sandbox: &Sandbox, settings: &[(&str, &str)], inside: &[&str], args: &str) -> Outcome {
+fn on_stand_in(
+    sandbox: &Sandbox,
+    settings: &[(&str, &str)],
+    inside: &[&str],
+    args: &str,
+) -> Outcome {
     let tool = sandbox.command(args);
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../stand-in/run"));
     command.current_dir(sandbox.path("")).arg("env").args(inside);
@@ -101,4 +106,21 @@ fn cubecls_settings_are_recorded() {
     let sandbox = Sandbox::new();
     sandbox.write("cubecl.toml", "[streaming]\nmax_streams = 7\n");
     on_stand_in(&sandbox, &[], &[], "doctor --backend cuda").says("cubecl.streaming.max_streams=7");
+}
+
+#[test]
+#[cfg(not(feature = "autotune"))]
+fn plan_has_the_padding_of_rows_with_and_without_the_backend() {
+    let net = "input = [8, 3, 250, 250]\nlayers = [{ op = 'conv2d', out = 5, kernel = 3 }, { op = 'relu' }]";
+    let sandbox = Sandbox::new();
+    sandbox.write("net.toml", net);
+    let measured = run(net, &[], "").1.peak_bytes.unwrap();
+    let plan = |settings, flags| {
+        let args = format!("plan net.toml --backend cuda --steps 2 --json {flags}");
+        on_stand_in(&sandbox, settings, &[], &args).exits(0)
+    };
+    assert_eq!(plan(&[], "").says("own count").json()["peak_bytes"], measured);
+    let by_rules = plan(&[], "--by-rules").json()["peak_bytes"].as_u64().unwrap();
+    assert!(by_rules.abs_diff(measured) < measured / 20, "{by_rules} against {measured}");
+    plan(&[("FAIL", "cuInit:1:100")], "").says("could not be asked: no device was found");
 }

@@ -19,7 +19,11 @@ static FAULT: LazyLock<Option<Fault>> = LazyLock::new(|| {
     let text = setting("FAIL", String::new());
     let parse = || {
         let [function, call, code] = text.split(':').collect::<Vec<_>>()[..] else { return None };
-        Some(Fault { function: function.into(), call: call.parse().ok()?, code: code.parse().ok()? })
+        Some(Fault {
+            function: function.into(),
+            call: call.parse().ok()?,
+            code: code.parse().ok()?,
+        })
     };
     (!text.is_empty()).then(|| parse().expect("STAND_IN_FAIL is FUNCTION:CALL:CODE"))
 });

@@ -1,5 +1,6 @@
 //! Convolution against Burn's, over random shapes and workspace limits.
 
+use crate::common::*;
 use burn::nn::{
     PaddingConfig1d, PaddingConfig2d,
     conv::{Conv1dConfig, Conv2dConfig},
@@ -8,7 +9,6 @@ use burn::prelude::*;
 use burn::tensor::module::{conv1d, conv2d, conv3d};
 use burn::tensor::ops::{ConvOptions, PadMode};
 use burn_lean::Conv;
-use crate::common::*;
 use fastrand::Rng;
 
 type Stock<const D: usize, const N: usize> =

@@ -1,11 +1,11 @@
 //! The fused op and the 3D pools against Burn's layers and a naive reference.
 
+use crate::common::*;
 use burn::module::{Module, Param};
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::prelude::*;
 use burn::tensor::{activation::relu, module::max_pool2d, ops::MaxPoolOptions};
 use burn_lean::Fused;
-use crate::common::*;
 
 #[test]
 fn any_combination_matches_burns_layers() {

@@ -1,11 +1,11 @@
 //! The in-place optimizers, and stepping block by block, against Burn's optimizers.
 
+use crate::common::*;
 use burn::module::Module;
 use burn::nn::conv::{Conv1d, Conv1dConfig};
 use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, SgdConfig, momentum::MomentumConfig};
 use burn::prelude::*;
 use burn_lean::{Conv, Optimizer};
-use crate::common::*;
 
 #[test]
 fn three_steps_match_burns() {

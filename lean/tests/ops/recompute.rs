@@ -1,10 +1,10 @@
 //! `checkpoint` and `chunked` against the plain forward pass.
 
+use crate::common::*;
 use burn::module::Module;
 use burn::nn::{BatchNorm, BatchNormConfig, DropoutConfig, Linear, LinearConfig};
 use burn::prelude::*;
 use burn_lean::{Error, checkpoint, chunked};
-use crate::common::*;
 
 type Block = (Linear, BatchNorm);
 

@@ -48,7 +48,8 @@ impl SmallerCard {
         tuned_buffer: u64,
         release: impl FnOnce() -> Pools,
     ) -> Option<Exhausted> {
-        let (live, limit, rise) = (before.in_use, self.size, now.in_use.saturating_sub(before.in_use));
+        let (live, limit, rise) =
+            (before.in_use, self.size, now.in_use.saturating_sub(before.in_use));
         let is_the_models = now.largest_buffer > tuned_buffer || rise >= now.largest_buffer;
         if is_the_models && !self.allows_buffer(now.largest_buffer) {
             let barrier = Barrier::Buffer { limit };

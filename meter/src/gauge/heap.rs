@@ -36,7 +36,8 @@ fn grow(bytes: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
     let block = if over_limit { std::ptr::null_mut() } else { allocate() };
     if block.is_null() {
         LIVE.fetch_sub(bytes, Relaxed);
-        let barrier = if over_limit { Barrier::Total { limit: limit as u64 } } else { Barrier::System };
+        let barrier =
+            if over_limit { Barrier::Total { limit: limit as u64 } } else { Barrier::System };
         limit::report(Exhausted { live: above_baseline(&LIVE), requested: bytes as u64, barrier });
     } else if live > PEAK.load(Relaxed) {
         PEAK.fetch_max(live, Relaxed);

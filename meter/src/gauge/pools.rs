@@ -109,7 +109,8 @@ impl Gpu {
     /// `is_alone` promises that one thread at a time uses any GPU.
     pub fn gauge(self, limit: Option<u64>, is_alone: bool) -> PoolGauge {
         let card = limit.map(|size| SmallerCard { size, is_cuda: self.is_cuda() });
-        let probe = Arc::new(Probe { client: self.client(), card, is_alone, marks: Mutex::default() });
+        let probe =
+            Arc::new(Probe { client: self.client(), card, is_alone, marks: Mutex::default() });
         PoolGauge { gpu: self, _observation: LaunchObservation::new(probe.clone()), probe }
     }
 }

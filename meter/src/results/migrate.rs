@@ -13,7 +13,8 @@ pub(super) fn widen(content: &[u8], columns: &[String]) -> Fallible<Vec<u8>> {
     let place = |name: &String| header.iter().position(|old| old == name.as_bytes());
     let places: Vec<_> = columns.iter().map(place).collect();
     let mut builder = csv::WriterBuilder::new();
-    let mut writer = builder.flexible(true).terminator(csv::Terminator::CRLF).from_writer(Vec::new());
+    let mut writer =
+        builder.flexible(true).terminator(csv::Terminator::CRLF).from_writer(Vec::new());
     writer.write_record(columns)?;
     let mut row = ByteRecord::new();
     while reader.read_byte_record(&mut row)? {

@@ -201,7 +201,8 @@ fn push_clean(
     column: &Column,
     mark: char,
 ) -> Result<(), String> {
-    let is_free_text = ["note", "error", "scenario_file", "warnings"].contains(&column.name.as_str());
+    let is_free_text =
+        ["note", "error", "scenario_file", "warnings"].contains(&column.name.as_str());
     let cell = if is_free_text { cell } else { cell.trim() };
     let mut number = String::new();
     match column.kind {

@@ -52,6 +52,21 @@ impl Kinds {
     pub fn total(&self) -> u64 {
         self.0.into_iter().fold(0, u64::saturating_add)
     }
+
+    /// Adds to the first of `kinds`, or takes from them in turn and then from whatever is left.
+    pub fn adjust(&mut self, change: i128, kinds: &[Kind]) {
+        if change >= 0 {
+            self[kinds[0]] = self[kinds[0]].saturating_add(change as u64);
+            return;
+        }
+        let mut owed = -change as u64;
+        let others = Kind::ALL.iter().rev().filter(|kind| **kind != Kind::Workspace);
+        for kind in kinds.iter().chain(others).chain(&[Kind::Workspace]) {
+            let taken = owed.min(self[*kind]);
+            self[*kind] -= taken;
+            owed -= taken;
+        }
+    }
 }
 
 impl std::ops::Index<Kind> for Kinds {

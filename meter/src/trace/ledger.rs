@@ -94,7 +94,7 @@ impl Ledger {
             _ => Workspace,
         };
         let change = i128::from(live) - i128::from(held.total());
-        adjust(&mut held, change, &[kind, Gradients, Activations]);
+        held.adjust(change, &[kind, Gradients, Activations]);
         self.peak = Some((held, self.moment(), self.held[Workspace].min(held[Workspace])));
     }
 
@@ -108,13 +108,13 @@ impl Ledger {
         let held = &mut self.held;
         match self.phase {
             _ if !self.open.is_empty() || self.recomputing > 0 => {
-                adjust(held, change, &[Activations, Inputs, EarlierGraphs])
+                held.adjust(change, &[Activations, Inputs, EarlierGraphs])
             }
-            None if self.step == 0 => adjust(held, change, &[Inputs]),
+            None if self.step == 0 => held.adjust(change, &[Inputs]),
             None | Some(Phase::Teardown) => {
-                adjust(held, change, &[Other, Gradients, Activations, EarlierGraphs])
+                held.adjust(change, &[Other, Gradients, Activations, EarlierGraphs])
             }
-            Some(Phase::Forward) => adjust(held, change, &[Activations, Inputs, EarlierGraphs]),
+            Some(Phase::Forward) => held.adjust(change, &[Activations, Inputs, EarlierGraphs]),
             Some(Phase::Backward) => {
                 // Behind the point that the pass has reached, activations are gone and gradients have come.
                 let activations = match mark {
@@ -126,13 +126,12 @@ impl Ledger {
                 };
                 let freed = held[Activations].saturating_sub(activations.unwrap_or(u64::MAX));
                 held[Activations] -= freed;
-                adjust(held, change + i128::from(freed), &[Gradients, Activations, EarlierGraphs]);
+                held.adjust(change + i128::from(freed), &[Gradients, Activations, EarlierGraphs]);
             }
             Some(Phase::Optimizer) => {
                 let is_first = *self.state_step.get_or_insert(self.step) == self.step;
                 let left = change + i128::from(std::mem::take(&mut held[Gradients]));
-                adjust(
-                    held,
+                held.adjust(
                     left,
                     &[
                         if is_first { OptimizerState } else { EarlierGraphs },
@@ -148,7 +147,7 @@ impl Ledger {
     /// Set-up is told what it builds. Until its end, all of that waits as `other`.
     fn book_setup(&mut self, change: i128, mark: &Mark) {
         let (held, [weights, inputs]) = (&mut self.held, &mut self.declared);
-        adjust(held, change, &[Other, OptimizerState, Parameters, Inputs]);
+        held.adjust(change, &[Other, OptimizerState, Parameters, Inputs]);
         match mark {
             Mark::Weights { bytes, .. } => *weights.get_or_insert(0) += bytes,
             Mark::Inputs { bytes } => *inputs.get_or_insert(0) += bytes,
@@ -289,23 +288,5 @@ impl Ledger {
             layers: self.rows.iter().map(row).collect(),
             timeline: self.spans.iter().map(point).collect(),
         })
-    }
-}
-
-/// Adds to the first of `kinds`, or takes from them in turn and then from whatever is left.
-fn adjust(held: &mut Kinds, change: i128, kinds: &[Kind]) {
-    if change >= 0 {
-        held[kinds[0]] += change as u64;
-        return;
-    }
-    let mut owed = -change as u64;
-    for kind in kinds
-        .iter()
-        .chain(Kind::ALL.iter().rev().filter(|kind| **kind != Workspace))
-        .chain(&[Workspace])
-    {
-        let taken = owed.min(held[*kind]);
-        held[*kind] -= taken;
-        owed -= taken;
     }
 }

@@ -20,10 +20,7 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
     let (held, total) = (&breakdown.by_kind, breakdown.by_kind.total());
     let weighs = |bytes: u64, percent: u64| bytes >= LEAST_BYTES && bytes >= total / 100 * percent;
     let share = |part: u64| format!("{}, {} of the peak", bytes(part), percent(part, total));
-    let mut causes: Vec<Cause> = record
-        .into_iter()
-        .filter_map(buffer_limit)
-        .collect();
+    let mut causes: Vec<Cause> = record.into_iter().filter_map(buffer_limit).collect();
 
     // It has no bound, so it goes before whatever is larger now.
     if weighs(held[Kind::EarlierGraphs], 10) {
@@ -161,7 +158,8 @@ fn autotune(record: &Record) -> Option<Cause> {
     };
     let run = &record.run;
     // Rows of schema 1 have the tuner's bytes in their first step.
-    let in_first_step = run.schema < 2 && run.features.contains("autotune") && run.reserved_bytes.is_some();
+    let in_first_step =
+        run.schema < 2 && run.features.contains("autotune") && run.reserved_bytes.is_some();
     let (tuning, own) = match in_first_step {
         true => (peak(true)?, peak(false)?),
         false => (run.tuning_bytes?, run.peak_bytes?),

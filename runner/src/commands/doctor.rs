@@ -36,9 +36,14 @@ pub fn doctor(args: &DoctorArgs) -> Exit {
         };
         warnings.extend((backend == Backend::Cuda).then(unknown_nvcc).flatten());
         any_works |= works;
-        lines.push(format!("{backend} {}: {detail}", if works { "works" } else { "is not available" }));
+        lines.push(format!(
+            "{backend} {}: {detail}",
+            if works { "works" } else { "is not available" }
+        ));
         lines.extend(warnings.iter().map(|warning| format!("{backend}, warning: {warning}")));
-        objects.push(json!({ "backend": backend, "works": works, "detail": detail, "warnings": warnings }));
+        objects.push(
+            json!({ "backend": backend, "works": works, "detail": detail, "warnings": warnings }),
+        );
     }
     document.list(lines);
     if args.json {

@@ -3,13 +3,17 @@ use crate::backend::Backend;
 use crate::cli::PlanArgs;
 use crate::plan::budget::{Choice, Search, with_margin};
 use crate::views::{self, breakdown, document::Document, print};
-use crate::{Exit, Fallible, lab, plan};
+use crate::{Exit, Fallible, lab, plan, rehearsal};
+use burn_meter::internal::Kind;
 use burn_repro_model::{
     Variant,
     text::{bytes, count},
 };
 use burn_repro_scenarios::Scenario;
 use serde_json::{Value, json};
+
+const GPU_RULES: &str = "This comes from rules. They leave out autotune and follow fusion only \
+    roughly, so leave a quarter more room.";
 
 pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     let scenario = Scenario::load(&args.scenario)?;
@@ -18,13 +22,18 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
         if Backend::Cuda.check_built(None).is_ok() { Backend::Cuda } else { Backend::Flex };
     let backend = if args.backend == Backend::Auto { built_for } else { args.backend };
     let job = plan::choose_form(&scenario, &lab::single_job(&scenario, &args.workload)?, backend);
-    let predicted = plan::predict(&scenario, &job, backend)?;
-    let caveat = match backend {
-        Backend::Cuda => {
-            "These rules have not yet been checked against a CUDA card. They leave out autotune."
+    let mut predicted = plan::predict(&scenario, &job, backend)?;
+    let asks_backend = rehearsal::is_possible(backend) && !args.by_rules && args.budget.is_none();
+    let caveat = match asks_backend.then(|| rehearsal::excess(&scenario, &job, backend)) {
+        Some(Ok(excess)) => {
+            predicted.by_kind.adjust(excess.into(), &[Kind::Workspace, Kind::Activations]);
+            "The peak is the backend's own count, with its kernels compiled and not run. The rest \
+             comes from rules, which --by-rules uses alone."
+                .to_owned()
         }
-        Backend::Wgpu => "These rules leave out autotune.",
-        _ => "",
+        Some(Err(cause)) => format!("{GPU_RULES} The backend itself could not be asked: {cause}"),
+        None if backend.is_cubecl() => GPU_RULES.to_owned(),
+        None => String::new(),
     };
 
     let mut object = breakdown::json(&predicted, &causes::find(&predicted, None));
@@ -42,7 +51,7 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
             &Search { scenario: &scenario, workload: &args.workload, backend, budget },
         )?;
     }
-    document.list(Vec::from_iter((!caveat.is_empty()).then(|| caveat.to_owned())));
+    document.list(Vec::from_iter((!caveat.is_empty()).then_some(caveat)));
     if args.json {
         views::print_json(&object)
     } else {

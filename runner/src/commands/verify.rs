@@ -53,7 +53,7 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
                 &scenario,
                 &job,
                 candidate.backend,
-                crate::machine::Purpose { exchange: Some(exchange), is_traced: false },
+                crate::machine::Purpose { exchange: Some(exchange), ..Default::default() },
                 RunRow::default(),
             )
             .finish()

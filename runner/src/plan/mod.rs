@@ -25,6 +25,12 @@ const CUDA_BUFFER: u64 = 4 << 30;
 /// A build with no GPU backend predicts for Burn's default.
 const IS_FUSED: bool = cfg!(any(feature = "fusion", not(any(feature = "cuda", feature = "wgpu"))));
 
+/// The job, cut to the steps that differ from each other.
+pub fn played(scenario: &Scenario, job: &Job) -> Job {
+    let distinct = PLAYED_STEPS.max(scenario.model.distinct_steps(&job.settings));
+    Job { steps: job.steps.min(distinct), ..job.clone() }
+}
+
 pub fn predict(scenario: &Scenario, job: &Job, backend: Backend) -> Result<Breakdown, String> {
     let model = &scenario.model;
     let (rules, gpu_buffer): (&dyn rules::Rules, _) = match backend {
@@ -33,8 +39,8 @@ pub fn predict(scenario: &Scenario, job: &Job, backend: Backend) -> Result<Break
         Backend::Cuda => (&rules::Gpu::cuda(IS_FUSED), Some(CUDA_BUFFER)),
         _ => return Err(format!("there are no rules for {backend}; use flex, wgpu or cuda")),
     };
-    let steps = job.steps.min(PLAYED_STEPS.max(model.distinct_steps(&job.settings)));
-    let recording = Recording::of(scenario, &Job { steps, ..job.clone() }, gpu_buffer);
+    let played = played(scenario, job);
+    let (steps, recording) = (played.steps, Recording::of(scenario, &played, gpu_buffer));
     let ledger = replay::replay(
         &recording.map_err(|cause| format!("the model cannot be captured: {cause}"))?,
         rules,

@@ -65,11 +65,20 @@ struct Player {
 
 impl Player {
     /// Runs one op or a fused chain, which ends at `at` in the recording.
-    fn run(&mut self, kernel: &[&OperationIr], is_fusable: bool, at: usize, rules: &dyn Rules, memory: &Rc<Memory>) {
+    fn run(
+        &mut self,
+        kernel: &[&OperationIr],
+        is_fusable: bool,
+        at: usize,
+        rules: &dyn Rules,
+        memory: &Rc<Memory>,
+    ) {
         let new = |tensor: &TensorIr| rules.allocate(memory, tensor);
         // One op is fused too, with the drop of an input that follows it.
         let is_dropped = |input: &TensorIr| {
-            input.status == TensorStatus::ReadOnly && self.last_uses[&input.id] <= at && !self.held.contains(&input.id)
+            input.status == TensorStatus::ReadOnly
+                && self.last_uses[&input.id] <= at
+                && !self.held.contains(&input.id)
         };
         let is_fused = is_fusable && (kernel.len() > 1 || kernel[0].inputs().any(is_dropped));
         let mut written: Vec<&TensorIr> = kernel.iter().flat_map(|op| op.outputs()).collect();

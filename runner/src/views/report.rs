@@ -47,7 +47,14 @@ pub fn document(mut records: Vec<Record>, history: &[Record]) -> Document {
 fn anonymise(run: &mut RunRow) {
     let user = std::env::var("USER").or_else(|_| std::env::var("USERNAME")).ok();
     let names = [(user, "USER"), (sysinfo::System::host_name().ok(), "HOST")];
-    for text in [&mut run.command, &mut run.error, &mut run.note, &mut run.scenario, &mut run.warnings, &mut run.runtime_config] {
+    for text in [
+        &mut run.command,
+        &mut run.error,
+        &mut run.note,
+        &mut run.scenario,
+        &mut run.warnings,
+        &mut run.runtime_config,
+    ] {
         *text = scrub(text);
     }
     for text in [&mut run.error, &mut run.note, &mut run.warnings] {

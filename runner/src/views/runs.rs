@@ -47,7 +47,8 @@ pub fn side_by_side(document: &mut Document, title: &str, runs: &[Record]) {
         format!("{}: {title}", run.scenario)
     });
     let about = [&run.device, &run.dtype, &run.settings, &run.runtime_config];
-    let about: Vec<&str> = about.into_iter().filter(|part| !part.is_empty()).map(String::as_str).collect();
+    let about: Vec<&str> =
+        about.into_iter().filter(|part| !part.is_empty()).map(String::as_str).collect();
     document.paragraph(format!("{} on {}", run.backend, about.join(", ")));
     let header: Vec<&str> =
         [""].into_iter().chain(runs.iter().map(|record| record.run.variant.as_str())).collect();

@@ -46,6 +46,8 @@ fn execute(order: Order) -> Result<(), String> {
     let exchange = work.exchange.map(FolderExchange);
     let exchange = exchange.as_ref().map(|exchange| exchange as &dyn Exchange);
 
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    let _skipping = work.skips_kernels.then(burn::cubecl::dry_run::DryRun::new);
     for (done, Round { pass, is_traced }) in work.rounds.into_iter().enumerate() {
         if done > 0 {
             release_graphs(&device);

@@ -40,6 +40,8 @@ pub struct Work {
     /// The job is trained once for each, in one process, so that all run the same tuned kernels.
     pub rounds: Vec<Round>,
     pub exchange: Option<ExchangeOrder>,
+    /// On a GPU: compiles the kernels and counts the memory, but runs none and takes none.
+    pub skips_kernels: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -75,7 +75,9 @@ fn out_of_memory(Exhausted { live, requested, barrier }: Exhausted) -> ! {
         Barrier::Total { limit } if user_limit == Some(limit) => {
             format!("over the limit of {}", bytes(limit))
         }
-        Barrier::Total { limit } => format!("over the {} that the host had available", bytes(limit)),
+        Barrier::Total { limit } => {
+            format!("over the {} that the host had available", bytes(limit))
+        }
         Barrier::Pages { reserved, limit } => {
             format!("in pages of {} in all, over the limit of {}", bytes(reserved), bytes(limit))
         }
@@ -97,7 +99,10 @@ fn with_its_cause(failure: Failure) -> Failure {
         && let Some(advice) = super::cuda::toolkit_advice()
         && advice != failure.error
     {
-        return Failure::new(Status::Crashed, format!("{advice}. The error was: {}", failure.error));
+        return Failure::new(
+            Status::Crashed,
+            format!("{advice}. The error was: {}", failure.error),
+        );
     }
     match take_survived_panic() {
         Some(panic) if failure.is_echo() => panic,

@@ -9,12 +9,12 @@ pub use flex::Flex;
 pub use gpu::Gpu;
 
 use super::memory::{Memory, Tensor};
-use std::borrow::Cow;
-use std::rc::Rc;
 use burn::backend::flex::Layout;
 use burn::tensor::{DType, Shape, Slice};
 use burn_ir::{BaseOperationIr as Base, OperationIr, TensorIr};
 use burn_lean::dry::Kernel;
+use std::borrow::Cow;
+use std::rc::Rc;
 
 /// Makes a new row-major tensor.
 pub type New<'a> = &'a dyn Fn(&TensorIr) -> Tensor;

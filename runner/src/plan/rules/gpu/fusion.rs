@@ -1,7 +1,8 @@
 //! Burn's fusion, which runs a chain of element-wise ops as one kernel and stores only what
 //! outlives it. Nothing that the chain reads is freed before its end.
 //!
-//! Burn also reorders independent chains. This takes the ops in the order given.
+//! Burn also reorders independent chains, and leaves some unfused where a phase ends. This takes
+//! the ops in the order given. Only autotune fuses reductions.
 
 use super::{Gpu, storage};
 use crate::plan::memory::{Memory, Tensor};
@@ -21,7 +22,6 @@ enum Role {
     Indexing,
     /// Of an input that is in memory.
     View,
-    Reduction,
     Product,
 }
 
@@ -31,22 +31,38 @@ fn role(op: &Op) -> Option<Role> {
         (Op::NumericFloat(_, numeric) | Op::NumericInt(_, numeric), _) => match numeric {
             Add(_) | AddScalar(_) | Sub(_) | SubScalar(_) | Mul(_) | MulScalar(_) | Div(_)
             | DivScalar(_) | Rem(_) | RemScalar(_) | Abs(_) | Neg(_) | Full(_) | Clamp(_)
-            | Powi(_) | PowiScalar(_) | Lower(_) | LowerElem(_) | LowerEqual(_) | LowerEqualElem(_)
-            | Greater(_) | GreaterElem(_) | GreaterEqual(_) | GreaterEqualElem(_) => Role::ElementWise,
-            SumDim(_) | MeanDim(_) | MaxDim(_) | MinDim(_) => Role::Reduction,
+            | Powi(_) | PowiScalar(_) | Lower(_) | LowerElem(_) | LowerEqual(_)
+            | LowerEqualElem(_) | Greater(_) | GreaterElem(_) | GreaterEqual(_)
+            | GreaterEqualElem(_) => Role::ElementWise,
             _ => return None,
         },
         (Op::Float(_, float), _) => match float {
-            Float::Exp(_) | Float::Log(_) | Float::Log1p(_) | Float::Erf(_) | Float::Tanh(_)
-            | Float::Sin(_) | Float::Cos(_) | Float::Sqrt(_) | Float::Recip(_) | Float::Powf(_)
+            Float::Exp(_)
+            | Float::Log(_)
+            | Float::Log1p(_)
+            | Float::Erf(_)
+            | Float::Tanh(_)
+            | Float::Sin(_)
+            | Float::Cos(_)
+            | Float::Sqrt(_)
+            | Float::Recip(_)
+            | Float::Powf(_)
             | Float::PowfScalar(_) => Role::ElementWise,
-            Float::Matmul(_) => Role::Product,
+            // Burn falls back to a plain product where it cannot write whole vectors.
+            Float::Matmul(product) if product.out.shape.last().is_some_and(|n| n % 4 == 0) => {
+                Role::Product
+            }
             _ => return None,
         },
         (Op::Int(Int::IntoFloat(_)), _) => Role::ElementWise,
         (_, Some(base)) => match base {
-            Base::Equal(_) | Base::EqualElem(_) | Base::Cast(_) | Base::Ones(_) | Base::Zeros(_)
-            | Base::MaskFill(_) | Base::MaskWhere(_) => Role::ElementWise,
+            Base::Equal(_)
+            | Base::EqualElem(_)
+            | Base::Cast(_)
+            | Base::Ones(_)
+            | Base::Zeros(_)
+            | Base::MaskFill(_)
+            | Base::MaskWhere(_) => Role::ElementWise,
             Base::Gather(_) | Base::Select(_) | Base::Cat(_) => Role::Indexing,
             Base::SwapDims(_) => Role::View,
             Base::Reshape(op) if op.input.shape.len() <= op.out.shape.len() => Role::View,
@@ -61,9 +77,7 @@ fn role(op: &Op) -> Option<Role> {
 struct Chain<'a> {
     shape: Option<&'a [usize]>,
     written: Vec<TensorId>,
-    has_broadcast: bool,
     has_product: bool,
-    has_reduction: bool,
 }
 
 impl<'a> Chain<'a> {
@@ -71,21 +85,14 @@ impl<'a> Chain<'a> {
         let (Some(role), Some(out)) = (role(op), op.outputs().next()) else { return false };
         let (dims, shape) = (&out.shape[..], self.shape.unwrap_or(&out.shape));
         let reads_own = op.inputs().any(|input| self.written.contains(&input.id));
-        let may_grow = !self.has_product && !self.has_reduction;
         let fits = match role {
             Role::Product => self.shape.is_none(),
-            Role::Reduction => {
-                may_grow && !self.has_broadcast && op.inputs().all(|input| self.shape == Some(&input.shape[..]))
-            }
             Role::View | Role::Indexing if reads_own => false,
-            _ if self.has_reduction => dims == shape,
-            _ => broadcasts(dims, shape) || may_grow && broadcasts(shape, dims),
+            _ => broadcasts(dims, shape) || !self.has_product && broadcasts(shape, dims),
         };
         if fits {
             self.has_product |= role == Role::Product;
-            self.has_reduction |= role == Role::Reduction;
-            self.has_broadcast |= dims != shape;
-            self.shape = Some(if role == Role::Reduction || broadcasts(shape, dims) { dims } else { shape });
+            self.shape = Some(if broadcasts(shape, dims) { dims } else { shape });
             self.written.push(out.id);
         }
         fits
@@ -116,12 +123,13 @@ pub fn run(
     };
     let shapes = kernel.iter().flat_map(|op| op.outputs()).map(|out| &out.shape[..]);
     let shape = shapes.max_by_key(|dims| dims.iter().product::<usize>()).unwrap_or_default();
-    let keeps_order = with_role(Role::Product).chain(with_role(Role::Reduction)).next().is_none();
+    let keeps_order = with_role(Role::Product).next().is_none();
     let is_plain = |id: TensorId| {
         [Role::Indexing, Role::View, Role::Product].iter().all(|role| !is_read_by(*role, id))
     };
     let voters = inputs.iter().filter(|(ir, _)| {
-        keeps_order && ir.shape.len() == shape.len()
+        keeps_order
+            && ir.shape.len() == shape.len()
             && (is_plain(ir.id) && ir.shape[..] == *shape || is_read_by(Role::Indexing, ir.id))
     });
     let favourite = storage::favourite_order(voters.map(|(_, tensor)| tensor), shape.len());
@@ -148,7 +156,9 @@ pub fn run(
                 && is_plain(ir.id)
                 && tensor.is_unique()
                 && storage::is_gapless(tensor)
-                && order.as_ref().is_none_or(|order| storage::order_of(tensor).as_ref() == Some(order))
+                && order
+                    .as_ref()
+                    .is_none_or(|order| storage::order_of(tensor).as_ref() == Some(order))
         });
         let stored = match spare {
             Some((_, tensor)) => tensor.clone(),

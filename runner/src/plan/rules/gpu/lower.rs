@@ -5,10 +5,9 @@
 use burn::tensor::{BoolStore, DType, Shape};
 use burn_ir::{
     ActivationOperationIr as Activation, BaseOperationIr as Base, BinaryOpIr,
-    FloatOperationIr as Float, IrVisitorMut, MaskFillOpIr, MatmulOpIr,
-    ModuleOperationIr as Module, NumericOperationIr as Numeric, OperationIr as Op, ReduceDimOpIr,
-    ScalarIr, ScalarOpIr, SelectOpIr, ShapeOpIr, SwapDimsOpIr, TensorId, TensorIr, TensorStatus,
-    UnaryOpIr,
+    FloatOperationIr as Float, IrVisitorMut, MaskFillOpIr, MatmulOpIr, ModuleOperationIr as Module,
+    NumericOperationIr as Numeric, OperationIr as Op, ReduceDimOpIr, ScalarIr, ScalarOpIr,
+    SelectOpIr, ShapeOpIr, SwapDimsOpIr, TensorId, TensorIr, TensorStatus, UnaryOpIr,
 };
 use burn_std::tensor::{MatmulTransformAction, MatmulTransformAnalysis, MatmulTransformPolicy};
 use std::cell::{Cell, RefCell};
@@ -25,7 +24,12 @@ pub fn lower(ops: &[Op]) -> Vec<Op> {
         match (compose(op, &mut inputs.collect::<Vec<_>>().into_iter()), op.outputs().next()) {
             (Some(result), Some(out)) => {
                 let mut rename = Rename { from: result.ir.id, to: out.id };
-                writer.ops.borrow_mut().last_mut().into_iter().for_each(|last| last.visit_mut(&mut rename));
+                writer
+                    .ops
+                    .borrow_mut()
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|last| last.visit_mut(&mut rename));
             }
             _ => writer.ops.borrow_mut().push(op.clone()),
         }
@@ -37,14 +41,19 @@ fn compose<'w>(op: &Op, inputs: &mut dyn Iterator<Item = Value<'w>>) -> Option<V
     let x = inputs.next()?;
     Some(match op {
         Op::Activation(activation) => activate(activation, x, inputs.next())?,
-        Op::NumericFloat(_, Numeric::ClampMin(_) | Numeric::ClampMax(_)) => x.clone().mask().fill(x),
+        Op::NumericFloat(_, Numeric::ClampMin(_) | Numeric::ClampMax(_)) => {
+            x.clone().mask().fill(x)
+        }
         Op::Module(Module::Linear(_)) => x.linear(inputs.next()?, inputs.next()),
         Op::Module(Module::LinearXBackward(_)) => inputs.next()?.linear(x.transposed(), None),
-        Op::Module(Module::LinearWeightBackward(_)) => x.rows().transposed().times(inputs.next()?.rows()),
+        Op::Module(Module::LinearWeightBackward(_)) => {
+            x.rows().transposed().times(inputs.next()?.rows())
+        }
         Op::Module(Module::LinearBiasBackward(bias)) => x.rows().reduce(0).reshape(&bias.out.shape),
         Op::Module(Module::BatchNorm(_)) => {
             let [gamma, beta, mean, variance] =
-                [inputs.next()?, inputs.next()?, inputs.next()?, inputs.next()?].map(|of| of.along(1, x.rank()));
+                [inputs.next()?, inputs.next()?, inputs.next()?, inputs.next()?]
+                    .map(|of| of.along(1, x.rank()));
             let deviation = variance.maps(2);
             x.with(mean).with(deviation).with(gamma).with(beta)
         }
@@ -64,7 +73,11 @@ fn compose<'w>(op: &Op, inputs: &mut dyn Iterator<Item = Value<'w>>) -> Option<V
     })
 }
 
-fn activate<'w>(activation: &Activation, x: Value<'w>, second: Option<Value<'w>>) -> Option<Value<'w>> {
+fn activate<'w>(
+    activation: &Activation,
+    x: Value<'w>,
+    second: Option<Value<'w>>,
+) -> Option<Value<'w>> {
     let shifted = |x: Value<'w>, axis| {
         let highest = x.clone().reduce(axis);
         x.with(highest)
@@ -78,7 +91,8 @@ fn activate<'w>(activation: &Activation, x: Value<'w>, second: Option<Value<'w>>
         }
         Activation::GeluBackward(_) => {
             let cube = x.clone().maps(1);
-            let [first, second_term, third, fourth] = [cube.clone(), x.clone(), cube, x].map(|x| x.maps(1));
+            let [first, second_term, third, fourth] =
+                [cube.clone(), x.clone(), cube, x].map(|x| x.maps(1));
             let (inner, outer) = (first.with(second_term), third.with(fourth));
             let tanh = inner.maps(1);
             let slope = tanh.clone().with(tanh.clone()).maps(2);
@@ -160,7 +174,8 @@ impl<'w> Value<'w> {
 
     /// Writes the op that `op` makes of this value and a new output.
     fn then(self, dims: &[usize], dtype: DType, op: impl FnOnce(TensorIr, TensorIr) -> Op) -> Self {
-        let (writer, id) = (self.writer, self.writer.next_id.replace(self.writer.next_id.get() + 1));
+        let (writer, id) =
+            (self.writer, self.writer.next_id.replace(self.writer.next_id.get() + 1));
         let out = TensorIr::uninit(TensorId::new(id), Shape::from(dims.to_vec()), dtype);
         writer.ops.borrow_mut().push(op(self.into_ir(), out.clone()));
         Self { ir: Rc::new(out), writer }
@@ -180,7 +195,8 @@ impl<'w> Value<'w> {
     /// A function of two elements.
     fn with(self, other: Self) -> Self {
         let (own, dtype) = self.like();
-        let dims: Vec<usize> = own.iter().zip(other.ir.shape.iter()).map(|(a, b)| *a.max(b)).collect();
+        let dims: Vec<usize> =
+            own.iter().zip(other.ir.shape.iter()).map(|(a, b)| *a.max(b)).collect();
         self.then(&dims, dtype, |lhs, out| {
             Op::NumericFloat(dtype, Numeric::Add(BinaryOpIr { lhs, rhs: other.into_ir(), out }))
         })
@@ -191,7 +207,9 @@ impl<'w> Value<'w> {
         if dtype == to {
             return self;
         }
-        self.then(&dims, to, |input, out| Op::BaseFloat(Base::Cast(burn_ir::CastOpIr { input, out })))
+        self.then(&dims, to, |input, out| {
+            Op::BaseFloat(Base::Cast(burn_ir::CastOpIr { input, out }))
+        })
     }
 
     fn mask(self) -> Self {
@@ -205,20 +223,29 @@ impl<'w> Value<'w> {
     fn fill(self, tensor: Self) -> Self {
         let (dims, dtype) = tensor.like();
         tensor.then(&dims, dtype, |tensor, out| {
-            Op::BaseFloat(Base::MaskFill(MaskFillOpIr { tensor, mask: self.into_ir(), value: ZERO, out }))
+            Op::BaseFloat(Base::MaskFill(MaskFillOpIr {
+                tensor,
+                mask: self.into_ir(),
+                value: ZERO,
+                out,
+            }))
         })
     }
 
     fn ones_like(&self) -> Self {
         let (dims, dtype) = self.like();
-        self.clone().then(&dims, dtype, |_, out| Op::BaseFloat(Base::Ones(burn_ir::CreationOpIr { out })))
+        self.clone()
+            .then(&dims, dtype, |_, out| Op::BaseFloat(Base::Ones(burn_ir::CreationOpIr { out })))
     }
 
     fn reduce(self, axis: usize) -> Self {
         let (mut dims, dtype) = self.like();
         dims[axis] = 1;
         self.then(&dims, dtype, |input, out| {
-            Op::NumericFloat(dtype, Numeric::SumDim(ReduceDimOpIr { input, out, axis, accumulator_len: 1 }))
+            Op::NumericFloat(
+                dtype,
+                Numeric::SumDim(ReduceDimOpIr { input, out, axis, accumulator_len: 1 }),
+            )
         })
     }
 

@@ -58,6 +58,19 @@ impl Gpu {
         storage::allocate(inputs[0].memory(), &out.shape, size, &order, self.pads_rows)
     }
 
+    /// A product copies an operand whose batch axes are mixed with those of its matrices.
+    fn as_matrices(&self, operand: Tensor) -> Tensor {
+        let strides = storage::strides(&operand);
+        let (batch, matrix) = strides.split_at(strides.len() - 2);
+        let is_mixed =
+            batch.iter().any(|outer| *outer > 0 && matrix.iter().any(|inner| inner > outer));
+        if is_mixed || matrix.contains(&0) {
+            self.row_major_like(&operand, &operand.dims())
+        } else {
+            operand
+        }
+    }
+
     /// One axis at a time, the shortest first.
     fn reduce_all(&self, tensor: Tensor) -> Tensor {
         let mut axes = storage::row_major(tensor.rank());
@@ -81,7 +94,8 @@ impl Rules for Gpu {
     }
 
     fn allocate(&self, memory: &Rc<Memory>, tensor: &TensorIr) -> Tensor {
-        let (order, size) = (storage::row_major(tensor.shape.len()), self.element_size(tensor.dtype));
+        let (order, size) =
+            (storage::row_major(tensor.shape.len()), self.element_size(tensor.dtype));
         storage::allocate(memory, &tensor.shape, size, &order, self.pads_rows)
     }
 
@@ -134,27 +148,39 @@ impl Rules for Gpu {
     }
 
     fn compute(&self, op: &Op, mut inputs: Vec<Tensor>, out: &TensorIr, new: New) -> Vec<Tensor> {
-        use Numeric::{Max, MaxDim, Mean, MeanDim, Min, MinDim, Sum, SumDim};
+        use Numeric::{Max, MaxDim, Mean, MeanDim, Min, MinDim, Sum, SumDim, SumDims};
         let output = match (op, base(op)) {
             _ if inputs.is_empty() => new(out),
             (Op::Module(burn_ir::ModuleOperationIr::EmbeddingBackward(_)), _) => new(out),
             (Op::Module(module), _) => {
                 return self.module(module, inputs, &op.outputs().collect::<Vec<_>>());
             }
-            (Op::NumericFloat(_, Sum(_) | Mean(_) | Max(_) | Min(_)), _) => self.reduce_all(inputs.remove(0)),
-            (Op::NumericFloat(_, SumDim(_) | MeanDim(_) | MaxDim(_) | MinDim(_)), _) => inputs[0].like(&out.shape),
-            (Op::Float(_, Float::Matmul(_)), _)
-            | (_, Some(Base::Cat(_) | Base::Gather(_) | Base::Select(_) | Base::Flip(_))) => new(out),
+            (Op::NumericFloat(_, Sum(_) | Mean(_) | Max(_) | Min(_)), _) => {
+                self.reduce_all(inputs.remove(0))
+            }
+            (Op::NumericFloat(_, SumDim(_) | MeanDim(_) | MaxDim(_) | MinDim(_)), _) => {
+                inputs[0].like(&out.shape)
+            }
+            (Op::NumericFloat(_, SumDims(_)), _) => inputs[0].like(&out.shape),
+            (Op::Float(_, Float::Matmul(_)), _) => {
+                let product = new(out);
+                let _copies =
+                    Vec::from_iter(inputs.into_iter().map(|operand| self.as_matrices(operand)));
+                product
+            }
+            (_, Some(Base::Cat(_) | Base::Gather(_) | Base::Select(_) | Base::Flip(_))) => new(out),
             (_, Some(Base::RepeatDim(repeat))) if repeat.tensor.shape[repeat.dim] == 1 => {
                 inputs.remove(0).view(|layout| super::expanded(layout, &out.shape))
             }
             (_, Some(Base::RepeatDim(_))) => new(out),
             (_, Some(Base::Cast(cast))) if cast.input.dtype == out.dtype => inputs.remove(0),
             (_, Some(Base::Cast(_))) => self.in_their_order(&inputs, out),
-            (_, Some(Base::SliceAssign(_) | Base::Scatter(_) | Base::SelectAssign(_))) => {
-                self.spare(&inputs[..1], out).unwrap_or_else(|| self.in_their_order(&inputs[..1], out))
+            (_, Some(Base::SliceAssign(_) | Base::Scatter(_) | Base::SelectAssign(_))) => self
+                .spare(&inputs[..1], out)
+                .unwrap_or_else(|| self.in_their_order(&inputs[..1], out)),
+            (_, Some(Base::MaskFill(_))) => {
+                self.spare(&inputs[..1], out).unwrap_or_else(|| new(out))
             }
-            (_, Some(Base::MaskFill(_))) => self.spare(&inputs[..1], out).unwrap_or_else(|| new(out)),
             _ if out.dtype.is_bool() => new(out),
             _ => self.spare(&inputs, out).unwrap_or_else(|| self.in_their_order(&inputs, out)),
         };

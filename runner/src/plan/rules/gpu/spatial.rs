@@ -57,7 +57,13 @@ impl Gpu {
     }
 
     /// A convolution of the input with the output's gradient, with batch and channels swapped.
-    fn weight_gradient(&self, x: Tensor, gradient: Tensor, groups: usize, dims: &[usize]) -> Tensor {
+    fn weight_gradient(
+        &self,
+        x: Tensor,
+        gradient: Tensor,
+        groups: usize,
+        dims: &[usize],
+    ) -> Tensor {
         let swap = |tensor: Tensor| tensor.view(|layout| layout.transpose(0, 1));
         let swapped_dims = |parts: usize| [&[dims[1], dims[0] / parts], &dims[2..]].concat();
         if groups == 1 {
@@ -66,7 +72,8 @@ impl Gpu {
         if groups == x.dims()[1] {
             // The batch is folded into the channels of one image.
             let sizes = x.dims();
-            let image = self.channels_last_like(&x, &[&[1, sizes[0] * sizes[1]], &sizes[2..]].concat());
+            let image =
+                self.channels_last_like(&x, &[&[1, sizes[0] * sizes[1]], &sizes[2..]].concat());
             drop(x);
             return swap(self.conv(image, swap(gradient), &swapped_dims(1)));
         }
@@ -84,10 +91,17 @@ impl Gpu {
         let dims = &outputs[0].shape[..];
         let plane = [dims, &[1][..4 - dims.len().min(4)]].concat();
         let planes: Vec<Tensor> = inputs.into_iter().map(|input| self.as_plane(input)).collect();
-        let copies: Vec<Tensor> = planes.into_iter().map(|plane| self.channels_last(&plane)).collect();
+        let copies: Vec<Tensor> =
+            planes.into_iter().map(|plane| self.channels_last(&plane)).collect();
         let order = storage::channels_last(plane.len());
         let pooled = outputs.iter().map(|out| {
-            storage::allocate(copies[0].memory(), &plane, self.element_size(out.dtype), &order, self.pads_rows)
+            storage::allocate(
+                copies[0].memory(),
+                &plane,
+                self.element_size(out.dtype),
+                &order,
+                self.pads_rows,
+            )
         });
         let pooled: Vec<Tensor> = pooled.collect();
         drop(copies);
@@ -108,7 +122,12 @@ impl Gpu {
         rows.like(dims)
     }
 
-    pub(super) fn module(&self, module: &Module, inputs: Vec<Tensor>, outputs: &[&TensorIr]) -> Vec<Tensor> {
+    pub(super) fn module(
+        &self,
+        module: &Module,
+        inputs: Vec<Tensor>,
+        outputs: &[&TensorIr],
+    ) -> Vec<Tensor> {
         let dims = &outputs[0].shape[..];
         if let Some((pass, options)) = conv::classify(module) {
             let mut inputs = inputs.into_iter();
@@ -121,13 +140,15 @@ impl Gpu {
                     drop(x);
                     self.conv_transposed(gradient, weight, dims)
                 }
-                (Pass::OfWeight, Some(gradient)) => self.weight_gradient(x, gradient, options.groups, dims),
+                (Pass::OfWeight, Some(gradient)) => {
+                    self.weight_gradient(x, gradient, options.groups, dims)
+                }
                 (Pass::OfTransposedWeight, Some(gradient)) => {
                     self.weight_gradient(gradient, x, options.groups, dims)
                 }
-                (Pass::OfBias, Some(gradient)) => {
-                    self.reshape(&gradient.swapped(), &[dims[0], gradient.len() / dims[0]]).like(dims)
-                }
+                (Pass::OfBias, Some(gradient)) => self
+                    .reshape(&gradient.swapped(), &[dims[0], gradient.len() / dims[0]])
+                    .like(dims),
                 (_, _bias) => self.conv(x, weight, dims),
             }];
         }
@@ -140,7 +161,8 @@ impl Gpu {
             }
             Module::Interpolate(_) => {
                 let x = only(inputs);
-                let packed = if x.is_channels_last() { x.clone() } else { x.like_channels_last(&x.dims()) };
+                let packed =
+                    if x.is_channels_last() { x.clone() } else { x.like_channels_last(&x.dims()) };
                 drop(x);
                 self.channels_last_like(&packed, dims)
             }
