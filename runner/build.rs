@@ -16,7 +16,17 @@ fn packaged_commit() -> Option<String> {
 fn checked_out_commit() -> Option<String> {
     // A copy of the sources inside some other repository must not take that one's commit.
     git(&["ls-files", "--error-unmatch", "build.rs"])?;
-    let sources = [".", "../lean", "../meter", "../models", "../scenarios"];
+    let sources = [
+        ".",
+        "../files",
+        "../graph",
+        "../harness",
+        "../lean",
+        "../meter",
+        "../models",
+        "../plan",
+        "../scenarios",
+    ];
     let head = ["HEAD", "logs/HEAD"]
         .into_iter()
         .filter_map(|file| git(&["rev-parse", "--git-path", file]));

@@ -32,18 +32,3 @@ impl Footprint {
         Self::checkpoint(batch.saturating_mul(input), chunk.min(batch).saturating_mul(activations))
     }
 }
-
-/// The scratch that one op may borrow unless told otherwise: what suits a CPU's cache, or on a GPU
-/// a share of the largest buffer, so that launches stay few.
-pub(crate) fn default_workspace(device: &burn::tensor::Device) -> usize {
-    let share = |largest_buffer: u64| (largest_buffer / 8).min(512 << 20) as usize;
-    if let Some(buffer) = crate::dry::GPU_BUFFER.get().filter(|_| crate::dry::is_dry(device)) {
-        return share(buffer);
-    }
-    #[cfg(feature = "cubecl")]
-    if let burn::backend::DispatchDevice::Cube(gpu) = device.clone().inner().as_dispatch() {
-        return share(gpu.client().properties().memory.max_page_size);
-    }
-
-    16 << 20
-}

@@ -3,30 +3,19 @@
 //! Burn fixes an op's number of inputs at compile time and gives it one output. Here a chain of
 //! two-input nodes depends on all the inputs, and the last of them hands out all the gradients.
 
-use crate::dry;
+use crate::device;
+use crate::raw::{Flow, Raw, any_rank};
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, NodeGuard, Ops};
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
-    Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensor, DispatchTensorKind,
-    Flex, TensorMetadata,
+    Autodiff, Backend, BackendTensor, DispatchKindConversion, DispatchTensorKind, Flex,
+    TensorMetadata,
 };
 use burn::tensor::{Device, Tensor};
 use std::sync::{Arc, Mutex, PoisonError};
-
-/// A float tensor of any rank.
-pub(crate) type Raw = DispatchTensor;
-
-/// For the tensor methods that do not depend on the rank.
-pub(crate) fn any_rank(raw: Raw) -> Tensor<1> {
-    Tensor::from_dispatch(raw)
-}
-
-pub(crate) fn is_tracked(raw: &Raw) -> bool {
-    any_rank(raw.clone()).is_tracked()
-}
 
 /// A tensor's place in the graph, without its values.
 pub(crate) struct Source {
@@ -68,7 +57,7 @@ pub(crate) fn split<const D: usize>(tensor: Tensor<D>) -> (Tensor<D>, Source) {
     };
     let is_autodiff = tensor.is_autodiff().then_some(raw.autodiff);
     (
-        dry::inner(tensor),
+        device::inner(tensor),
         Source { node, is_leaf, is_autodiff, shape: raw.shape(), dtype: raw.dtype() },
     )
 }
@@ -76,9 +65,6 @@ pub(crate) fn split<const D: usize>(tensor: Tensor<D>) -> (Tensor<D>, Source) {
 fn unsupported() -> ! {
     panic!("burn-lean was built without this backend: enable its `cuda` or `wgpu` feature")
 }
-
-/// A gradient for each input or output; `None` where there is none.
-pub(crate) type Flow = Vec<Option<Raw>>;
 
 /// Makes `output` the result of an op on `inputs`, whose gradients `backward` computes.
 pub(crate) fn attach<const D: usize>(
@@ -102,7 +88,7 @@ pub(crate) fn attach_many(
     let Some(context) = inputs.iter().find_map(|input| input.is_autodiff) else { return outputs };
     let attached = match outputs.first().map(|output| &output.kind) {
         _ if !inputs.iter().any(Source::is_tracked) => {
-            outputs.into_iter().map(|raw| dry::autodiff(any_rank(raw)).into_dispatch()).collect()
+            outputs.into_iter().map(|raw| device::autodiff(any_rank(raw)).into_dispatch()).collect()
         }
         Some(DispatchTensorKind::Capture(_)) => {
             register::<burn::backend::Capture>(inputs, outputs, Box::new(backward))
@@ -119,13 +105,13 @@ pub(crate) fn attach_many(
 }
 
 /// Runs a backward pass that starts from the given gradients of several tensors.
-pub(crate) fn backward_from(seeds: Vec<(Raw, Raw)>) -> Option<dry::Found> {
+pub(crate) fn backward_from(seeds: Vec<(Raw, Raw)>) -> Option<device::Found> {
     let (outputs, gradients): (Vec<Raw>, Flow) =
         seeds.into_iter().map(|(output, gradient)| (output, Some(gradient))).unzip();
     let device = any_rank(outputs.first()?.clone()).device().inner();
     let sources = outputs.into_iter().map(|output| split(any_rank(output)).1).collect();
     let root = attach(sources, Tensor::<1>::empty([1], &device), |_| gradients);
-    root.is_tracked().then(|| dry::Found::backward(root))
+    root.is_tracked().then(|| device::Found::backward(root))
 }
 
 type Primitive<B> = <B as burn::backend::BackendTypes>::FloatTensorPrimitive;

@@ -14,28 +14,26 @@
 //! channels-last, which every Burn op accepts.
 #![warn(missing_docs)]
 
-mod checkpoint;
-mod chunked;
 mod conv;
 mod cpu;
-#[doc(hidden)]
-#[allow(missing_docs, reason = "for the burn-repro binary, and not part of the stable interface")]
-pub mod dry;
+mod deferral;
+#[allow(missing_docs, reason = "what it exports is hidden")]
+mod device;
 mod footprint;
 mod fused;
-mod gradients;
 mod graph;
 mod optimizer;
 mod pool;
-mod replay;
-mod segment;
+mod raw;
+mod recompute;
+mod shape;
 
-pub use checkpoint::checkpoint;
-pub use chunked::chunked;
 pub use conv::{Conv, ConvLayer, conv};
+/// For burn-repro's `plan`, and not part of the stable interface.
+#[doc(hidden)]
+pub use device::capture;
 pub use footprint::Footprint;
 pub use fused::Fused;
-pub use gradients::{Gradients, backward};
-pub use optimizer::Optimizer;
+pub use optimizer::{Gradients, Optimizer, backward};
 pub use pool::{avg_pool3d, global_avg_pool, max_pool3d};
-pub use segment::{Error, Tensors};
+pub use recompute::{Error, Tensors, checkpoint, chunked};

@@ -6,14 +6,14 @@ use crate::gauge::heap;
 use crate::record::SCHEMA;
 use burn::tensor::{DType, Device};
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
-use sysinfo::{CpuRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 /// The manifest pins this exact version.
 const FRAMEWORK: &str = "burn 0.22.1";
 const ID_TIME: &str = "%Y%m%dT%H%M%SZ";
 
 /// An identifier that sorts by time, and that no spreadsheet takes for a number or a date.
-pub fn new_id() -> String {
+fn new_id() -> String {
     let now = Timestamp::now();
     let unique = fastrand::u32(..1 << 20);
     format!("{}-{:03}{unique:05x}", now.strftime(ID_TIME), now.subsec_millisecond())
@@ -44,27 +44,7 @@ pub fn blank_run() -> RunRow {
     }
 }
 
-/// Bytes that a new process can use without swapping, within this process's own cgroup too.
-pub fn available_memory() -> Option<u64> {
-    let mut system = System::new().ok()?;
-    system.refresh_memory();
-    // On macOS, `available_memory` includes the pages that other programs are using.
-    let on_host = match cfg!(target_os = "macos") {
-        true => system.total_memory().saturating_sub(system.used_memory()),
-        false => system.available_memory(),
-    };
-    let mut in_own_cgroup = || {
-        let pid = sysinfo::get_current_pid().ok()?;
-        let nothing = ProcessRefreshKind::nothing().without_tasks();
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, nothing);
-        let limits = system.process(pid)?.cgroup_limits()?;
-        // Not `free_memory`, which counts as taken the file cache that the kernel would give up.
-        Some(limits.total_memory.saturating_sub(limits.rss))
-    };
-    Some(on_host.min(in_own_cgroup().unwrap_or(u64::MAX))).filter(|bytes| *bytes > 0)
-}
-
-pub fn features() -> Vec<&'static str> {
+fn features() -> Vec<&'static str> {
     let all = [
         ("cuda", cfg!(feature = "cuda")),
         ("nvrtc", cfg!(feature = "nvrtc")),
@@ -75,7 +55,13 @@ pub fn features() -> Vec<&'static str> {
     all.into_iter().filter_map(|(name, enabled)| enabled.then_some(name)).collect()
 }
 
-pub fn describe(device: &Device) -> Platform {
+impl Platform {
+    pub fn of(device: &Device) -> Self {
+        describe(device)
+    }
+}
+
+pub(crate) fn describe(device: &Device) -> Platform {
     let host = Platform {
         backend: "flex".to_owned(),
         dtype: DType::from(device.settings().float_dtype).name().to_owned(),

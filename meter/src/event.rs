@@ -49,6 +49,8 @@ pub struct Platform {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
+    /// An interpreter has found its framework.
+    Loaded,
     /// Opens a pass.
     Started(Platform),
     /// The resident bytes of an interpreter that has loaded its framework and nothing else.

@@ -1,6 +1,6 @@
 //! Why a run failed. Burn passes a device's errors on as text, and this is the one place that reads it.
 
-use crate::Status;
+use crate::record::{RunRow, Status};
 use serde::{Deserialize, Serialize};
 
 const FULL: [&str; 5] =
@@ -20,7 +20,8 @@ const UNWRAPPED: &str = "called `Result::unwrap()` on an `Err` value: ";
 const MOST_LINES: usize = 12;
 const MOST_CHARACTERS: usize = 600;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{status}: {error}")]
 pub struct Failure {
     pub status: Status,
     pub error: String,
@@ -29,11 +30,6 @@ pub struct Failure {
 fn mentions(text: &str, phrases: &[&str]) -> bool {
     let text = text.to_lowercase();
     phrases.iter().any(|phrase| text.contains(phrase))
-}
-
-/// Whether an error says that one buffer was too large, whatever else was free.
-pub fn is_buffer_limit(error: &str) -> bool {
-    mentions(error, &BUFFER_TOO_LARGE)
 }
 
 impl Failure {
@@ -45,7 +41,7 @@ impl Failure {
     pub fn from_device(message: &str) -> Self {
         // A panic quotes the error with its line breaks escaped.
         let message = message.replace("\\n", "\n").replace(UNWRAPPED, "");
-        let is_oom = |text: &str| mentions(text, &FULL) || is_buffer_limit(text);
+        let is_oom = |text: &str| mentions(text, &FULL) || mentions(text, &BUFFER_TOO_LARGE);
         let Some(shortage) = message.lines().find(|line| is_oom(line)) else {
             let cause = message.rsplit(CAUSE_FOLLOWS).next().unwrap_or_default();
             return Self::new(Status::Crashed, summary(cause));
@@ -53,6 +49,16 @@ impl Failure {
         let in_tuner = mentions(&message, &NO_CANDIDATE);
         let during = if in_tuner { ", while tuning: no candidate fitted" } else { "" };
         Self::new(Status::Oom, summary(shortage) + during)
+    }
+
+    /// How a stored run failed, if it did.
+    pub fn of(run: &RunRow) -> Option<Self> {
+        (run.status != Status::Ok).then(|| Self::new(run.status, &run.error))
+    }
+
+    /// Whether one buffer was too large, whatever else was free.
+    pub fn is_buffer_limit(&self) -> bool {
+        self.status == Status::Oom && mentions(&self.error, &BUFFER_TOO_LARGE)
     }
 
     /// Whether it only says that another thread has died.
@@ -88,7 +94,7 @@ mod tests {
         ] {
             let failure = Failure::from_device(&format!("{SKIPPED}{SKIPPED}  {cause}\nBacktrace:"));
             assert_eq!(failure, Failure::new(status, cause));
-            assert_eq!(is_buffer_limit(&failure.error), is_limit);
+            assert_eq!(failure.is_buffer_limit(), is_limit);
         }
     }
 

@@ -50,7 +50,7 @@ impl Fold {
             }
             Event::Warning { text } => self.record.run.warn(&scrub(text)),
             Event::Failed(failure) => self.fail(failure),
-            Event::Idle { .. } | Event::Finished => {}
+            Event::Loaded | Event::Idle { .. } | Event::Finished => {}
         }
     }
 

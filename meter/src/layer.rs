@@ -5,12 +5,14 @@ use burn::tensor::Tensor;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// What goes into or comes out of a [`layer`]: a float tensor, or an array or vector of them.
+/// What goes into or comes out of a [`layer`]: a tensor of floats, integers or booleans, or an
+/// array, vector or tuple of them.
 pub trait Tensors: sealed::Sealed {}
 impl<T: sealed::Sealed> Tensors for T {}
 
 mod sealed {
     use super::{Tensor, trace};
+    use burn::tensor::{Bool, Int};
 
     pub trait Sealed {
         /// Adds each tensor's shape and bytes to `found`, and marks it for the backward pass.
@@ -26,6 +28,32 @@ mod sealed {
             trace::on_backward(self, call)
         }
     }
+
+    macro_rules! untracked {
+        ($($kind:ty),*) => {$(
+            impl<const D: usize> Sealed for Tensor<D, $kind> {
+                fn traced(self, _: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
+                    let bytes = self.shape().num_elements() * self.dtype().size();
+                    found.push((self.shape().to_vec(), bytes as u64));
+                    self
+                }
+            }
+        )*};
+    }
+    untracked!(Int, Bool);
+
+    macro_rules! tuple {
+        ($($item:ident $at:tt),*) => {
+            impl<$($item: Sealed),*> Sealed for ($($item,)*) {
+                fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
+                    ($(self.$at.traced(call, found),)*)
+                }
+            }
+        };
+    }
+    tuple!(A 0, B 1);
+    tuple!(A 0, B 1, C 2);
+    tuple!(A 0, B 1, C 2, D 3);
 
     impl<T: Sealed, const N: usize> Sealed for [T; N] {
         fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {

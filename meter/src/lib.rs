@@ -38,19 +38,32 @@ pub use meter::Meter;
 pub use record::{Phase, PhaseRow, Record, RunRow, Status};
 pub use results::{ResultsError, append, read};
 
-/// What the `burn-repro` binary builds on. Not part of the stable interface.
+// The three modules below are for the `burn-repro` binary, and not part of the stable interface.
+
+/// Measuring in one process and recording in another: a [`Meter`] with [`Options`](events::Options)
+/// emits events, and a [`Fold`](events::Fold) makes a [`Record`] of them.
 #[doc(hidden)]
-pub mod internal {
-    pub use crate::environment::{available_memory, blank_run, describe, features, new_id};
+pub mod events {
     pub use crate::event::{Event, Pass, Platform, Reading};
-    pub use crate::failure::{Failure, is_buffer_limit};
-    pub use crate::fold::{Fold, median};
+    pub use crate::failure::Failure;
+    pub use crate::fold::Fold;
     pub use crate::gauge::limit::{Barrier, Exhausted, on_exhausted};
-    pub use crate::gauge::{Gauge, heap::limit_heap};
     pub use crate::meter::Options;
+}
+
+/// What the memory holds: marks go into a [`Ledger`](ledger::Ledger), and a breakdown comes out.
+#[doc(hidden)]
+pub mod ledger {
+    pub use crate::trace::{
+        Breakdown, Kind, LayerRow, Ledger, Level, Mark, Moment, Span, listen, mark,
+    };
+}
+
+/// Making and reading rows.
+#[doc(hidden)]
+pub mod rows {
+    pub use crate::environment::blank_run;
+    pub use crate::fold::median;
     pub use crate::privacy::scrub;
     pub use crate::results::check_appendable;
-    pub use crate::trace::{
-        Breakdown, Kind, Kinds, LayerRow, Ledger, Level, Mark, Moment, Span, mark, swap_sink,
-    };
 }

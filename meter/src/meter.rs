@@ -5,7 +5,7 @@ use crate::environment::{blank_run, describe};
 use crate::event::{Event, Pass, Reading};
 use crate::failure::Failure;
 use crate::fold::{Fold, set_first_step_apart};
-use crate::gauge::{Gauge, Unprobed, heap::HeapGauge};
+use crate::gauge::{Gauge, Unprobed, heap::HeapGauge, heap::limit_heap};
 use crate::trace::{self, Level, Mark, mark};
 use crate::{Phase, Record, ResultsError};
 use burn::module::{Module, ModuleVisitor, Param};
@@ -23,6 +23,8 @@ pub struct Options {
     pub is_traced: bool,
     /// On a GPU, the size of the card to imitate.
     pub device_limit: Option<u64>,
+    /// The most that the heap may hold beyond what it does at the start.
+    pub heap_limit: Option<u64>,
     /// Promises that no other thread uses a GPU, which lets the tuner's launches be told apart.
     pub is_alone: bool,
     /// Takes the events, in place of the meter's own record.
@@ -95,10 +97,11 @@ impl Meter {
         let times_layers = options.pass == Pass::Time || options.pass == Pass::Both && !on_gpu;
         output.emit(Event::Started(platform));
         let gauge = gauge_for(device, &options);
+        options.heap_limit.into_iter().for_each(limit_heap);
         if options.is_traced {
             let (device, gauge, output, mut since) =
                 (device.clone(), gauge.clone(), output.clone(), Instant::now());
-            trace::swap_sink(Some(Box::new(move |mark| {
+            trace::set_sink(Some(Box::new(move |mark| {
                 output.sync(&device);
                 let time_ms = times_layers.then(|| since.elapsed().as_secs_f64() * 1e3);
                 output.emit(Event::Mark { mark, level: Level { time_ms, ..gauge.lap() } });
@@ -193,9 +196,11 @@ impl Meter {
         crate::append(folder, &self.record(scenario))
     }
 
+    /// Gives any thread the figures of the current phase, without waiting for the device.
     #[doc(hidden)]
-    pub fn gauge(&self) -> Arc<dyn Gauge> {
-        self.gauge.clone()
+    pub fn peeker(&self) -> impl Fn() -> Reading + Send + Sync + 'static {
+        let gauge = self.gauge.clone();
+        move || gauge.peek()
     }
 
     #[doc(hidden)]
@@ -207,7 +212,7 @@ impl Meter {
 impl Drop for Meter {
     fn drop(&mut self) {
         if self.options.is_traced {
-            trace::swap_sink(None);
+            trace::set_sink(None);
         }
     }
 }

@@ -37,6 +37,7 @@ def execute(order: dict[str, Any], threads: int) -> None:
 
     from meter import DTYPES, Meter, open_device
 
+    emit("loaded")
     device, work = open_device(order, threads), order["work"]
     for round_ in work["rounds"] if work else [{"pass": "time"}]:
         meter = Meter(device, round_["pass"])

@@ -2,6 +2,7 @@
 
 use burn::tensor::Device;
 use burn_repro_model::text;
+use burn_repro_plan::Target;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
@@ -29,10 +30,22 @@ impl Backend {
         matches!(self, Self::Cuda | Self::Wgpu)
     }
 
+    /// `None` where `plan` has no rules.
+    pub fn target(self) -> Option<Target> {
+        // A build with no GPU backend predicts for Burn's default.
+        let is_fused = cfg!(any(feature = "fusion", not(any(feature = "cuda", feature = "wgpu"))));
+        match self {
+            Self::Flex => Some(Target::Flex),
+            Self::Wgpu => Some(Target::Wgpu { is_fused }),
+            Self::Cuda => Some(Target::Cuda { is_fused }),
+            Self::Auto | Self::Pytorch | Self::PytorchCuda => None,
+        }
+    }
+
     /// What can be told without opening a device.
     pub fn check_built(self, device: Option<usize>) -> Result<(), String> {
-        if self.is_cubecl()
-            && !burn_meter::internal::features().contains(&self.to_string().as_str())
+        if self == Self::Cuda && !cfg!(feature = "cuda")
+            || self == Self::Wgpu && !cfg!(feature = "wgpu")
         {
             return Err(format!(
                 "this build lacks it; build with `--features {self},fusion,autotune`"

@@ -311,5 +311,5 @@ pub fn shareable_command(args: impl Iterator<Item = String>) -> String {
             });
         }
     }
-    burn_meter::internal::scrub(&words.join(" "))
+    burn_meter::rows::scrub(&words.join(" "))
 }

@@ -4,10 +4,11 @@ use crate::backend::Backend;
 use crate::cli::{self, Logging, Machine, Workload};
 use crate::machine::Purpose;
 use crate::views::progress::{Progress, tell};
-use crate::{Exit, Fallible, plan, worker};
-use burn_meter::internal::{self, Ledger};
+use crate::{Exit, Fallible, worker};
+use burn_meter::ledger::Ledger;
 use burn_meter::{Record, RunRow, Status};
 use burn_repro_model::{Job, Settings, text::bytes};
+use burn_repro_plan as plan;
 use burn_repro_scenarios::Scenario;
 
 const DEFAULT_STEPS: u32 = 3;
@@ -41,6 +42,17 @@ pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &W
     Job::new(variant, settings.clone(), steps.unwrap_or(DEFAULT_STEPS), workload.seed)
 }
 
+/// The job as it will be run on this backend.
+pub fn in_best_form(scenario: &Scenario, job: &Job, backend: Backend) -> Job {
+    backend
+        .target()
+        .map_or_else(|| job.clone(), |target| plan::choose_form(&*scenario.model, job, target))
+}
+
+pub fn predicted_peak(scenario: &Scenario, job: &Job, backend: Backend) -> Option<u64> {
+    plan::peak(&*scenario.model, job, backend.target()?)
+}
+
 /// The runs of one invocation, each stored as soon as it ends.
 pub struct Lab<'a> {
     machine: &'a Machine,
@@ -53,19 +65,19 @@ pub struct Lab<'a> {
 impl<'a> Lab<'a> {
     /// Fails if the results could not be stored.
     pub fn open(machine: &'a Machine, logging: &'a Logging) -> Fallible<Self> {
-        internal::check_appendable(&logging.results)
+        burn_meter::rows::check_appendable(&logging.results)
             .map_err(|error| format!("{error} (see --results)"))?;
         Ok(Self {
             machine,
             logging,
-            invocation_id: internal::new_id(),
+            invocation_id: burn_meter::rows::blank_run().invocation_id,
             records: Vec::new(),
             exit: Exit::Measured,
         })
     }
 
     pub fn blank_row(&self, scenario: &Scenario, job: &Job, backend: Backend) -> RunRow {
-        let mut row = internal::blank_run();
+        let mut row = burn_meter::rows::blank_run();
         row.scenario.clone_from(&scenario.name);
         row.variant.clone_from(&job.variant);
         row.backend = backend.to_string();
@@ -97,7 +109,7 @@ impl<'a> Lab<'a> {
     }
 
     fn warn_unless_it_fits(&self, row: &RunRow, backend: Backend) {
-        let on_host = internal::available_memory().filter(|_| backend == Backend::Flex);
+        let on_host = crate::host::available_memory().filter(|_| backend == Backend::Flex);
         let limit = self.machine.memory_limit.into_iter().chain(on_host).min();
         if let Some((peak, limit)) =
             row.predicted_bytes.zip(limit).filter(|(peak, limit)| peak > limit)
@@ -122,8 +134,8 @@ impl<'a> Lab<'a> {
             return Ledger::default();
         }
         let (job, mut row) =
-            (plan::choose_form(scenario, job, backend), self.blank_row(scenario, job, backend));
-        row.predicted_bytes = plan::peak(scenario, &job, backend);
+            (in_best_form(scenario, job, backend), self.blank_row(scenario, job, backend));
+        row.predicted_bytes = predicted_peak(scenario, &job, backend);
         self.warn_unless_it_fits(&row, backend);
         let fold = self.machine.measure(
             scenario,

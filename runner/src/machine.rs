@@ -3,9 +3,10 @@
 use crate::Fallible;
 use crate::backend::Backend;
 use crate::cli::Machine;
+use crate::exchange::ExchangeOrder;
 use crate::views::progress::{Progress, tell};
-use crate::worker::{ExchangeOrder, Order, Round, Supervisor, Work};
-use burn_meter::internal::{self, Event, Failure, Fold, Pass, Platform};
+use crate::worker::{Order, Round, Supervisor, Work};
+use burn_meter::events::{Event, Failure, Fold, Pass, Platform};
 use burn_meter::{RunRow, Status};
 use burn_repro_model::{Job, Precision};
 use burn_repro_scenarios::Scenario;
@@ -32,7 +33,7 @@ impl Machine {
     fn order(&self, backend: Backend, precision: Precision, work: Option<Work>) -> Order {
         // A little is left, so that the machine stays responsive.
         let host_available =
-            internal::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
+            crate::host::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
         Order {
             backend,
             precision,
@@ -53,19 +54,20 @@ impl Machine {
             timeout: PROBE_TIMEOUT,
         };
         let mut outcome = Err("its worker reported nothing".to_owned());
-        let mut warnings = Vec::new();
+        let (mut warnings, mut has_started) = (Vec::new(), false);
         supervisor.run(
             &Order { memory_limit: None, ..self.order(backend, precision, None) },
             &mut |event| match event {
                 Event::Started(platform) => outcome = Ok(platform.clone()),
-                Event::Failed(failure) => outcome = Err(internal::scrub(&failure.error)),
-                Event::Warning { text } => warnings.push(internal::scrub(text)),
+                Event::Failed(failure) => outcome = Err(burn_meter::rows::scrub(&failure.error)),
+                Event::Loaded => has_started = true,
+                Event::Warning { text } => warnings.push(burn_meter::rows::scrub(text)),
                 _ => {}
             },
         );
-        outcome.map(|platform| Probed { platform, warnings }).map_err(|cause| match backend.is_pytorch() && !cause.contains("--") {
-            true => format!("{cause}; install PyTorch (`pip install torch`), or name an interpreter that has it with --python"),
-            false => cause,
+        outcome.map(|platform| Probed { platform, warnings }).map_err(|cause| match has_started || !backend.is_pytorch() {
+            true => cause,
+            false => format!("{cause}; install PyTorch (`pip install torch`), or name an interpreter that has it with --python"),
         })
     }
 
@@ -135,7 +137,7 @@ impl Machine {
             });
             folds
         };
-        let autotunes = backend.is_cubecl() && internal::features().contains(&"autotune");
+        let autotunes = backend.is_cubecl() && cfg!(feature = "autotune");
         if let Some(reason) = scenario.model.defeats_autotune(job).filter(|_| autotunes) {
             let mut fold = Fold::new(row.clone());
             self.probe(backend, precision)

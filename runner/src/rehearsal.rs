@@ -1,12 +1,13 @@
 //! Asks a GPU backend itself for a job's peak. CubeCL compiles the kernels and keeps its books, but
 //! runs nothing and takes no memory, so padding and fusion are exactly those of a real run.
 
+use crate::Fallible;
 use crate::backend::Backend;
 use crate::cli::Machine;
 use crate::machine::Purpose;
-use crate::{Fallible, plan};
 use burn_meter::{RunRow, Status};
 use burn_repro_model::Job;
+use burn_repro_plan::{self as plan, Target};
 use burn_repro_scenarios::Scenario;
 use std::time::Duration;
 
@@ -18,11 +19,13 @@ pub fn is_possible(backend: Backend) -> bool {
 }
 
 /// How many bytes the backend needs beyond what the rules say, or why it could not be asked.
-pub fn excess(scenario: &Scenario, job: &Job, backend: Backend) -> Fallible<i64> {
-    let job = plan::played(scenario, job);
+pub fn excess(scenario: &Scenario, job: &Job, backend: Backend, target: Target) -> Fallible<i64> {
+    let job = plan::played(&*scenario.model, job);
     let machine = Machine { device: None, memory_limit: None, timeout: TIMEOUT, python: None };
     let purpose = Purpose { skips_kernels: true, ..Default::default() };
     let run = machine.measure(scenario, &job, backend, purpose, RunRow::default()).finish().run;
     let peak = run.peak_bytes.filter(|_| run.status == Status::Ok).ok_or(run.error)?;
-    Ok(peak.wrapping_sub(plan::predict(scenario, &job, backend)?.by_kind.total()) as i64)
+    let by_rules =
+        plan::predict(&*scenario.model, &job, target).map_err(|error| error.to_string())?;
+    Ok(peak.wrapping_sub(by_rules.by_kind.total()) as i64)
 }

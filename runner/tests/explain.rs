@@ -2,7 +2,7 @@
 
 mod common;
 
-use burn_meter::internal::{Breakdown, Kind};
+use burn_meter::ledger::{Breakdown, Kind};
 use common::Sandbox;
 use serde_json::Value;
 

@@ -31,10 +31,7 @@ pub fn read(path: &Path) -> Result<String, String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(format!("a scenario file may be at most {}", text::bytes(MAX_FILE_BYTES)));
     }
-    // `decode` follows a byte-order mark, if there is one.
-    let encoding =
-        if str::from_utf8(&bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
-    Ok(encoding.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(burn_repro_files::text(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn from_toml<T: serde::de::DeserializeOwned>(source: &str) -> Result<T, String> {

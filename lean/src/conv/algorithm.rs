@@ -1,9 +1,10 @@
 //! Chooses a convolution's algorithm, and runs its three passes.
 
-use super::geometry::{Geometry, elements};
-use super::{long, sliced};
-use crate::cpu;
-use crate::dry::Kernel;
+use super::geometry::{Geometry, Task};
+use super::{cpu, long, sliced};
+use crate::cpu::{sums::channel_sums, view::channels_last};
+use crate::device::{self, Access, Needs, Output, Storage};
+use crate::shape::{elements, of_rank};
 use burn::tensor::{DType, Tensor};
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -105,9 +106,9 @@ impl Plan {
     /// Bytes borrowed by the forward pass, the input's gradient and the weight's gradient.
     pub fn scratch(&self) -> [usize; 3] {
         let elements = match self.algorithm {
-            Algorithm::Sliced => [sliced::scratch(self); 3],
-            Algorithm::Long if self.is_tuned_long() => [0, long::scratch(self), 0],
-            Algorithm::Long => [long::scratch(self); 3],
+            Algorithm::Sliced => [sliced::scratch(&self.task()); 3],
+            Algorithm::Long if self.is_tuned_long() => [0, long::scratch(&self.task()), 0],
+            Algorithm::Long => [long::scratch(&self.task()); 3],
             Algorithm::Direct => cpu::direct::scratch(&self.geometry, self.workspace),
             Algorithm::Winograd => cpu::winograd::scratch(&self.geometry, self.workspace),
         };
@@ -118,28 +119,30 @@ impl Plan {
         self.is_tuned && self.geometry.axes[2].dilation == 1
     }
 
-    /// Whether a pass, numbered as in [`Self::scratch`], is one of our own kernels on a capture device.
-    fn is_recorded<const D: usize>(&self, operand: &Tensor<D>, pass: usize) -> bool {
-        let is_portable = match self.algorithm {
-            Algorithm::Sliced => true,
-            Algorithm::Long => !self.is_tuned_long() || pass == 1,
-            Algorithm::Direct | Algorithm::Winograd => false,
-        };
-        !is_portable && cpu::is_captured(operand)
+    fn task(&self) -> Task {
+        Task { geometry: self.geometry, workspace: self.workspace }
     }
 
-    fn record<const D: usize>(
+    /// Runs the CPU kernel of a pass, numbered as in [`Self::scratch`].
+    fn launch<const D: usize>(
         &self,
         pass: usize,
-        operands: [&Tensor<D>; 2],
-        output: [usize; 5],
+        operands: [(&Tensor<D>, Access); 2],
+        kernel: impl FnOnce() -> Tensor<D>,
     ) -> Tensor<D> {
-        let is_channels_last = pass < 2 && self.algorithm != Algorithm::Long;
-        let kernel =
-            Kernel { scratch: self.scratch()[pass] as u64, is_channels_last, ..Default::default() };
-        kernel.record(
-            operands.map(|operand| operand.clone().into_dispatch()).to_vec(),
-            crate::pool::of_rank(output),
+        let needs = || {
+            let dims = [Geometry::output, Geometry::input, Geometry::weight][pass](&self.geometry);
+            let is_by_channel = pass < 2 && self.algorithm != Algorithm::Long;
+            let storage = if is_by_channel { Storage::ChannelsLast } else { Storage::RowMajor };
+            Needs {
+                access: operands.map(|(_, access)| access).to_vec(),
+                scratch: self.scratch()[pass] as u64,
+                ..Output::new(&of_rank::<_, D>(dims), storage).into()
+            }
+        };
+        let inputs = operands.map(|(operand, _)| operand.clone().into_dispatch()).to_vec();
+        Tensor::from_dispatch(
+            device::launch_many(inputs, needs, |_| vec![kernel().into_dispatch()]).remove(0),
         )
     }
 
@@ -158,21 +161,24 @@ impl Plan {
         bias: Option<&Tensor<1>>,
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
+        let tuned = [(x, Access::AnyLayout), (weight, Access::RowMajor)];
         match self.algorithm {
-            _ if self.is_recorded(x, 0) => self.record(0, [x, weight], geometry.output()),
-            Algorithm::Sliced => sliced::forward(self, x, weight, bias),
+            Algorithm::Sliced => sliced::forward(&self.task(), x, weight, bias),
             Algorithm::Long if self.is_tuned_long() => {
-                cpu::long::forward(geometry, x, weight, bias)
+                let lines = [x, weight].map(|operand| (operand, Access::Lines));
+                self.launch(0, lines, || cpu::long::forward(geometry, x, weight, bias))
             }
-            Algorithm::Long => long::forward(self, x, weight, bias),
-            Algorithm::Direct => cpu::direct::forward(geometry, *workspace, x, weight, bias),
-            Algorithm::Winograd => cpu::winograd::forward(geometry, *workspace, x, weight, bias),
+            Algorithm::Long => long::forward(&self.task(), x, weight, bias),
+            Algorithm::Direct => self
+                .launch(0, tuned, || cpu::direct::forward(geometry, *workspace, x, weight, bias)),
+            Algorithm::Winograd => self
+                .launch(0, tuned, || cpu::winograd::forward(geometry, *workspace, x, weight, bias)),
         }
     }
 
     /// Lays the output's gradient out once for the passes that read it.
     pub fn prepare<const D: usize>(&self, gradient: Tensor<D>) -> Tensor<D> {
-        if self.is_tuned { cpu::channels_last(gradient) } else { gradient }
+        if self.is_tuned { channels_last(gradient) } else { gradient }
     }
 
     pub fn add_bias<const D: usize>(&self, y: Tensor<D>, bias: Tensor<1>) -> Tensor<D> {
@@ -185,7 +191,7 @@ impl Plan {
 
     pub fn bias_gradient<const D: usize>(&self, gradient: &Tensor<D>) -> Tensor<1> {
         if self.is_tuned {
-            return cpu::fused::channel_sums(gradient);
+            return channel_sums(gradient);
         }
         let others: Vec<usize> = (0..D).filter(|axis| *axis != 1).collect();
         gradient.clone().sum_dims(&others).reshape([gradient.dims()[1]])
@@ -197,18 +203,16 @@ impl Plan {
         gradient: &Tensor<D>,
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
+        let tuned = [(weight, Access::RowMajor), (gradient, Access::AnyLayout)];
         match self.algorithm {
-            _ if self.is_recorded(weight, 1) => {
-                self.record(1, [weight, gradient], geometry.input())
-            }
-            Algorithm::Sliced => sliced::input_gradient(self, weight, gradient),
-            Algorithm::Long => long::input_gradient(self, weight, gradient),
-            Algorithm::Direct => {
+            Algorithm::Sliced => sliced::input_gradient(&self.task(), weight, gradient),
+            Algorithm::Long => long::input_gradient(&self.task(), weight, gradient),
+            Algorithm::Direct => self.launch(1, tuned, || {
                 cpu::direct::input_gradient(geometry, *workspace, weight, gradient)
-            }
-            Algorithm::Winograd => {
+            }),
+            Algorithm::Winograd => self.launch(1, tuned, || {
                 cpu::winograd::input_gradient(geometry, *workspace, weight, gradient)
-            }
+            }),
         }
     }
 
@@ -218,17 +222,21 @@ impl Plan {
         gradient: &Tensor<D>,
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
+        let tuned = [x, gradient].map(|operand| (operand, Access::AnyLayout));
         match self.algorithm {
-            _ if self.is_recorded(x, 2) => self.record(2, [x, gradient], geometry.weight()),
-            Algorithm::Sliced => sliced::weight_gradient(self, x, gradient),
+            Algorithm::Sliced => sliced::weight_gradient(&self.task(), x, gradient),
             Algorithm::Long if self.is_tuned_long() => {
-                cpu::long::weight_gradient(geometry, x, gradient)
+                self.launch(2, [(x, Access::Lines), tuned[1]], || {
+                    cpu::long::weight_gradient(geometry, x, gradient)
+                })
             }
-            Algorithm::Long => long::weight_gradient(self, x, gradient),
-            Algorithm::Direct => cpu::direct::weight_gradient(geometry, *workspace, x, gradient),
-            Algorithm::Winograd => {
+            Algorithm::Long => long::weight_gradient(&self.task(), x, gradient),
+            Algorithm::Direct => self.launch(2, tuned, || {
+                cpu::direct::weight_gradient(geometry, *workspace, x, gradient)
+            }),
+            Algorithm::Winograd => self.launch(2, tuned, || {
                 cpu::winograd::weight_gradient(geometry, *workspace, x, gradient)
-            }
+            }),
         }
     }
 }

@@ -1,8 +1,12 @@
 //! A weight gradient kept as its two factors, and computed block by block.
 
 use super::algorithm::{Algorithm, Plan};
-use super::geometry::{Geometry, elements, pieces};
-use crate::graph::Raw;
+use super::geometry::Geometry;
+use crate::deferral::Factored;
+use crate::device;
+use crate::raw::{Raw, any_rank};
+use crate::shape::{elements, pieces};
+use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
 use burn::tensor::Tensor;
 use std::ops::Range;
 
@@ -13,7 +17,7 @@ const CACHED_BLOCK: usize = 1 << 18;
 type Block = [Range<usize>; 3];
 
 #[derive(Debug)]
-pub(crate) struct Deferred {
+pub(super) struct Deferred {
     plan: Plan,
     input: Raw,
     output_gradient: Raw,
@@ -31,22 +35,6 @@ impl Deferred {
         let geometry = &self.plan.geometry;
         let taps = geometry.axes[geometry.first_axis].kernel;
         (self.compute)(&self, [0..geometry.channels_out, 0..geometry.channels_in, 0..taps])
-    }
-
-    /// The flattened gradient, in consecutive pieces.
-    pub fn blocks(&self) -> impl Iterator<Item = Tensor<1>> {
-        use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
-        // Blocks repeat, so a capture of an enormous weight shows no more after the first few.
-        let count = if crate::dry::is_dry(&crate::graph::any_rank(self.input.clone()).device()) {
-            3
-        } else {
-            usize::MAX
-        };
-        self.ranges().take(count).map(|block| {
-            let block = (self.compute)(self, block);
-            let len = block.shape().num_elements();
-            Tensor::from_dispatch(Dispatch::float_reshape(block, [len].into()))
-        })
     }
 
     fn ranges(&self) -> impl Iterator<Item = Block> + use<> {
@@ -87,5 +75,16 @@ impl Deferred {
         let gradient =
             Tensor::<D>::from_dispatch(self.output_gradient.clone()).slice_dim(1, outputs);
         Plan { geometry, ..self.plan }.weight_gradient(&input, &gradient).into_dispatch()
+    }
+}
+
+impl Factored for Deferred {
+    fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_> {
+        let device = any_rank(self.input.clone()).device();
+        Box::new(device::rounds(&device, self.ranges()).map(|block| {
+            let block = (self.compute)(self, block);
+            let len = block.shape().num_elements();
+            Tensor::from_dispatch(Dispatch::float_reshape(block, [len].into()))
+        }))
     }
 }

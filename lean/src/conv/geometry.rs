@@ -1,8 +1,11 @@
 //! The shapes of a convolution, always as three spatial axes.
 
-use crate::pool::{three, volume};
+use crate::shape::{three, volume};
 use burn::tensor::ops::ConvOptions;
 use std::ops::Range;
+
+/// Keeps the arithmetic on positions from wrapping.
+const MOST: usize = u32::MAX as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Axis {
@@ -72,6 +75,20 @@ impl Geometry {
                 && weight[0].is_multiple_of(groups),
             "the input {input:?} does not fit the weight {weight:?} in {groups} group(s)"
         );
+        let (before, after) =
+            (options.padding.map(|padding| padding.0), options.padding.map(|padding| padding.1));
+        assert!(
+            !options.stride.contains(&0)
+                && !options.dilation.contains(&0)
+                && [options.stride, options.dilation, before, after]
+                    .as_flattened()
+                    .iter()
+                    .all(|size| *size <= MOST)
+                && (0..N).all(|at| weight[2 + at]
+                    .checked_mul(options.dilation[at])
+                    .is_some_and(|span| span < isize::MAX as usize / 2)),
+            "strides and dilations must be positive, and like the padding at most {MOST}: {options:?}"
+        );
         let axes: [Axis; N] = std::array::from_fn(|at| {
             let (before, after) = options.padding[at];
             let mut axis = Axis {
@@ -119,12 +136,9 @@ impl Geometry {
     }
 }
 
-pub(crate) fn elements(shape: [usize; 5]) -> usize {
-    shape.iter().product()
-}
-
-/// `0..len` in pieces of at most `size`.
-pub(crate) fn pieces(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let size = size.clamp(1, len.max(1));
-    (0..len).step_by(size).map(move |start| start..len.min(start + size))
+/// A convolution, and the elements of scratch that each of its passes may borrow.
+#[derive(Clone, Copy)]
+pub(super) struct Task {
+    pub geometry: Geometry,
+    pub workspace: usize,
 }

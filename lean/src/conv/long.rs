@@ -1,9 +1,8 @@
 //! A 1D convolution as matrix products over blocks of taps, for filters as long as their input.
 
-use super::algorithm::Plan;
-use super::geometry::{Geometry, elements, pieces};
+use super::geometry::{Geometry, Task};
 use super::sliced::{Piece, part};
-use crate::pool::of_rank;
+use crate::shape::{elements, of_rank, pieces};
 use burn::tensor::{Slice, Tensor};
 use std::ops::Range;
 
@@ -15,20 +14,20 @@ fn per_tap(geometry: &Geometry) -> usize {
     2 * geometry.channels_in * (geometry.batch * geometry.axes[2].output + geometry.channels_out)
 }
 
-fn taps_at_once(plan: &Plan) -> usize {
+fn taps_at_once(task: &Task) -> usize {
     // Scratch beyond half the operands would buy little speed.
-    let operands = elements(plan.geometry.input()) + elements(plan.geometry.weight());
-    (plan.workspace.min(operands.max(1 << 16) / 2) / per_tap(&plan.geometry))
-        .clamp(1, plan.geometry.taps())
+    let operands = elements(task.geometry.input()) + elements(task.geometry.weight());
+    (task.workspace.min(operands.max(1 << 16) / 2) / per_tap(&task.geometry))
+        .clamp(1, task.geometry.taps())
 }
 
-pub(super) fn scratch(plan: &Plan) -> usize {
-    taps_at_once(plan) * per_tap(&plan.geometry)
+pub(super) fn scratch(task: &Task) -> usize {
+    taps_at_once(task) * per_tap(&task.geometry)
 }
 
 /// Blocks that are whole runs, or shorter than one.
-fn blocks(plan: &Plan) -> impl Iterator<Item = (Range<usize>, Geometry)> {
-    let (geometry, size) = (plan.geometry, taps_at_once(plan));
+fn blocks(task: &Task) -> impl Iterator<Item = (Range<usize>, Geometry)> {
+    let (geometry, size) = (task.geometry, taps_at_once(task));
     let size = if size > RUN { size / RUN * RUN } else { size };
     let split = |block: Range<usize>| {
         let runs_end = block.start + block.len() / RUN * RUN;
@@ -62,13 +61,13 @@ fn of_taps(weight: &Tensor<3>, taps: Range<usize>) -> Tensor<3> {
 }
 
 pub(super) fn forward<const D: usize>(
-    plan: &Plan,
+    task: &Task,
     x: &Tensor<D>,
     weight: &Tensor<D>,
     bias: Option<&Tensor<1>>,
 ) -> Tensor<D> {
     let (x, weight) = (rank3(x), rank3(weight));
-    let [batch, outputs, _, _, positions] = plan.geometry.output();
+    let [batch, outputs, _, _, positions] = task.geometry.output();
     let share = |(taps, geometry): (Range<usize>, Geometry)| {
         let run = taps.len().min(RUN);
         let runs = geometry.channels_in * taps.len() / run;
@@ -77,16 +76,16 @@ pub(super) fn forward<const D: usize>(
         rows.swap_dims(0, 1).matmul(columns.permute([1, 2, 0])).sum_dim(0)
     };
     let bias = bias.map(|bias| bias.clone().reshape([1, 1, outputs]));
-    let sum = blocks(plan).map(share).chain(bias).reduce(Tensor::add).expect("a filter has taps");
+    let sum = blocks(task).map(share).chain(bias).reduce(Tensor::add).expect("a filter has taps");
     Tensor::from_dispatch(sum.reshape([batch, positions, outputs]).swap_dims(1, 2).into_dispatch())
 }
 
 pub(super) fn input_gradient<const D: usize>(
-    plan: &Plan,
+    task: &Task,
     weight: &Tensor<D>,
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
-    let (weight, gradient, dims) = (rank3(weight), rank3(gradient), of_rank(plan.geometry.input()));
+    let (weight, gradient, dims) = (rank3(weight), rank3(gradient), of_rank(task.geometry.input()));
     let add = |total, (taps, geometry)| {
         Some(Piece::padded(geometry).add_input_gradient(
             total,
@@ -95,19 +94,19 @@ pub(super) fn input_gradient<const D: usize>(
             gradient.clone(),
         ))
     };
-    Tensor::from_dispatch(blocks(plan).fold(None, add).expect("a filter has taps").into_dispatch())
+    Tensor::from_dispatch(blocks(task).fold(None, add).expect("a filter has taps").into_dispatch())
 }
 
 pub(super) fn weight_gradient<const D: usize>(
-    plan: &Plan,
+    task: &Task,
     x: &Tensor<D>,
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
-    let (x, dims) = (rank3(x), of_rank::<_, 3>(plan.geometry.weight()));
+    let (x, dims) = (rank3(x), of_rank::<_, 3>(task.geometry.weight()));
     let [outputs, inputs, _] = dims;
     let gradient: Tensor<2> = rank3(gradient).swap_dims(0, 1).flatten(1, 2);
     let mut whole = Tensor::<3>::empty(dims, (&x.device(), x.dtype()));
-    for (taps, geometry) in blocks(plan) {
+    for (taps, geometry) in blocks(task) {
         let rows = unfolded(&x, geometry)
             .swap_dims(1, 2)
             .reshape([gradient.dims()[1], inputs * taps.len()]);

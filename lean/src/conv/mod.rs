@@ -1,22 +1,24 @@
 //! Convolution under a workspace limit.
 
 mod algorithm;
+mod cpu;
 mod deferred;
-pub(crate) mod geometry;
+mod geometry;
 mod layer;
 mod long;
 mod sliced;
 mod transposed;
 
-pub(crate) use deferred::Deferred;
 pub use layer::ConvLayer;
-pub(crate) use sliced::shaped;
 
-use crate::footprint::default_workspace;
-use crate::{Footprint, gradients, graph};
+use crate::device::{self, default_workspace};
+use crate::footprint::Footprint;
+use crate::shape::elements;
+use crate::{deferral, graph};
 use algorithm::Plan;
 use burn::tensor::{DType, Device, Tensor, ops::ConvOptions};
-use geometry::{Geometry, elements};
+use deferred::Deferred;
+use geometry::Geometry;
 
 /// `layer.forward(x)` with bounded scratch: [`Conv::forward`] with the default settings.
 ///
@@ -71,16 +73,25 @@ impl Conv {
     }
 
     /// Computes `layer.forward(x)`.
+    ///
+    /// # Panics
+    ///
+    /// Where [`Conv::apply`] does.
     pub fn forward<const D: usize>(&self, layer: &impl ConvLayer<D>, x: Tensor<D>) -> Tensor<D> {
         layer.run(self, x)
     }
 
-    /// The functional form. Like Burn's, it panics on shapes that do not fit.
+    /// The functional form.
     ///
     /// # Shapes
     ///
     /// - x: `[batch, channels_in, ..N axes]`
     /// - weight: `[channels_out, channels_in / groups, ..N axes]`
+    ///
+    /// # Panics
+    ///
+    /// If the shapes do not fit each other or the bias, an axis is empty, a stride or dilation is 0,
+    /// or the tensors differ in type or device.
     pub fn apply<const D: usize, const N: usize>(
         &self,
         x: Tensor<D>,
@@ -89,13 +100,12 @@ impl Conv {
         options: ConvOptions<N>,
     ) -> Tensor<D> {
         let geometry = Geometry::new(&x.dims(), &weight.dims(), &options);
-        let fits = |bias: &Tensor<1>| bias.dims() == [geometry.channels_out];
-        assert!(bias.as_ref().is_none_or(fits), "the bias needs one value per output channel");
+        check_bias(bias.as_ref(), geometry.channels_out);
         let ((x, of_x), (weight, of_weight)) = (graph::split(x), graph::split(weight));
         let (bias, of_bias) = bias.map(graph::split).unzip();
 
         let mut plan = self.plan(geometry, &x.device(), x.dtype());
-        if self.is_timed && !crate::cpu::is_captured(&x) {
+        if self.is_timed && device::computes(&x.device()) {
             plan = plan.fastest(&x, &weight);
         }
         let y = plan.forward(&x, &weight, bias.as_ref());
@@ -111,7 +121,7 @@ impl Conv {
             let of_weight = x.and_then(|(x, id)| {
                 let factors = Deferred::new(plan, x, gradient.clone());
                 let due = match plan.is_worth_deferring(wants_x) {
-                    true => gradients::defer(id, factors),
+                    true => deferral::offer(id, factors),
                     false => Some(factors),
                 };
                 due.map(Deferred::whole)
@@ -141,6 +151,11 @@ impl Conv {
 
     fn plan(&self, geometry: Geometry, device: &Device, dtype: DType) -> Plan {
         let workspace = self.workspace.unwrap_or_else(|| default_workspace(device));
-        Plan::by_shape(geometry, workspace, dtype, crate::cpu::is_tuned(device, dtype))
+        Plan::by_shape(geometry, workspace, dtype, device::is_tuned(device, dtype))
     }
+}
+
+fn check_bias(bias: Option<&Tensor<1>>, channels: usize) {
+    let [len] = bias.map_or([channels], Tensor::dims);
+    assert!(len == channels, "the bias has {len} values, and the output {channels} channels");
 }

@@ -1,17 +1,12 @@
 //! Runs the backend's own convolution on slices whose unfolded matrix would fit the workspace.
 
-use super::algorithm::Plan;
-use super::geometry::{Axis, Geometry, elements, pieces};
-use crate::pool::of_rank;
+use super::geometry::{Axis, Geometry, Task};
+use crate::raw::shaped;
+use crate::shape::{elements, of_rank, pieces};
 use burn::backend::{Dispatch, ops::ModuleOps};
 use burn::tensor::Tensor;
 use burn::tensor::ops::{ConvOptions, PadMode};
 use std::ops::Range;
-
-/// Stands in where a backward kernel reads only a tensor's shape.
-pub(crate) fn shaped<const D: usize>(shape: [usize; D], like: &Tensor<D>) -> Tensor<D> {
-    Tensor::<D>::empty([1; D], (&like.device(), like.dtype())).expand(shape)
-}
 
 /// How the stretch that an axis reads lies on the input.
 struct Overlap {
@@ -180,20 +175,20 @@ fn per_row(geometry: &Geometry) -> usize {
 }
 
 /// Samples and first-axis outputs in a slice.
-fn slice_size(plan: &Plan) -> (usize, usize) {
-    let outputs = plan.geometry.axes[plan.geometry.first_axis].output;
-    let rows = (plan.workspace / per_row(&plan.geometry)).max(1);
-    ((rows / outputs).clamp(1, plan.geometry.batch), rows.min(outputs))
+fn slice_size(task: &Task) -> (usize, usize) {
+    let outputs = task.geometry.axes[task.geometry.first_axis].output;
+    let rows = (task.workspace / per_row(&task.geometry)).max(1);
+    ((rows / outputs).clamp(1, task.geometry.batch), rows.min(outputs))
 }
 
-pub(super) fn scratch(plan: &Plan) -> usize {
-    let (samples, rows) = slice_size(plan);
-    samples * rows * per_row(&plan.geometry)
+pub(super) fn scratch(task: &Task) -> usize {
+    let (samples, rows) = slice_size(task);
+    samples * rows * per_row(&task.geometry)
 }
 
 /// Each slice, and where it lies in the output.
-fn slices<const D: usize>(plan: &Plan) -> impl Iterator<Item = (Piece, [Range<usize>; D])> {
-    let (geometry, (samples, rows)) = (plan.geometry, slice_size(plan));
+fn slices<const D: usize>(task: &Task) -> impl Iterator<Item = (Piece, [Range<usize>; D])> {
+    let (geometry, (samples, rows)) = (task.geometry, slice_size(task));
     pieces(geometry.batch, samples).flat_map(move |samples| {
         pieces(geometry.axes[geometry.first_axis].output, rows).map(move |rows| {
             let mut ranges = of_rank::<_, D>(geometry.output()).map(|len| 0..len);
@@ -210,15 +205,15 @@ fn slices<const D: usize>(plan: &Plan) -> impl Iterator<Item = (Piece, [Range<us
 }
 
 pub(super) fn forward<const D: usize>(
-    plan: &Plan,
+    task: &Task,
     x: &Tensor<D>,
     weight: &Tensor<D>,
     bias: Option<&Tensor<1>>,
 ) -> Tensor<D> {
-    let dims: [usize; D] = of_rank(plan.geometry.output());
+    let dims: [usize; D] = of_rank(task.geometry.output());
     let mut whole = None;
     let empty = || Tensor::empty(dims, (&x.device(), x.dtype()));
-    for (piece, ranges) in slices::<D>(plan) {
+    for (piece, ranges) in slices::<D>(task) {
         let (x, w) = (piece.input(x).into_dispatch(), weight.clone().into_dispatch());
         let bias = bias.map(|bias| bias.clone().into_dispatch());
         let output = Tensor::<D>::from_dispatch(match D {
@@ -235,24 +230,24 @@ pub(super) fn forward<const D: usize>(
 }
 
 pub(super) fn input_gradient<const D: usize>(
-    plan: &Plan,
+    task: &Task,
     weight: &Tensor<D>,
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
-    let dims = of_rank(plan.geometry.input());
+    let dims = of_rank(task.geometry.input());
     let add = |total, (piece, ranges): (Piece, _)| {
         Some(piece.add_input_gradient(total, dims, weight.clone(), part(gradient, ranges)))
     };
-    slices::<D>(plan).fold(None, add).expect("a convolution has at least one output")
+    slices::<D>(task).fold(None, add).expect("a convolution has at least one output")
 }
 
 pub(super) fn weight_gradient<const D: usize>(
-    plan: &Plan,
+    task: &Task,
     x: &Tensor<D>,
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
     let share = |(piece, ranges): (Piece, _)| {
-        let weight = shaped(of_rank(plan.geometry.weight()), x);
+        let weight = shaped(of_rank(task.geometry.weight()), x);
         let [x, w, g] = [piece.input(x), weight, part(gradient, ranges)].map(Tensor::into_dispatch);
         Tensor::<D>::from_dispatch(match D {
             3 => Dispatch::conv1d_weight_backward(x, w, g, piece.options()),
@@ -260,5 +255,5 @@ pub(super) fn weight_gradient<const D: usize>(
             _ => Dispatch::conv3d_weight_backward(x, w, g, piece.options()),
         })
     };
-    slices::<D>(plan).map(share).reduce(Tensor::add).expect("a convolution has at least one output")
+    slices::<D>(task).map(share).reduce(Tensor::add).expect("a convolution has at least one output")
 }

@@ -1,13 +1,13 @@
 //! A transposed convolution is a convolution's input gradient, so it shares those algorithms.
 
-use super::Conv;
 use super::geometry::Geometry;
+use super::{Conv, check_bias};
 use crate::graph;
 use burn::tensor::Tensor;
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
 
 impl Conv {
-    /// The functional form of a transposed convolution. Like Burn's, it panics on shapes that do not fit.
+    /// The functional form of a transposed convolution.
     ///
     /// ```
     /// use burn::{prelude::*, tensor::ops::ConvTransposeOptions};
@@ -21,6 +21,11 @@ impl Conv {
     ///
     /// - x: `[batch, channels_in, ..N axes]`
     /// - weight: `[channels_in, channels_out / groups, ..N axes]`
+    ///
+    /// # Panics
+    ///
+    /// If the shapes do not fit each other or the bias, an axis is empty, a stride or dilation is 0,
+    /// or the tensors differ in type or device.
     pub fn apply_transposed<const D: usize, const N: usize>(
         &self,
         x: Tensor<D>,
@@ -30,11 +35,20 @@ impl Conv {
     ) -> Tensor<D> {
         let (input, kernel, mut output) = (x.dims(), weight.dims(), x.dims());
         let ConvTransposeOptions { stride, padding, padding_out, dilation, groups } = options;
-        output[1] = kernel[1] * groups;
+        output[1] = kernel[1].saturating_mul(groups);
+        check_bias(bias.as_ref(), output[1]);
         for axis in 0..N {
-            let reach =
-                (input[2 + axis] - 1) * stride[axis] + (kernel[2 + axis] - 1) * dilation[axis] + 1;
-            output[2 + axis] = (reach + padding_out[axis]).saturating_sub(2 * padding[axis]);
+            let span = |len: usize, step: usize| len.checked_sub(1)?.checked_mul(step);
+            let len = || {
+                let reach = span(input[2 + axis], stride[axis])?
+                    .checked_add(span(kernel[2 + axis], dilation[axis])?)?;
+                reach
+                    .checked_add(padding_out[axis])?
+                    .checked_add(1)?
+                    .checked_sub(padding[axis].checked_mul(2)?)
+            };
+            // An empty axis is refused below.
+            output[2 + axis] = len().filter(|len| *len < isize::MAX as usize / 2).unwrap_or(0);
         }
         let mut geometry =
             Geometry::new(&output, &kernel, &ConvOptions::new(stride, padding, dilation, groups));

@@ -1,11 +1,12 @@
 //! Storage for tensors and scratch: aligned for the widest vectors, and on huge pages where the
 //! system grants them, because faulting in fresh memory 4 KiB at a time costs more than most kernels.
 //!
-//! Invariant: `start` is valid for `len` floats within `block`, which this buffer alone owns and
-//! which came from the global allocator with `layout`.
+//! Invariant: `start` is valid for `len` floats within `block`, which its owner alone has and which
+//! came from the global allocator with `layout`. In a [`Buffer`] all of those floats are initialised.
 
-use super::{spare, tasks};
-use crate::pool::{of_rank, volume};
+use super::spare;
+use super::tasks::{self, Shared};
+use crate::shape::{channels_last_strides, of_rank, volume};
 use burn::backend::Flex;
 use burn::backend::flex::{FlexTensor, Layout as Strides};
 use burn::tensor::{DType, Tensor};
@@ -16,30 +17,40 @@ use std::ops::{Deref, DerefMut};
 
 const ALIGN: usize = 64;
 
-pub(super) struct Buffer {
+/// Room for a kernel's output. It gives no way to read it.
+pub(crate) struct Unwritten {
     block: *mut u8,
     layout: Layout,
     start: *mut f32,
     len: usize,
+    is_initialised: bool,
 }
 
-// SAFETY: it owns its memory, like a `Vec<f32>`.
-unsafe impl Send for Buffer {}
-unsafe impl Sync for Buffer {}
+pub(crate) struct Buffer(Unwritten);
 
-impl Buffer {
-    /// # Safety
-    ///
-    /// Each element must be written before it is read, and all of them before it becomes a tensor.
-    pub unsafe fn uninit(len: usize) -> Self {
+// SAFETY: it owns its memory, like a `Vec<f32>`.
+unsafe impl Send for Unwritten {}
+unsafe impl Sync for Unwritten {}
+
+impl Unwritten {
+    pub fn new(len: usize) -> Self {
+        Self::allocate(len, false)
+    }
+
+    fn allocate(len: usize, must_initialise: bool) -> Self {
         // Aligning by hand keeps the allocator on its fast path.
         let bytes = len.checked_mul(size_of::<f32>()).and_then(|bytes| bytes.checked_add(ALIGN));
         let layout = bytes.and_then(|bytes| Layout::from_size_align(bytes, align_of::<f32>()).ok());
         let layout = layout.expect("capacity overflow");
+        let reused = spare::take(layout);
         // SAFETY: the size is not zero, and has room for the offset.
         unsafe {
-            let block = spare::take(layout).unwrap_or_else(|| {
-                let block = alloc::alloc(layout);
+            let block = reused.unwrap_or_else(|| {
+                let block = if must_initialise {
+                    alloc::alloc_zeroed(layout)
+                } else {
+                    alloc::alloc(layout)
+                };
                 if block.is_null() {
                     alloc::handle_alloc_error(layout);
                 }
@@ -47,15 +58,47 @@ impl Buffer {
                 block
             });
             let start = block.add(block.addr().wrapping_neg() % ALIGN).cast();
-            Self { block, layout, start, len }
+            Self { block, layout, start, len, is_initialised: must_initialise || reused.is_some() }
         }
     }
 
+    pub fn slots(&mut self) -> &mut [MaybeUninit<f32>] {
+        // SAFETY: by the invariant.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) }
+    }
+
+    pub fn shared(&mut self) -> Shared<'_> {
+        Shared::unwritten(self.slots())
+    }
+
+    /// # Safety
+    ///
+    /// Every element must have been written.
+    pub unsafe fn written(mut self) -> Buffer {
+        self.is_initialised = true;
+        Buffer(self)
+    }
+}
+
+impl Buffer {
+    /// Zeros, or what an earlier buffer left.
+    pub fn scratch(len: usize) -> Self {
+        Self(Unwritten::allocate(len, true))
+    }
+
     pub fn zeroed(len: usize) -> Self {
-        // SAFETY: every element is written here.
-        let mut buffer = unsafe { Self::uninit(len) };
-        tasks::each(len, buffer.chunks_mut(1 << 19), |chunk| chunk.fill(0.0));
-        buffer
+        let mut room = Unwritten::new(len);
+        tasks::each(len, room.slots().chunks_mut(1 << 19), |chunk| {
+            chunk.fill(MaybeUninit::new(0.0))
+        });
+        // SAFETY: the chunks cover it.
+        unsafe { room.written() }
+    }
+
+    pub fn vector(values: impl ExactSizeIterator<Item = f64>) -> Tensor<1> {
+        let (len, mut buffer) = (values.len(), Self::zeroed(values.len()));
+        buffer.iter_mut().zip(values).for_each(|(target, value)| *target = value as f32);
+        buffer.into_row_major([len])
     }
 
     pub fn into_row_major<const D: usize>(self, dims: [usize; D]) -> Tensor<D> {
@@ -63,7 +106,7 @@ impl Buffer {
     }
 
     pub fn into_channels_last<const D: usize>(self, dims: [usize; D]) -> Tensor<D> {
-        let strides = of_rank::<_, D>(super::view::channels_last_strides(volume(&dims)));
+        let strides = of_rank::<_, D>(channels_last_strides(volume(&dims)));
         self.into_tensor(Strides::new(
             dims.into(),
             strides.map(|stride| stride as isize).to_vec(),
@@ -72,7 +115,7 @@ impl Buffer {
     }
 
     fn into_tensor<const D: usize>(self, strides: Strides) -> Tensor<D> {
-        assert_eq!(strides.num_elements(), self.len);
+        assert_eq!(strides.num_elements(), self.0.len);
         let bytes = size_of_val(&*self);
         // SAFETY: the controller owns that many initialised bytes.
         let bytes = unsafe { Bytes::from_controller(Box::new(self), bytes) };
@@ -95,10 +138,21 @@ fn advise_huge_pages(block: *mut u8, bytes: usize) {
 #[cfg(not(target_os = "linux"))]
 fn advise_huge_pages(_block: *mut u8, _bytes: usize) {}
 
-impl Drop for Buffer {
+impl Drop for Unwritten {
     fn drop(&mut self) {
         // SAFETY: by the invariant.
-        unsafe { spare::release(self.block, self.layout) }
+        unsafe {
+            match self.is_initialised {
+                true => spare::release(self.block, self.layout),
+                false => alloc::dealloc(self.block, self.layout),
+            }
+        }
+    }
+}
+
+impl From<Buffer> for Unwritten {
+    fn from(buffer: Buffer) -> Self {
+        buffer.0
     }
 }
 
@@ -107,14 +161,14 @@ impl Deref for Buffer {
 
     fn deref(&self) -> &[f32] {
         // SAFETY: by the invariant.
-        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+        unsafe { std::slice::from_raw_parts(self.0.start, self.0.len) }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [f32] {
         // SAFETY: by the invariant.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.0.start, self.0.len) }
     }
 }
 
@@ -133,11 +187,11 @@ impl AllocationController for Buffer {
         _: AccessPolicy,
     ) -> Result<&mut [MaybeUninit<u8>], AccessError> {
         // SAFETY: by the invariant.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.start.cast(), size_of_val(&**self)) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.0.start.cast(), size_of_val(&**self)) })
     }
 
     fn memory(&self, _: AccessPolicy) -> Result<&[MaybeUninit<u8>], AccessError> {
         // SAFETY: by the invariant.
-        Ok(unsafe { std::slice::from_raw_parts(self.start.cast(), size_of_val(&**self)) })
+        Ok(unsafe { std::slice::from_raw_parts(self.0.start.cast(), size_of_val(&**self)) })
     }
 }

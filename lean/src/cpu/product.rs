@@ -5,15 +5,15 @@
 //! reaches before the loops use it.
 
 use super::tasks::Shared;
-use super::vector::{load, padded, store, vectorized};
+use super::vector::{load, padded, vectorized};
 use pulp::Simd;
 
 /// Columns of the right operand that are packed together.
-pub(super) const PANEL: usize = 64;
+pub(crate) const PANEL: usize = 64;
 
 /// What a product is added to.
 #[derive(Clone, Copy)]
-pub(super) enum Onto<'a> {
+pub(crate) enum Onto<'a> {
     Zero,
     /// One value per column.
     Row(&'a [f32]),
@@ -22,7 +22,7 @@ pub(super) enum Onto<'a> {
 
 /// `out[out_rows[r] + c] = onto + Σ left[left_rows[r] + segment + k · left_step] · right[i · right_step + c]`,
 /// over all segments and `k < len`, where `i` counts the terms.
-pub(super) struct Product<'a> {
+pub(crate) struct Product<'a> {
     pub left: &'a [f32],
     pub left_rows: &'a [usize],
     pub segments: &'a [usize],
@@ -46,7 +46,7 @@ impl Product<'_> {
     ///
     /// # Safety
     ///
-    /// No other thread may touch those rows' columns.
+    /// No other thread may touch those rows' columns. With [`Onto::Output`] they must have been written.
     pub unsafe fn run(&self, out: Shared, start: usize) {
         multiply(self, out, start);
     }
@@ -162,12 +162,13 @@ unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
         // A copy, so that only this path indexes the sums by variables.
         let edge = std::hint::black_box(sums);
         for (sums, &row) in edge.iter().zip(&product.out_rows[first..]) {
-            let row = unsafe {
-                std::slice::from_raw_parts_mut(out.add(row + column), product.columns - column)
-            };
-            for (&sum, target) in sums.iter().zip(row.chunks_mut(lanes)) {
-                let sum = if accumulates { simd.add_f32s(sum, load(simd, target)) } else { sum };
-                store(simd, target, sum);
+            for (&sum, first) in sums.iter().zip((column..product.columns).step_by(lanes)) {
+                let mask = simd.mask_between_m32s(0, (product.columns - first).min(lanes) as u32);
+                let (target, mut sum) = (unsafe { out.add(row + first) }, sum);
+                if accumulates {
+                    sum = simd.add_f32s(sum, unsafe { simd.mask_load_ptr_f32s(mask, target) });
+                }
+                unsafe { simd.mask_store_ptr_f32s(mask, target, sum) };
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Keeps freed blocks for the next buffer of the same size.
 //!
 //! Invariant: a spare block came from the global allocator with its layout, and has no other owner.
+//! The floats of the buffer that it was are initialised, and a buffer of that size gets the same ones.
 
 use std::alloc::{self, Layout};
 use std::cell::RefCell;
@@ -9,7 +10,8 @@ use std::cell::RefCell;
 const LEAST_REUSED: usize = 64 << 10;
 
 thread_local! {
-    /// Within [`reusing`]: blocks that dropped buffers have left.
+    /// Within [`reusing`]: blocks that dropped buffers have left. The user's closure and Burn's
+    /// tensors lie between that call and the buffers, so it cannot be passed to them.
     static SPARE: RefCell<Option<Vec<(*mut u8, Layout)>>> = const { RefCell::new(None) };
 }
 
@@ -30,7 +32,7 @@ pub(crate) fn reusing() -> impl Drop {
     Scope(SPARE.replace(Some(Vec::new())))
 }
 
-pub(super) fn take(layout: Layout) -> Option<*mut u8> {
+pub(crate) fn take(layout: Layout) -> Option<*mut u8> {
     SPARE.with_borrow_mut(|spare| {
         let spare = spare.as_mut().filter(|_| layout.size() >= LEAST_REUSED)?;
         if let Some(at) = spare.iter().rposition(|(_, other)| *other == layout) {
@@ -49,8 +51,8 @@ pub(super) fn take(layout: Layout) -> Option<*mut u8> {
 
 /// # Safety
 ///
-/// The caller gives up a block that it had from the global allocator with this layout.
-pub(super) unsafe fn release(block: *mut u8, layout: Layout) {
+/// The caller gives up a block that keeps the invariant.
+pub(crate) unsafe fn release(block: *mut u8, layout: Layout) {
     let keep = |spare: &RefCell<Option<Vec<_>>>| {
         spare.borrow_mut().as_mut().map(|spare| spare.push((block, layout)))
     };

@@ -1,6 +1,7 @@
 //! Spreads tasks over Rayon's threads.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,12 +10,12 @@ use std::time::{Duration, Instant};
 const PARALLEL_WORK: usize = 1 << 17;
 
 /// How many threads this much work deserves.
-pub(super) fn workers(work: usize) -> usize {
+pub(crate) fn workers(work: usize) -> usize {
     (work / PARALLEL_WORK).clamp(1, rayon::current_num_threads())
 }
 
 /// Runs every task, with one thread for each element of `scratch`. The caller is one of them.
-pub(super) fn with_scratch<S: Send, T>(
+pub(crate) fn with_scratch<S: Send, T>(
     scratch: &mut [S],
     tasks: impl Iterator<Item = T> + Send,
     run: impl Fn(&mut S, T) + Sync,
@@ -45,13 +46,13 @@ pub(super) fn with_scratch<S: Send, T>(
     }
 }
 
-pub(super) fn each<T>(work: usize, tasks: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) {
+pub(crate) fn each<T>(work: usize, tasks: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) {
     with_scratch(&mut vec![(); workers(work)], tasks, |(), task| run(task));
 }
 
 /// An output that several threads write at once, in interleaved places.
 #[derive(Clone, Copy)]
-pub(super) struct Shared<'a> {
+pub(crate) struct Shared<'a> {
     start: *mut f32,
     len: usize,
     borrow: PhantomData<&'a mut [f32]>,
@@ -64,6 +65,10 @@ unsafe impl Sync for Shared<'_> {}
 impl<'a> Shared<'a> {
     pub fn new(values: &'a mut [f32]) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
+    }
+
+    pub fn unwritten(slots: &'a mut [MaybeUninit<f32>]) -> Self {
+        Self { start: slots.as_mut_ptr().cast(), len: slots.len(), borrow: PhantomData }
     }
 
     /// For kernels whose input may be their output. It must not be written through.
@@ -80,9 +85,10 @@ impl<'a> Shared<'a> {
 
     /// # Safety
     ///
-    /// Nothing else may touch these elements while the slice lives.
+    /// Nothing else may touch these elements while the slice lives, and none may be left less
+    /// initialised than it was.
     #[inline(always)]
-    pub unsafe fn part(self, start: usize, len: usize) -> &'a mut [f32] {
-        unsafe { std::slice::from_raw_parts_mut(self.pointer(start, len), len) }
+    pub unsafe fn part(self, start: usize, len: usize) -> &'a mut [MaybeUninit<f32>] {
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(start, len).cast(), len) }
     }
 }

@@ -4,17 +4,18 @@
 //! So it is all `#[inline(always)]`, and uses plain loops in place of closures.
 
 use pulp::Simd;
+use std::mem::MaybeUninit;
 
 /// Floats in the widest vector. Padding to this lets kernels read whole vectors on any machine.
-pub(super) const LANES: usize = 16;
+pub(crate) const LANES: usize = 16;
 
-pub(super) fn padded(len: usize) -> usize {
+pub(crate) fn padded(len: usize) -> usize {
     len.next_multiple_of(LANES)
 }
 
 /// The vector at the start of `values`, filled with zeros if they run out.
 #[inline(always)]
-pub(super) fn load<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
+pub(crate) fn load<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
     match values.get(..S::F32_LANES) {
         Some(whole) => bytemuck::pod_read_unaligned(bytemuck::cast_slice(whole)),
         None => simd.partial_load_f32s(values),
@@ -23,10 +24,23 @@ pub(super) fn load<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
 
 /// Stores as many lanes as fit.
 #[inline(always)]
-pub(super) fn store<S: Simd>(simd: S, values: &mut [f32], vector: S::f32s) {
+pub(crate) fn store<S: Simd>(simd: S, values: &mut [f32], vector: S::f32s) {
     match values.get_mut(..S::F32_LANES) {
         Some(whole) => whole.copy_from_slice(bytemuck::cast_slice(&[vector])),
         None => simd.partial_store_f32s(values, vector),
+    }
+}
+
+/// [`store`], into memory that may not have been written yet.
+#[inline(always)]
+pub(crate) fn fill<S: Simd>(simd: S, slots: &mut [MaybeUninit<f32>], vector: S::f32s) {
+    let start = slots.as_mut_ptr().cast::<f32>();
+    // SAFETY: only the lanes that lie in `slots` are written.
+    unsafe {
+        match slots.len() {
+            len if len >= S::F32_LANES => start.cast::<S::f32s>().write_unaligned(vector),
+            len => simd.mask_store_ptr_f32s(simd.mask_between_m32s(0, len as u32), start, vector),
+        }
     }
 }
 
@@ -51,11 +65,11 @@ macro_rules! vectorized {
     (@output) => { () };
     (@output $out:ty) => { $out };
 }
-pub(super) use vectorized;
+pub(crate) use vectorized;
 
 /// The best instruction set here. `BURN_LEAN_SIMD=avx2` or `none` picks a lesser one, so that one
 /// machine can test them all.
-pub(super) fn arch() -> pulp::Arch {
+pub(crate) fn arch() -> pulp::Arch {
     static ARCH: std::sync::LazyLock<pulp::Arch> =
         std::sync::LazyLock::new(|| match std::env::var("BURN_LEAN_SIMD").as_deref() {
             Ok("none") => pulp::Arch::Scalar,

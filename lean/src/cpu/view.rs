@@ -1,30 +1,29 @@
 //! Reads a CPU tensor in place, whatever its layout.
 
-use super::{buffer::Buffer, tasks};
-use crate::dry::Kernel;
-use crate::pool::{three, volume};
+use super::{buffer::Unwritten, tasks};
+use crate::device::{self, Output, Storage};
+use crate::shape::{channels_last_strides, three, volume};
 use burn::backend::{Flex, flex::FlexTensor};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
+const ZERO: MaybeUninit<f32> = MaybeUninit::new(0.0);
+
 /// A tensor as `[batch, channels, depth, height, width]`, with strides that are not negative.
-pub(super) struct View {
+pub(crate) struct View {
     tensor: FlexTensor,
     pub dims: [usize; 5],
     pub strides: [usize; 5],
 }
 
-pub(super) fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
+fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
+    assert_eq!(tensor.dtype(), DType::F32, "tensors of one op must share a type");
     tensor.try_into_primitive::<Flex>().expect("tensors of one op must share a device")
 }
 
-pub(super) fn channels_last_strides([_, channels, depth, height, width]: [usize; 5]) -> [usize; 5] {
-    let line = width * channels;
-    [depth * height * line, 1, height * line, line, channels]
-}
-
 /// The elements of a tensor in row-major order, copied only if they are not.
-pub(super) struct Dense(FlexTensor);
+pub(crate) struct Dense(FlexTensor);
 
 impl Dense {
     pub fn of<const D: usize>(tensor: Tensor<D>) -> Self {
@@ -123,6 +122,19 @@ impl View {
         width: usize,
         target: &mut [f32],
     ) {
+        // SAFETY: `gather_into` writes nothing but values.
+        let slots = unsafe { &mut *(std::ptr::from_mut(target) as *mut [MaybeUninit<f32>]) };
+        self.gather_into(origin, extent, channels, width, slots);
+    }
+
+    fn gather_into(
+        &self,
+        origin: [isize; 4],
+        extent: [usize; 4],
+        channels: Range<usize>,
+        width: usize,
+        target: &mut [MaybeUninit<f32>],
+    ) {
         let values = self.values();
         let [batch, _, depth, height, columns] = self.dims;
         let [per_sample, per_channel, per_plane, per_line, per_column] = self.strides;
@@ -139,36 +151,35 @@ impl View {
                 for (h, line) in (0..extent[2]).zip(&mut lines) {
                     let place = (inside(n, 0, batch), inside(d, 1, depth), inside(h, 2, height));
                     let ((Some(n), Some(d), Some(h)), true) = (place, first < end) else {
-                        line.fill(0.0);
+                        line.fill(ZERO);
                         continue;
                     };
                     let column = (origin[3] + first as isize) as usize;
                     let start = n * per_sample + d * per_plane + h * per_line + column * per_column;
                     let source = &values[start + channels.start * per_channel..];
                     if first > 0 {
-                        line[..first * width].fill(0.0);
+                        line[..first * width].fill(ZERO);
                     }
                     if end < extent[3] {
-                        line[end * width..].fill(0.0);
+                        line[end * width..].fill(ZERO);
                     }
                     let line = &mut line[first * width..end * width];
                     if is_packed && per_column == count && count == width {
-                        line.copy_from_slice(&source[..line.len()]);
+                        line.write_copy_of_slice(&source[..line.len()]);
                         continue;
                     }
                     if count < width {
-                        line.fill(0.0);
+                        line.fill(ZERO);
                     }
                     for (column, position) in line.chunks_exact_mut(width).enumerate() {
                         let (source, position) =
                             (&source[column * per_column..], &mut position[..count]);
                         if is_packed && count >= 8 {
-                            position.copy_from_slice(&source[..count]);
+                            position.write_copy_of_slice(&source[..count]);
                         } else {
-                            position
-                                .iter_mut()
-                                .enumerate()
-                                .for_each(|(c, value)| *value = source[c * per_channel]);
+                            position.iter_mut().enumerate().for_each(|(c, value)| {
+                                *value = MaybeUninit::new(source[c * per_channel])
+                            });
                         }
                     }
                 }
@@ -180,23 +191,24 @@ impl View {
 /// The same tensor, stored densely and channels-last.
 pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     let dims = tensor.dims();
-    if super::is_captured(&tensor) {
-        let kernel = Kernel { is_channels_last: true, only_rearranges: true, ..Default::default() };
-        return kernel.record(vec![tensor.into_dispatch()], dims);
-    }
+    let output = || Output { only_rearranges: true, ..Output::new(&dims, Storage::ChannelsLast) };
+    device::launch(tensor, || output().into(), rearranged)
+}
+
+fn rearranged<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    let dims = tensor.dims();
     let view = View::of(tensor);
     if view.is_channels_last() {
         return view.into_tensor();
     }
     let [_, channels, depth, height, width] = view.dims;
-    // SAFETY: `gather` writes every element of every line.
-    let mut copy = unsafe { Buffer::uninit(view.len()) };
+    let mut copy = Unwritten::new(view.len());
     let lines_at_once = (1usize << 14).div_ceil(width * channels);
-    let blocks = copy.chunks_mut(lines_at_once * width * channels).enumerate();
+    let blocks = copy.slots().chunks_mut(lines_at_once * width * channels).enumerate();
     tasks::each(view.len(), blocks, |(block, lines)| {
         for (at, line) in (block * lines_at_once..).zip(lines.chunks_mut(width * channels)) {
             let origin = [at / (height * depth), at / height % depth, at % height, 0];
-            view.gather(
+            view.gather_into(
                 origin.map(|at| at as isize),
                 [1, 1, 1, width],
                 0..channels,
@@ -205,5 +217,6 @@ pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
             );
         }
     });
-    copy.into_channels_last(dims)
+    // SAFETY: every element of every line has been gathered.
+    unsafe { copy.written() }.into_channels_last(dims)
 }

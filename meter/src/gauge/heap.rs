@@ -1,6 +1,6 @@
 //! Exact live and peak bytes of the heap, where the CPU backend keeps its tensors.
 
-use super::limit::{self, Barrier, Exhausted};
+use super::limit::{self, Barrier, Exhausted, HEAP_LIMIT};
 use super::{Gauge, resident};
 use crate::event::Reading;
 use crate::trace::Level;
@@ -16,7 +16,6 @@ static POOLED: AtomicUsize = AtomicUsize::new(0);
 const CACHE_LINE: usize = 64;
 /// `LIVE` when the latest meter started: what the process held before the training did.
 static BASELINE: AtomicUsize = AtomicUsize::new(0);
-static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// The system allocator, counted. Without it, memory on the CPU backend is reported as unknown.
 ///
@@ -31,7 +30,7 @@ pub struct CountingAllocator;
 #[inline]
 fn grow(bytes: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
     let live = LIVE.fetch_add(bytes, Relaxed).saturating_add(bytes);
-    let limit = LIMIT.load(Relaxed);
+    let limit = HEAP_LIMIT.load(Relaxed);
     let over_limit = live.saturating_sub(BASELINE.load(Relaxed)) > limit;
     let block = if over_limit { std::ptr::null_mut() } else { allocate() };
     if block.is_null() {
@@ -82,12 +81,8 @@ unsafe impl GlobalAlloc for CountingAllocator {
 }
 
 /// Refuses allocations that would take the live bytes above `bytes`.
-pub fn limit_heap(bytes: u64) {
-    LIMIT.store(usize::try_from(bytes).unwrap_or(usize::MAX), Relaxed);
-}
-
-pub(super) fn lift_limit() {
-    LIMIT.store(usize::MAX, Relaxed);
+pub(crate) fn limit_heap(bytes: u64) {
+    HEAP_LIMIT.store(usize::try_from(bytes).unwrap_or(usize::MAX), Relaxed);
 }
 
 pub(crate) fn is_installed() -> bool {

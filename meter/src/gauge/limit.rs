@@ -1,6 +1,7 @@
 //! What happens when memory runs out.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// An allocation that could not be granted.
 #[derive(Clone, Copy, Debug)]
@@ -31,15 +32,24 @@ pub enum Barrier {
 
 static HANDLER: OnceLock<fn(Exhausted) -> !> = OnceLock::new();
 
-/// Sets the function that reports the failure and ends the process. It may allocate, but must not unwind.
+/// Sets the function that reports the failure and ends the process. It may allocate. If it panics,
+/// the process aborts.
 pub fn on_exhausted(handler: fn(Exhausted) -> !) {
     HANDLER.get_or_init(|| handler);
 }
 
+/// The most bytes that the heap may hold above its baseline.
+pub(super) static HEAP_LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
+
 /// Returns only if there is no handler.
 pub(crate) fn report(exhausted: Exhausted) {
-    if let Some(handler) = HANDLER.get() {
-        super::heap::lift_limit();
+    /// A panic that reaches a C function aborts, and so never unwinds out of the allocator.
+    #[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+    extern "C" fn without_unwinding(handler: fn(Exhausted) -> !, exhausted: Exhausted) -> ! {
         handler(exhausted)
+    }
+    if let Some(handler) = HANDLER.get() {
+        HEAP_LIMIT.store(usize::MAX, Relaxed);
+        without_unwinding(*handler, exhausted)
     }
 }

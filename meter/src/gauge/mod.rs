@@ -15,7 +15,7 @@ mod resident;
 use crate::event::Reading;
 use crate::trace::Level;
 
-pub trait Gauge: Send + Sync {
+pub(crate) trait Gauge: Send + Sync {
     /// Starts a phase: the high-water marks drop to the present level.
     fn open(&self);
 

@@ -1,6 +1,5 @@
 //! The CSV files: `runs.csv` and `phases.csv`.
 
-mod cells;
 mod migrate;
 mod read;
 mod write;

@@ -1,8 +1,9 @@
 //! Appends whole rows, under a lock, and never damages what is there.
 
-use super::{Fallible, ResultsError, Row, cells, migrate, newer_schema};
+use super::{Fallible, ResultsError, Row, migrate, newer_schema};
 use crate::{PhaseRow, Record, RunRow};
 use same_file::Handle;
+use serde::Serialize;
 use std::fs::{self, File, OpenOptions};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
@@ -98,11 +99,21 @@ impl Table {
             writer.write_record(R::columns())?;
         }
         for row in rows {
-            writer.write_record(cells::of(row)?.iter().map(cells::protect))?;
+            writer.write_record(cells(row)?.iter().map(burn_repro_files::protect))?;
         }
         self.file.write_all(&writer.into_inner()?)?;
         Ok(self.file.sync_data()?)
     }
+}
+
+/// The cells of a row, as the CSV serializer spells them.
+fn cells(row: &impl Serialize) -> csv::Result<csv::StringRecord> {
+    let mut writer = csv::WriterBuilder::new().has_headers(false).from_writer(Vec::new());
+    writer.serialize(row)?;
+    let line = writer.into_inner().map_err(|error| error.into_error())?;
+    let mut cells = csv::StringRecord::new();
+    csv::ReaderBuilder::new().has_headers(false).from_reader(&*line).read_record(&mut cells)?;
+    Ok(cells)
 }
 
 fn lock(path: &Path) -> Fallible<File> {

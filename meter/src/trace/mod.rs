@@ -65,14 +65,28 @@ pub struct Level {
     pub time_ms: Option<f64>,
 }
 
-pub type Sink = Box<dyn FnMut(Mark) + Send>;
+pub(crate) type Sink = Box<dyn FnMut(Mark)>;
 
 thread_local! {
+    /// [`layer`](crate::layer) is called deep in a model, which knows of no meter.
     static SINK: RefCell<Option<Sink>> = const { RefCell::new(None) };
 }
 
-/// Sends this thread's marks to `sink`, and returns where they went before.
-pub fn swap_sink(sink: Option<Sink>) -> Option<Sink> {
+/// Puts the earlier listener back when it is dropped.
+pub struct Listening(Option<Sink>);
+
+/// Sends this thread's marks to `sink`.
+pub fn listen(sink: impl FnMut(Mark) + 'static) -> Listening {
+    Listening(set_sink(Some(Box::new(sink))))
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        set_sink(self.0.take());
+    }
+}
+
+pub(crate) fn set_sink(sink: Option<Sink>) -> Option<Sink> {
     SINK.replace(sink)
 }
 

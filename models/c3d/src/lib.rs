@@ -6,7 +6,6 @@ mod verdict;
 
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn_repro_model::{Evidence, Knob, Model, Rule, Session, Settings, Variant, Verdict};
-use stock::Block;
 
 const IM2COL: Variant =
     Variant::equivalent("im2col", "each convolution through its whole unfolded matrix");
@@ -45,12 +44,6 @@ impl Model for C3d {
         let [batch, frames, side, width] =
             ["batch", "frames", "side", "width"].map(|key| session.size(key));
         let (conv, checkpoints) = (session.job.conv(), session.job.knob(CHECKPOINTS).unwrap_or(0));
-        let block = |index: usize, block: &Block, x| match session.job.variant.as_str() {
-            "lean" if index < checkpoints => block.forward_recomputed(conv, x),
-            "lean" => block.forward_lean(conv, x),
-            "im2col" => block.forward_im2col(x),
-            _ => block.forward(x),
-        };
         let build = || {
             let clips = session.normal("clips", [batch, 3, frames, side, side]);
             let classes = session.labels("classes", [batch], stock::CLASSES);
@@ -58,7 +51,12 @@ impl Model for C3d {
         };
         let loss = CrossEntropyLossConfig::new().init(&session.device);
         session.train(Rule::Momentum, build, |model, (clips, classes)| {
-            loss.forward(model.forward(clips.clone(), block), classes.clone())
+            let logits = match session.job.variant.as_str() {
+                "lean" => model.forward_lean(clips.clone(), conv, checkpoints),
+                "im2col" => model.forward_im2col(clips.clone()),
+                _ => model.forward(clips.clone()),
+            };
+            loss.forward(logits, classes.clone())
         });
     }
 

@@ -39,7 +39,7 @@ impl Block {
 
 #[derive(Module, Debug)]
 pub struct C3d {
-    blocks: Vec<Block>,
+    pub blocks: Vec<Block>,
     hidden: Linear,
     norm: BatchNorm,
     out: Linear,
@@ -75,22 +75,20 @@ impl C3d {
         }
     }
 
-    /// `block` runs each block, given its number: by [`Block::forward`], or a variant's stand-in.
-    ///
     /// # Shapes
     ///
     /// - clips: `[batch, 3, frames, side, side]`
     /// - output: `[batch, CLASSES]`
-    pub fn forward(
-        &self,
-        clips: Tensor<5>,
-        block: impl Fn(usize, &Block, Tensor<5>) -> Tensor<5>,
-    ) -> Tensor<2> {
+    pub fn forward(&self, clips: Tensor<5>) -> Tensor<2> {
         let mut x = clips;
-        for (index, module) in self.blocks.iter().enumerate() {
-            x = layer(format_args!("blocks.{index}"), x, |x| block(index, module, x));
+        for (index, block) in self.blocks.iter().enumerate() {
+            x = layer(format_args!("blocks.{index}"), x, |x| block.forward(x));
         }
-        let x = layer("hidden", x.flatten::<2>(1, 4), |x| self.hidden.forward(x));
+        self.classify(x)
+    }
+
+    pub fn classify(&self, features: Tensor<5>) -> Tensor<2> {
+        let x = layer("hidden", features.flatten::<2>(1, 4), |x| self.hidden.forward(x));
         let x = layer("norm", x, |x| relu(self.norm.forward(x)));
         layer("out", x, |x| self.out.forward(x))
     }

@@ -169,7 +169,7 @@ pub fn apply(call: &Call, mut inputs: Vec<Any>) -> Any {
     match (call.op, call.weights) {
         (Op::Conv(conv), Some(weights)) => convolve(conv, weights, x),
         (_, Some(Weights::Linear(linear))) => ranked!(rank, D => linear.forward::<D>(cast(x))),
-        (_, Some(Weights::BatchNorm(norm))) if burn_lean::dry::is_dry(&x.device()) => {
+        (_, Some(Weights::BatchNorm(norm))) if burn_lean::capture::is_capture(&x.device()) => {
             // A capture device cannot take updated statistics back, and a shared norm runs again.
             let [running_mean, running_var] = [&norm.running_mean, &norm.running_var]
                 .map(|state| RunningState::new(state.value()));

@@ -46,12 +46,12 @@ impl Batch {
         let Self { input: Input { shape, values, tokens }, targets, labels } = self;
         let input = Input {
             shape,
-            values: values.map(burn_lean::dry::inner),
+            values: values.map(burn_repro_model::values_of),
             tokens: tokens.map(Tensor::inner),
         };
         Self {
             input,
-            targets: targets.map(burn_lean::dry::inner),
+            targets: targets.map(burn_repro_model::values_of),
             labels: labels.map(Tensor::inner),
         }
     }
@@ -183,7 +183,7 @@ impl Loop<'_> {
                 let mut keep = |what: Keep, tensor: &Any| {
                     let detached = || {
                         if session.job.is_lean() {
-                            burn_lean::dry::inner(tensor.clone())
+                            burn_repro_model::values_of(tensor.clone())
                         } else {
                             tensor.clone()
                         }

@@ -1,5 +1,6 @@
 //! One filter as long as its input.
 
+mod matmul;
 mod stock;
 mod verdict;
 

@@ -29,9 +29,8 @@ pub fn run(session: &Session) {
     let mut kept_outputs: Vec<Tensor<2>> = Vec::new();
 
     let mut generations = generations(&job.variant, &job.settings);
-    if session.is_dry() && validation.is_none() {
-        // Nothing outlives its generation, so the largest has the peak.
-        generations = Vec::from_iter(generations.into_iter().max());
+    if validation.is_none() {
+        generations = session.independent_rounds(generations);
     }
     for blocks in generations {
         let select = |index: usize| session.about(format!("blocks{blocks}.candidate{index}."));
@@ -72,7 +71,7 @@ pub fn run(session: &Session) {
             if let Some(images) = &validation {
                 // Part of closing the generation, so that its last row shows what stays.
                 let outputs = population.iter().map(|(candidate, _)| {
-                    session.with_its_graph(session.apply(|| candidate.forward(images.clone())))
+                    session.with_its_graph(candidate.forward(images.clone()))
                 });
                 session.phase(Phase::Optimizer, || kept_outputs.extend(outputs));
             }

@@ -2,7 +2,7 @@
 
 use crate::stock::PixelCnn;
 use burn::prelude::*;
-use burn_meter::internal::{Mark, swap_sink};
+use burn_meter::ledger::{Mark, listen};
 use std::sync::mpsc;
 
 pub struct Row {
@@ -14,7 +14,7 @@ pub struct Row {
 /// One row for each layer that a forward pass calls. Nothing is allocated or computed.
 pub fn rows(side: usize, channels: usize, blocks: usize) -> Vec<Row> {
     let (device, (sender, marks), mut params) = (Device::capture(), mpsc::channel(), Vec::new());
-    let outer = swap_sink(Some(Box::new(move |mark| drop(sender.send(mark)))));
+    let listening = listen(move |mark| drop(sender.send(mark)));
     // The graph itself is not needed.
     let _ = device.capture_scope(|scope| {
         let model = PixelCnn::new(channels, blocks, 0.0, &device);
@@ -22,7 +22,7 @@ pub fn rows(side: usize, channels: usize, blocks: usize) -> Vec<Row> {
         drop(model.forward(Tensor::zeros([1, 1, side, side, side], &device)));
         scope.complete([], [])
     });
-    swap_sink(outer);
+    drop(listening);
 
     let (mut open, mut rows) = (Vec::new(), Vec::new());
     for mark in marks.try_iter() {

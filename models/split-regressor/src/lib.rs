@@ -1,7 +1,7 @@
 //! A per-pixel temporal net feeding a spatial net.
 
-mod lean;
 mod stock;
+mod variants;
 mod verdict;
 
 use burn::nn::loss::{MseLoss, Reduction};

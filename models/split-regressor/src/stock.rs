@@ -96,40 +96,14 @@ impl SplitRegressor {
     /// - frames: `[batch, width, height, time]`
     /// - output: `[batch, 1, width, height]`
     pub fn forward(&self, frames: Tensor<4>) -> Tensor<4> {
-        join(
-            frames,
-            |signals| self.temporal.forward(signals),
-            |features| self.spatial.forward(features),
-        )
-    }
-
-    /// The poster's attempt: the temporal half in chunks, but all in one graph.
-    pub fn forward_loop(&self, frames: Tensor<4>, chunk: usize) -> Tensor<4> {
-        let temporal = |signals: Tensor<3>| {
-            Tensor::cat(
-                signals
-                    .split(chunk, 0)
-                    .into_iter()
-                    .map(|part| self.temporal.forward(part))
-                    .collect(),
-                0,
-            )
-        };
-        join(frames, temporal, |features| self.spatial.forward(features))
+        let [batch, width, height, time] = frames.dims();
+        let signals = frames.reshape([batch * width * height, 1, time]);
+        let features = layer("temporal", signals, |x| self.temporal.forward(x));
+        layer("spatial", as_images(features, [batch, width, height]), |x| self.spatial.forward(x))
     }
 }
 
-/// Makes each pixel a signal for the first half, and its features channels for the second.
-pub fn join(
-    frames: Tensor<4>,
-    temporal: impl FnOnce(Tensor<3>) -> Tensor<2>,
-    spatial: impl FnOnce(Tensor<4>) -> Tensor<4>,
-) -> Tensor<4> {
-    let [batch, width, height, time] = frames.dims();
-    let features = layer("temporal", frames.reshape([batch * width * height, 1, time]), temporal);
-    layer(
-        "spatial",
-        features.reshape([batch, width, height, FEATURES]).permute([0, 3, 1, 2]),
-        spatial,
-    )
+/// Puts each pixel's features back in its place, as channels.
+pub fn as_images(features: Tensor<2>, [batch, width, height]: [usize; 3]) -> Tensor<4> {
+    features.reshape([batch, width, height, FEATURES]).permute([0, 3, 1, 2])
 }

@@ -1,7 +1,7 @@
 //! Names the causes of a peak, by rules over the measurements alone.
 
-use burn_meter::internal::{Breakdown, Kind, is_buffer_limit};
-use burn_meter::{Record, Status};
+use burn_meter::ledger::{Breakdown, Kind};
+use burn_meter::{Record, events::Failure};
 use burn_repro_model::text::{bytes, percent};
 
 /// Less than this is never the problem, whatever its share.
@@ -121,7 +121,7 @@ const OPTIMIZER: &str = "let gradients = burn_lean::backward(loss, &model);\nmod
 /// The top-level part of the model that keeps more than half, if there is one.
 fn heaviest_part(breakdown: &Breakdown) -> String {
     let top = |name: &str| name.split('.').next().unwrap_or_default().to_owned();
-    let kept = |layers: &[&burn_meter::internal::LayerRow]| {
+    let kept = |layers: &[&burn_meter::ledger::LayerRow]| {
         layers.iter().map(|layer| layer.kept_bytes).fold(0, u64::saturating_add)
     };
     let (parts, all) = (
@@ -139,7 +139,7 @@ fn heaviest_part(breakdown: &Breakdown) -> String {
 }
 
 fn buffer_limit(Record { run, .. }: &Record) -> Option<Cause> {
-    (run.status == Status::Oom && is_buffer_limit(&run.error)).then(|| Cause {
+    Failure::of(run).is_some_and(|failure| failure.is_buffer_limit()).then(|| Cause {
         name: "buffer-limit",
         evidence: format!("The device refused a single buffer, whatever else was free: {}", run.error),
         cure: "Make the largest tensor smaller: lower the batch, or run its part of the net in chunks.",
@@ -186,6 +186,7 @@ fn allocator_cache(Record { run, .. }: &Record) -> Option<Cause> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use burn_meter::Status;
 
     /// The main cause of a GPU run whose steps peak at these MiB.
     fn main_cause(features: &str, peaks: [u64; 2], reserved: u64, error: &str) -> &'static str {

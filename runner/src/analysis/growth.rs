@@ -1,11 +1,11 @@
 //! How memory and time grow along a sweep.
 
 use super::summary::label;
-use super::work::{self, Work};
 use super::{first_and_later_launches, grouped};
 use burn_meter::{Record, Status};
 use burn_repro_model::Settings;
 use burn_repro_model::text::{bytes, count, milliseconds};
+use burn_repro_plan::work::{self, Work};
 use burn_repro_scenarios::Scenario;
 
 /// A jump is a cliff when it is this many times what the work explains.
@@ -81,7 +81,9 @@ pub fn series<'a>(records: &'a [Record], scenario: Option<&Scenario>) -> Vec<Ser
                 Some(Point {
                     value: *settings.0.get(key)?,
                     record,
-                    work: scenario.and_then(|s| work::of(s, &settings)),
+                    work: scenario.and_then(|s| {
+                        work::of(&*s.model, s.stored_settings(&settings.to_string()).ok()?)
+                    }),
                 })
             };
             for runs in grouped(sweep.iter().copied(), name) {

@@ -4,7 +4,6 @@ pub mod causes;
 pub mod growth;
 pub mod regression;
 pub mod summary;
-mod work;
 
 use burn_meter::{Record, RunRow};
 use burn_repro_scenarios::Scenario;

@@ -1,7 +1,7 @@
 //! Repeated runs as one row.
 
 use super::grouped;
-use burn_meter::internal::median;
+use burn_meter::rows::median;
 use burn_meter::{Record, RunRow, Status};
 use std::collections::BTreeSet;
 

@@ -2,7 +2,7 @@ use crate::analysis::causes;
 use crate::cli::ExplainArgs;
 use crate::lab::{self, Lab};
 use crate::views::{self, breakdown, document::Document, print, progress::tell};
-use crate::{Exit, Fallible, plan};
+use crate::{Exit, Fallible};
 use burn_repro_model::{Variant, text::bytes};
 use burn_repro_scenarios::Scenario;
 
@@ -34,7 +34,9 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
     let causes = causes::find(&found, Some(record));
     let lean = lab::job(&scenario, Variant::LEAN.name, &job.settings, &args.workload);
     let cured = (!job.is_lean())
-        .then(|| plan::peak(&scenario, &plan::choose_form(&scenario, &lean, backend), backend))
+        .then(|| {
+            lab::predicted_peak(&scenario, &lab::in_best_form(&scenario, &lean, backend), backend)
+        })
         .flatten();
     let run = &record.run;
     if args.logging.json {

@@ -1,14 +1,14 @@
 use crate::analysis::causes;
 use crate::backend::Backend;
-use crate::cli::PlanArgs;
-use crate::plan::budget::{Choice, Search, with_margin};
+use crate::cli::{PlanArgs, Workload};
 use crate::views::{self, breakdown, document::Document, print};
-use crate::{Exit, Fallible, lab, plan, rehearsal};
-use burn_meter::internal::Kind;
+use crate::{Exit, Fallible, lab, rehearsal};
+use burn_meter::ledger::Kind;
 use burn_repro_model::{
     Variant,
     text::{bytes, count},
 };
+use burn_repro_plan::budget::{Choice, Search, with_margin};
 use burn_repro_scenarios::Scenario;
 use serde_json::{Value, json};
 
@@ -21,10 +21,14 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     let built_for =
         if Backend::Cuda.check_built(None).is_ok() { Backend::Cuda } else { Backend::Flex };
     let backend = if args.backend == Backend::Auto { built_for } else { args.backend };
-    let job = plan::choose_form(&scenario, &lab::single_job(&scenario, &args.workload)?, backend);
-    let mut predicted = plan::predict(&scenario, &job, backend)?;
+    let target = backend
+        .target()
+        .ok_or_else(|| format!("there are no rules for {backend}; use flex, wgpu or cuda"))?;
+    let job = lab::in_best_form(&scenario, &lab::single_job(&scenario, &args.workload)?, backend);
+    let mut predicted = burn_repro_plan::predict(&*scenario.model, &job, target)
+        .map_err(|error| error.to_string())?;
     let asks_backend = rehearsal::is_possible(backend) && !args.by_rules && args.budget.is_none();
-    let caveat = match asks_backend.then(|| rehearsal::excess(&scenario, &job, backend)) {
+    let caveat = match asks_backend.then(|| rehearsal::excess(&scenario, &job, backend, target)) {
         Some(Ok(excess)) => {
             predicted.by_kind.adjust(excess.into(), &[Kind::Workspace, Kind::Activations]);
             "The peak is the backend's own count, with its kernels compiled and not run. The rest \
@@ -46,10 +50,13 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     }
     breakdown::by_kind(&mut document, &predicted, None);
     if let Some(budget) = args.budget {
-        object["budget"] = within(
-            &mut document,
-            &Search { scenario: &scenario, workload: &args.workload, backend, budget },
-        )?;
+        let job = |variant: &str, more: &[String]| {
+            let settings = scenario
+                .settings(args.workload.quick, &[&args.workload.assignments, more].concat())?;
+            Ok(lab::job(&scenario, variant, &settings, &args.workload))
+        };
+        let search = Search { model: &*scenario.model, job: &job, target, budget };
+        object["budget"] = within(&mut document, &search, &scenario, &args.workload, backend)?;
     }
     document.list(Vec::from_iter((!caveat.is_empty()).then_some(caveat)));
     if args.json {
@@ -60,8 +67,13 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     Ok(Exit::Measured)
 }
 
-fn within(document: &mut Document, search: &Search) -> Fallible<Value> {
-    let Search { scenario, workload, .. } = search;
+fn within(
+    document: &mut Document,
+    search: &Search,
+    scenario: &Scenario,
+    workload: &Workload,
+    backend: Backend,
+) -> Fallible<Value> {
     document.subheading(format!("Within {}", bytes(search.budget)));
     let batches = [Variant::STOCK, Variant::LEAN]
         .map(|variant| (variant.name, search.largest_batch(variant.name)));
@@ -101,10 +113,7 @@ fn within(document: &mut Document, search: &Search) -> Fallible<Value> {
         ));
         views::breakdown::by_kind(document, breakdown, None);
     }
-    document.code(
-        "sh",
-        format!("burn-repro run {} --backend {} {flags}", scenario.name, search.backend),
-    );
+    document.code("sh", format!("burn-repro run {} --backend {} {flags}", scenario.name, backend));
     Ok(json!({
         "bytes": search.budget,
         "largest_batch": { batches[0].0: batches[0].1, batches[1].0: batches[1].1 },

@@ -3,7 +3,7 @@ use crate::lab;
 use crate::verify::{Candidate, Verification};
 use crate::views::{self, print};
 use crate::{Exit, Fallible};
-use burn_meter::{RunRow, Status};
+use burn_meter::{RunRow, events::Failure};
 use burn_repro_model::Variant;
 use burn_repro_scenarios::Scenario;
 
@@ -58,11 +58,7 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
             )
             .finish()
             .run;
-        if run.status == Status::Ok {
-            Ok(())
-        } else {
-            Err(format!("{}: {}", run.status, run.error))
-        }
+        Failure::of(&run).map_or(Ok(()), Err)
     };
     let checks = match Verification::start(&execute)
         .and_then(|all| all.check_all(&candidates, args.dump.as_deref()))

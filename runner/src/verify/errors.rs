@@ -1,6 +1,6 @@
 //! How far one run's tensors are from another's.
 
-use super::store::Store;
+use crate::exchange::Store;
 use std::collections::BTreeMap;
 use std::io;
 

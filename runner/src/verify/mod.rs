@@ -7,21 +7,18 @@
 //! measure, and a backend that has `f64` is held to [`F64_TOLERANCE`] there as well.
 
 mod errors;
-mod store;
 #[cfg(test)]
 mod tests;
 
-pub use store::FolderExchange;
-
 use crate::backend::Backend;
-use crate::worker::ExchangeOrder;
-use burn_meter::internal::median;
+use crate::exchange::{ExchangeOrder, Store};
+use burn_meter::rows::median;
+use burn_meter::{Status, events::Failure};
 use errors::{Errors, Reference};
 use serde::Serialize;
 use std::collections::HashMap;
 use std::io;
 use std::path::Path;
-use store::Store;
 
 pub const TOLERANCE: f64 = 1e-4;
 /// Results are stored as `f32`, so this is about as tight as it can be.
@@ -71,13 +68,29 @@ impl Worst {
     }
 }
 
+/// What decided a check. Each is tried only if the one before leaves doubt.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Method {
+    F32,
+    Redrawn,
+    NoiseFloor,
+    #[serde(rename = "noise-floor+f64")]
+    NoiseFloorAndF64,
+}
+
+impl std::fmt::Display for Method {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Check {
     pub backend: Backend,
     pub variant: &'static str,
     pub passed: bool,
-    /// `f32`, `redrawn`, `noise-floor` or `noise-floor+f64`.
-    pub method: &'static str,
+    pub method: Method,
     pub tensors: usize,
     pub worst: Option<Worst>,
     pub worst_in_f64: Option<Worst>,
@@ -87,7 +100,7 @@ pub struct Check {
 }
 
 /// Runs a candidate for one step, or says why that failed.
-pub type Execute<'a> = &'a dyn Fn(Candidate, ExchangeOrder) -> Result<(), String>;
+pub type Execute<'a> = &'a dyn Fn(Candidate, ExchangeOrder) -> Result<(), Failure>;
 
 pub struct Verification<'a> {
     execute: Execute<'a>,
@@ -96,7 +109,7 @@ pub struct Verification<'a> {
     reference: Reference,
     /// The reference on nudged copies, and how far each moved it, by the nudge's bits and the draw.
     redrawn: HashMap<(u32, u64), (Reference, Errors)>,
-    reference_in_f64: Option<Result<Reference, String>>,
+    reference_in_f64: Option<Reference>,
 }
 
 fn fresh_store(folder: &Path, name: &str) -> io::Result<Store> {
@@ -161,7 +174,7 @@ impl<'a> Verification<'a> {
                 backend,
                 variant,
                 passed: false,
-                method: "f32",
+                method: Method::F32,
                 tensors: 0,
                 worst: None,
                 worst_in_f64: None,
@@ -212,7 +225,7 @@ impl<'a> Verification<'a> {
             if !is_in_doubt(&errors) {
                 break;
             }
-            check.method = "redrawn";
+            check.method = Method::Redrawn;
             let (again, noise) = self.redraw(candidate, nudge, draw)?;
             errors.iter_mut().for_each(|(name, error)| {
                 *error = again.get(name).map_or(*error, |again| error.min(*again))
@@ -230,9 +243,9 @@ impl<'a> Verification<'a> {
                 )
             };
             let limit = |name: &str| TOLERANCE.max(FLOOR_MULTIPLE * floor(name).unwrap_or(0.0));
-            (check.method, check.worst) = ("noise-floor", Worst::of(&errors, limit));
+            (check.method, check.worst) = (Method::NoiseFloor, Worst::of(&errors, limit));
             if let Some(errors) = self.in_f64(candidate)? {
-                check.method = "noise-floor+f64";
+                check.method = Method::NoiseFloorAndF64;
                 check.worst_in_f64 = Worst::of(&split_updates(errors).1, |_| F64_TOLERANCE);
             }
         }
@@ -283,21 +296,26 @@ impl<'a> Verification<'a> {
         if candidate.backend == Backend::Wgpu {
             return Ok(None);
         }
-        if self.reference_in_f64.is_none() {
-            let reference = self
-                .run(Candidate::REFERENCE, &self.given, "reference-f64", true)
-                .and_then(Reference::new);
-            self.reference_in_f64 = Some(reference.map_err(|error| error.to_string()));
-        }
-        let errors = match &self.reference_in_f64 {
-            Some(Ok(reference)) => self
-                .run(candidate, &self.given, "candidate", true)
-                .and_then(|found| reference.errors(&found)),
-            Some(Err(cause)) => Err(io::Error::other(cause.clone())),
-            None => return Ok(None),
+        let mut compare = || {
+            let reference = match self.reference_in_f64.take() {
+                Some(reference) => reference,
+                None => Reference::new(self.run(
+                    Candidate::REFERENCE,
+                    &self.given,
+                    "reference-f64",
+                    true,
+                )?)?,
+            };
+            let found = self.run(candidate, &self.given, "candidate", true);
+            self.reference_in_f64.insert(reference).errors(&found?)
         };
-        errors.map(Some).or_else(|error| {
-            if error.to_string().starts_with("oom") { Ok(None) } else { Err(error) }
+        compare().map(Some).or_else(|error| {
+            let failure = error.get_ref().and_then(|cause| cause.downcast_ref::<Failure>());
+            if failure.is_some_and(|failure| failure.status == Status::Oom) {
+                Ok(None)
+            } else {
+                Err(error)
+            }
         })
     }
 }

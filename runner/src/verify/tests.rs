@@ -1,6 +1,7 @@
 //! Plants mistakes in a real model, and sees them found.
 
 use super::*;
+use crate::exchange::FolderExchange;
 use burn::nn::{BatchNormConfig, LinearConfig};
 use burn::prelude::*;
 use burn_meter::Meter;
@@ -14,7 +15,7 @@ fn verify(
     let _guard = exclusive();
     let execute = |candidate: Candidate, order: ExchangeOrder| {
         if order.in_f64 {
-            return Err("oom: a process keeps one float type".to_owned());
+            return Err(Failure::new(Status::Oom, "a process keeps one float type"));
         }
         let job = Job::new(candidate.variant, Default::default(), 1, 0);
         let (meter, exchange) = (Meter::new(&Device::flex()), FolderExchange(order));
@@ -43,7 +44,7 @@ fn correct_code_passes_despite_a_bias_whose_gradient_is_zero() {
     let check =
         verify(|variant, x| if variant == "lean" { x * 3.0 / 3.0 } else { x }, |_| Rule::Adam)
             .unwrap();
-    assert!(check.passed && check.method == "f32" && check.tensors == 8, "{check:?}");
+    assert!(check.passed && check.method == Method::F32 && check.tensors == 8, "{check:?}");
 }
 
 #[test]
@@ -102,6 +103,6 @@ fn through_tf32(mistake: f32) -> Check {
 #[test]
 fn a_mistake_below_the_noise_of_tf32_is_found() {
     let [right, wrong] = [0.0, 1e-3].map(through_tf32);
-    assert!(right.passed && right.method == "noise-floor+f64", "{right:?}");
+    assert!(right.passed && right.method == Method::NoiseFloorAndF64, "{right:?}");
     assert!(!wrong.passed && wrong.worst.unwrap().holds());
 }

@@ -2,7 +2,7 @@
 
 use super::{cell, document::Document};
 use crate::analysis::causes::Cause;
-use burn_meter::internal::{Breakdown, Kind, Moment};
+use burn_meter::ledger::{Breakdown, Kind, Moment};
 use burn_meter::{Record, Status};
 use burn_repro_model::Table;
 use burn_repro_model::text::{bytes, count, milliseconds};

@@ -3,7 +3,7 @@
 use crate::analysis::grouped;
 use crate::analysis::growth::{METRICS, Series};
 use crate::analysis::summary::{Summary, label};
-use burn_meter::internal::{Breakdown, Kind};
+use burn_meter::ledger::{Breakdown, Kind};
 use burn_meter::{Phase, PhaseRow, Record};
 use burn_repro_model::text::{bytes, count, milliseconds};
 use plotters::coord::Shift;

@@ -1,7 +1,7 @@
 //! What `verify` found.
 
 use super::{cell, document::Document};
-use crate::verify::{Check, F64_TOLERANCE, FLOOR_MULTIPLE, TOLERANCE, Worst};
+use crate::verify::{Check, F64_TOLERANCE, FLOOR_MULTIPLE, Method, TOLERANCE, Worst};
 use burn_repro_model::Table;
 
 pub fn document(title: &str, checks: &[Check]) -> Document {
@@ -32,7 +32,7 @@ pub fn document(title: &str, checks: &[Check]) -> Document {
             cell(check.worst.as_ref(), error),
             cell(check.worst.as_ref(), |worst| format!("{:.1e}", worst.limit)),
             cell(check.worst.as_ref(), |worst| worst.tensor.clone()),
-            check.method.to_owned(),
+            check.method.to_string(),
             cell(check.worst_in_f64.as_ref(), error),
             cell(check.optimizer.as_ref(), error),
             if check.passed { "passed" } else { "FAILED" }.to_owned(),
@@ -49,13 +49,13 @@ pub fn document(title: &str, checks: &[Check]) -> Document {
         "Errors are each tensor's relative L2, from the same weights and inputs, with dropout off; the worst is the one \
          nearest to its limit. The limit in f32 is {TOLERANCE:e}, for the optimizer on identical gradients too."
     ));
-    if checks.iter().any(|check| check.method != "f32") {
+    if checks.iter().any(|check| check.method > Method::F32) {
         document.paragraph(
             "redrawn: rounding flips ReLU and max-pool decisions, so both sides ran again on nudged weights and \
              inputs, and each tensor's least error counts. A mistake would have stayed.",
         );
     }
-    if checks.iter().any(|check| check.method.starts_with("noise-floor")) {
+    if checks.iter().any(|check| check.method >= Method::NoiseFloor) {
         document.paragraph(format!(
             "noise-floor: every draw had flips, so the limit is {FLOOR_MULTIPLE} times how far the nudges typically \
              moved the reference from itself. +f64: also held to {F64_TOLERANCE:e} in f64."

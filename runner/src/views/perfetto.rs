@@ -1,6 +1,6 @@
 //! A run in the Trace Event format, which Perfetto and Chrome open.
 
-use burn_meter::internal::Span;
+use burn_meter::ledger::Span;
 use serde_json::{Value, json};
 
 /// A track of phases, a track of layers, and a counter of bytes by kind.

@@ -3,7 +3,7 @@
 use super::{cell, ending};
 use crate::backend::Backend;
 use burn_meter::Record;
-use burn_meter::internal::{Event, Pass};
+use burn_meter::events::{Event, Pass};
 use burn_repro_model::{Job, text};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::io::Write;

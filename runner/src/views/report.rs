@@ -5,7 +5,7 @@ use super::{breakdown, charts, comparison, ending, runs, sweep};
 use crate::analysis::growth::{self, Series};
 use crate::analysis::summary::{self, Summary, label};
 use crate::analysis::{first_and_later_launches, grouped, scenario_of};
-use burn_meter::internal::scrub;
+use burn_meter::rows::scrub;
 use burn_meter::{Record, RunRow, Status};
 use burn_repro_model::Table;
 use burn_repro_model::text::{bytes, count, milliseconds};

@@ -3,9 +3,9 @@
 use super::report::{self, describe_failures, fail, listen, write};
 use super::{Order, Round};
 use crate::backend::Backend;
-use crate::verify::FolderExchange;
+use crate::exchange::FolderExchange;
 use burn::tensor::{Device, FloatDType, Tensor};
-use burn_meter::internal::{Event, Failure, Options, limit_heap};
+use burn_meter::events::{Event, Failure, Options};
 use burn_meter::{Meter, Status};
 use burn_repro_model::{Exchange, Session};
 use burn_repro_scenarios::Scenario;
@@ -52,14 +52,17 @@ fn execute(order: Order) -> Result<(), String> {
         if done > 0 {
             release_graphs(&device);
         }
-        let (device_limit, listener) = (order.memory_limit, Some(listen as fn(&Event)));
-        let options = Options { pass, is_traced, device_limit, is_alone: true, listener };
-        let meter = Meter::with_options(&device, options);
-        let _watch = report::watch(meter.gauge());
         let on_heap = order.memory_limit.filter(|_| order.backend == Backend::Flex);
-        if let Some(limit) = on_heap.into_iter().chain(order.host_available).min() {
-            limit_heap(limit);
-        }
+        let options = Options {
+            pass,
+            is_traced,
+            device_limit: order.memory_limit,
+            heap_limit: on_heap.into_iter().chain(order.host_available).min(),
+            is_alone: true,
+            listener: Some(listen),
+        };
+        let meter = Meter::with_options(&device, options);
+        let _watch = report::watch(meter.peeker());
         scenario.model.train(&Session::new(&work.job, device.clone(), &meter, exchange));
     }
     Ok(())
@@ -96,6 +99,6 @@ fn probe(device: &Device) -> Result<(), String> {
     if !values.iter().all(|value| (value - 8.0).abs() < 0.25) {
         return Err(format!("the device computed exp(ln 8) as {}", values[0]));
     }
-    write(&Event::Started(burn_meter::internal::describe(device)));
+    write(&Event::Started(burn_meter::events::Platform::of(device)));
     Ok(())
 }

@@ -15,10 +15,10 @@ mod watchdog;
 pub use supervise::{Supervisor, is_interrupted};
 
 use crate::backend::Backend;
-use burn_meter::internal::Pass;
+use crate::exchange::ExchangeOrder;
+use burn_meter::events::Pass;
 use burn_repro_model::{Job, Precision};
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Order {
@@ -48,12 +48,4 @@ pub struct Work {
 pub struct Round {
     pub pass: Pass,
     pub is_traced: bool,
-}
-
-/// For `verify`: the folders of the shared tensors and of the computed ones.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ExchangeOrder {
-    pub given: PathBuf,
-    pub found: PathBuf,
-    pub in_f64: bool,
 }

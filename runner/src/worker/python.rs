@@ -24,7 +24,7 @@ pub fn command(interpreter: Option<&Path>, twin: &str) -> std::io::Result<(Comma
     let mut command =
         Command::new(interpreter.or(from_environment.as_deref()).unwrap_or(Path::new(default)));
     let threads =
-        burn_meter::internal::describe(&burn::tensor::Device::flex()).threads.unwrap_or(1);
+        burn_meter::events::Platform::of(&burn::tensor::Device::flex()).threads.unwrap_or(1);
     command.arg(folder.path().join("worker.py")).arg(threads.to_string());
     Ok((command, folder))
 }

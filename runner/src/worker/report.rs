@@ -2,14 +2,16 @@
 
 use super::Order;
 use burn_meter::Status;
-use burn_meter::internal::{Barrier, Event, Exhausted, Failure, Gauge, on_exhausted};
+use burn_meter::events::{Barrier, Event, Exhausted, Failure, Reading, on_exhausted};
 use burn_repro_model::text::bytes;
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+type Peeker = Arc<dyn Fn() -> Reading + Send + Sync>;
+
 static ORDER: OnceLock<Order> = OnceLock::new();
-static GAUGE: Mutex<Option<Arc<dyn Gauge>>> = Mutex::new(None);
+static GAUGE: Mutex<Option<Peeker>> = Mutex::new(None);
 static IN_PHASE: AtomicBool = AtomicBool::new(false);
 /// The latest panic on one of CubeCL's threads, which it may survive.
 static DEVICE_PANIC: Mutex<Option<Failure>> = Mutex::new(None);
@@ -41,8 +43,8 @@ pub fn describe_failures(order: &Order) {
 /// While this lives, a failure comes with the gauge's last figures.
 pub struct Watch;
 
-pub fn watch(gauge: Arc<dyn Gauge>) -> Watch {
-    locked(&GAUGE).replace(gauge);
+pub fn watch(gauge: impl Fn() -> Reading + Send + Sync + 'static) -> Watch {
+    locked(&GAUGE).replace(Arc::new(gauge));
     Watch
 }
 
@@ -119,7 +121,7 @@ pub fn fail(failure: Failure) -> ! {
     }
     let gauge = locked(&GAUGE).clone().filter(|_| IN_PHASE.load(SeqCst));
     if let Some(gauge) = gauge {
-        write(&Event::PhaseCut { reading: gauge.peek() });
+        write(&Event::PhaseCut { reading: gauge() });
     }
     write(&Event::Failed(with_its_cause(failure)));
     exit(1)

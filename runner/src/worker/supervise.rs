@@ -3,7 +3,7 @@
 use super::watchdog::{Watchdog, kernel_kills};
 use super::{Order, python};
 use burn_meter::Status;
-use burn_meter::internal::{Event, Failure};
+use burn_meter::events::{Event, Failure};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};

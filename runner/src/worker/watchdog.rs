@@ -4,7 +4,7 @@
 use super::Order;
 use crate::backend::Backend;
 use burn_meter::Status;
-use burn_meter::internal::{Event, Failure};
+use burn_meter::events::{Event, Failure};
 use burn_repro_model::text::bytes;
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 

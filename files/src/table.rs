@@ -1,0 +1,196 @@
+//! Finds a table's rows, whatever the separator, the order of the columns and the number format.
+
+use crate::cells;
+use csv::StringRecord;
+use serde::de::DeserializeOwned;
+use std::fmt::Write;
+
+/// How far down a title may push the header.
+const HEADER_SEARCH_LINES: usize = 20;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// Without the spaces around it.
+    Text,
+    /// Exactly as typed.
+    FreeText,
+    /// In any case.
+    Word,
+    /// A whole number, and why one may be refused.
+    Count(fn(u64) -> Option<String>),
+    Decimal,
+    /// A decimal that is finite and not negative.
+    Duration,
+}
+
+#[derive(Clone)]
+pub struct Column {
+    pub name: String,
+    pub kind: Kind,
+    pub is_required: bool,
+}
+
+/// A column, and its position in the file.
+type Placed<'a> = (&'a Column, usize);
+
+struct Header {
+    offset: usize,
+    lines_above: usize,
+    delimiter: u8,
+    names: Vec<String>,
+}
+
+fn find_header(text: &str, key: &str) -> Option<Header> {
+    let mut offset = 0;
+    for (lines_above, line) in text.split_inclusive(['\n', '\r']).enumerate() {
+        for delimiter in [b',', b';', b'\t', b'|'] {
+            let mut reader = reader(line, delimiter);
+            let row = reader.records().next().and_then(Result::ok).unwrap_or_default();
+            let name = |cell: &str| cell.trim().trim_matches('"').to_lowercase().replace(' ', "_");
+            let names: Vec<String> = row.iter().map(name).collect();
+            if names.len() > 1 && names.iter().any(|name| name == key) {
+                let lines_above = text[..offset].lines().count().min(lines_above);
+                return Some(Header { offset, lines_above, delimiter, names });
+            }
+        }
+        offset += line.len();
+        if lines_above > 2 * HEADER_SEARCH_LINES {
+            break;
+        }
+    }
+    None
+}
+
+fn reader(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(text.as_bytes())
+}
+
+fn place<'a>(
+    wanted: &'a [Column],
+    header: &Header,
+    title: &str,
+) -> Result<Vec<Placed<'a>>, String> {
+    let mut columns = Vec::new();
+    for column @ Column { name, is_required, .. } in wanted {
+        let mut positions = (0..header.names.len()).filter(|at| header.names[*at] == *name);
+        match (positions.next(), positions.next()) {
+            (Some(position), None) => columns.push((column, position)),
+            (Some(_), Some(_)) => return Err(format!("the column `{name}` comes twice")),
+            (None, _) if *is_required => {
+                return Err(format!("no column `{name}`; is this a {title} file?"));
+            }
+            (None, _) => {}
+        }
+    }
+    Ok(columns)
+}
+
+/// The rows below the header that has the column `key`. `title` names such a file in messages.
+/// A last row that was left unfinished is skipped.
+pub fn rows<R: DeserializeOwned>(
+    text: &str,
+    title: &str,
+    key: &str,
+    wanted: &[Column],
+) -> Result<Vec<R>, String> {
+    if text.trim().is_empty() {
+        return Ok(Vec::new());
+    }
+    let header = find_header(text, key)
+        .ok_or_else(|| format!("no header with `{key}`; is this a {title} file?"))?;
+    let columns = place(wanted, &header, title)?;
+    let names: StringRecord = columns.iter().map(|(column, _)| &column.name).collect();
+    let body = &text[header.offset..];
+    let mark = decimal_mark(body, header.delimiter, &columns);
+    let width = columns.iter().map(|(_, position)| position + 1).max().unwrap_or(0);
+
+    let mut reader = reader(body, header.delimiter);
+    let (mut raw, mut clean, mut rows) = (StringRecord::new(), StringRecord::new(), Vec::new());
+    let mut number = header.lines_above;
+    while reader.read_record(&mut raw).map_err(|error| error.to_string())? {
+        number += 1;
+        let is_header = |cell: &str| cell.trim().eq_ignore_ascii_case(key);
+        let is_blank = raw.iter().all(|cell| cell.trim().is_empty());
+        if number == header.lines_above + 1 || is_blank || raw.get(1).is_some_and(is_header) {
+            continue;
+        }
+        let start = raw.position().map_or(0, |position| position.byte() as usize);
+        let is_last = reader.position().byte() as usize == body.len();
+        let is_short = raw.len() < width;
+        if is_last && is_torn(&body[start..], is_short || raw[width - 1].is_empty()) {
+            break;
+        }
+        if is_short || raw.iter().skip(header.names.len()).any(|cell| !cell.trim().is_empty()) {
+            let expected = header.names.len();
+            return Err(format!("row {number} has {} cells, the header {expected}", raw.len()));
+        }
+        clean.clear();
+        for &(column, position) in &columns {
+            let cell = &raw[position];
+            push_clean(&mut clean, cell, column, mark)
+                .map_err(|cause| format!("row {number}, {}: `{cell}` {cause}", column.name))?;
+        }
+        rows.push(clean.deserialize(Some(&names)).map_err(|error| match error.kind() {
+            csv::ErrorKind::Deserialize { err, .. } => format!("row {number}: {}", err.kind()),
+            _ => format!("row {number}: {error}"),
+        })?);
+    }
+    Ok(rows)
+}
+
+/// A whole row ends with a line break after a cell that is never empty.
+fn is_torn(last_row: &str, lacks_last_cell: bool) -> bool {
+    let in_quotes = last_row.matches('"').count() % 2 == 1;
+    in_quotes || (lacks_last_cell && !last_row.ends_with(['\n', '\r']))
+}
+
+/// The first cell that leaves no doubt decides for the file.
+fn decimal_mark(body: &str, delimiter: u8, columns: &[Placed]) -> char {
+    let decimals = || {
+        columns.iter().filter(|(column, _)| matches!(column.kind, Kind::Decimal | Kind::Duration))
+    };
+    let mut has_commas = false;
+    for row in reader(body, delimiter).records().flatten() {
+        for cell in decimals().filter_map(|(_, position)| row.get(*position)) {
+            if let Some(mark) = cells::decimal_mark(cell.trim()) {
+                return mark;
+            }
+            has_commas |= cell.contains(',');
+        }
+    }
+    if has_commas && delimiter != b',' { ',' } else { '.' }
+}
+
+fn push_clean(
+    row: &mut StringRecord,
+    cell: &str,
+    column: &Column,
+    mark: char,
+) -> Result<(), String> {
+    let cell = if matches!(column.kind, Kind::FreeText) { cell } else { cell.trim() };
+    let mut number = String::new();
+    match column.kind {
+        _ if cell.is_empty() && column.is_required => return Err("is empty".into()),
+        Kind::Text | Kind::FreeText => row.push_field(cells::unprotect(cell)),
+        _ if cell.is_empty() => row.push_field(cell),
+        Kind::Word => row.push_field(&cell.to_lowercase()),
+        Kind::Count(refusal) => {
+            let count = cells::whole_number(cell)?;
+            if let Some(refusal) = refusal(count) {
+                return Err(refusal);
+            }
+            let _ = write!(number, "{count}");
+            row.push_field(&number);
+        }
+        Kind::Decimal | Kind::Duration => {
+            let value = cells::decimal(cell, mark)?;
+            if matches!(column.kind, Kind::Duration) && !(value.is_finite() && value >= 0.0) {
+                return Err("is not a duration".into());
+            }
+            let _ = write!(number, "{value}");
+            row.push_field(&number);
+        }
+    }
+    Ok(())
+}

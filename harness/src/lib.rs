@@ -1,0 +1,79 @@
+//! What a model implements, and the measured loop that trains it.
+
+mod dry;
+mod exchange;
+mod job;
+mod optimizer;
+mod pool;
+mod purpose;
+mod session;
+mod settings;
+pub mod testing;
+pub mod text;
+mod verdict;
+mod verifying;
+mod weights;
+
+pub use dry::{settle_statistics, values_of};
+pub use exchange::Exchange;
+pub use job::{Job, Knob, Precision, Variant};
+pub use optimizer::{Gradients, Optimizer, Rule};
+pub use pool::max_pool3d;
+pub use session::Session;
+pub use settings::{MAX_ELEMENTS, Settings};
+pub use verdict::{Evidence, Outcome, Table, Verdict};
+pub use weights::trainable;
+
+/// A memory problem: the network, its variants, its verdict and its PyTorch twin.
+pub trait Model: Send + Sync {
+    /// `stock` comes first.
+    fn variants(&self) -> &'static [Variant];
+
+    /// Refuses sizes that the model cannot be built at. Each is already known to be positive.
+    fn check(&self, settings: &Settings) -> Result<(), String>;
+
+    /// The number of steps, where the sizes decide it.
+    fn fixed_steps(&self, _variant: &str, _settings: &Settings) -> Option<u32> {
+        None
+    }
+
+    /// The number of steps when `--steps` does not say.
+    fn default_steps(&self, _settings: &Settings) -> Option<u32> {
+        None
+    }
+
+    /// How many steps pass before the loop repeats itself.
+    fn distinct_steps(&self, _settings: &Settings) -> u32 {
+        1
+    }
+
+    fn precision(&self, _settings: &Settings) -> Precision {
+        Precision::F32
+    }
+
+    fn knobs(&self, _settings: &Settings) -> Vec<Knob> {
+        Vec::new()
+    }
+
+    /// Whether `lean` honours [`Job::is_plain`].
+    fn has_plain_form(&self) -> bool {
+        false
+    }
+
+    /// Why this job would never finish on a GPU build with autotune, if that is so.
+    fn defeats_autotune(&self, _job: &Job) -> Option<String> {
+        None
+    }
+
+    fn train(&self, session: &Session);
+
+    fn verdict(&self, evidence: &Evidence) -> Verdict;
+
+    /// Python source that defines `train(session)`.
+    fn twin(&self) -> &'static str;
+
+    /// What the twin finds in `session.description`.
+    fn for_twin(&self, _job: &Job) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+}

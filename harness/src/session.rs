@@ -1,0 +1,229 @@
+//! The measured training loop, and its parts for models that loop in their own way.
+
+use crate::dry::gradients_of;
+use crate::exchange::Exchange;
+use crate::job::Job;
+use crate::optimizer::{self, Gradients, Optimizer, Rule};
+use crate::purpose::Purpose;
+use crate::weights::{erase_rank, weights};
+use burn::module::Module;
+use burn::tensor::{Device, Distribution, Int, Tensor};
+use burn_meter::ledger::{Mark, mark};
+use burn_meter::{Meter, Phase};
+
+/// One job on one device.
+pub struct Session<'a> {
+    pub job: &'a Job,
+    pub device: Device,
+    meter: &'a Meter,
+    purpose: Purpose<'a>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(
+        job: &'a Job,
+        device: Device,
+        meter: &'a Meter,
+        exchange: Option<&'a dyn Exchange>,
+    ) -> Self {
+        let purpose = Purpose::new(&device, exchange);
+        if purpose.has_values() {
+            device.seed(job.seed);
+        }
+        Self { job, device: device.autodiff(), meter, purpose }
+    }
+
+    /// Whether the ops are only being recorded, for a prediction.
+    pub fn is_dry(&self) -> bool {
+        !self.purpose.has_values()
+    }
+
+    /// Of rounds that leave nothing behind, those to run: a prediction needs only the largest.
+    pub fn independent_rounds<T: Ord>(&self, rounds: Vec<T>) -> Vec<T> {
+        if self.purpose.has_values() { rounds } else { Vec::from_iter(rounds.into_iter().max()) }
+    }
+
+    pub fn size(&self, key: &str) -> usize {
+        self.job.settings.get(key)
+    }
+
+    /// The usual loop: one model, one batch, and a forward, backward and optimizer phase per step.
+    pub fn train<M: Module, B>(
+        &self,
+        rule: Rule,
+        build: impl FnOnce() -> (M, B),
+        loss: impl Fn(&M, &B) -> Tensor<1>,
+    ) {
+        let (mut model, batch) = self.phase(Phase::Setup, || {
+            let (model, batch) = build();
+            (self.adopt(model), batch)
+        });
+        let mut optimizer = self.optimizer(rule);
+        for _ in 0..self.job.steps {
+            model = self.step(|| {
+                let loss = self.forward(|| loss(&model, &batch));
+                let gradients = self.backward(loss, &model);
+                self.update(&mut optimizer, model, gradients)
+            });
+        }
+        self.finish(rule, (model, batch, optimizer));
+    }
+
+    pub fn phase<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
+        self.meter.phase(phase, work)
+    }
+
+    pub fn step<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.meter.step(work)
+    }
+
+    /// Names what follows, where a run has several models or batches.
+    pub fn about(&self, prefix: String) {
+        self.purpose.verifying().map(|verifying| verifying.prefix.replace(prefix));
+    }
+
+    /// Initialises a new model's weights now, and counts them.
+    pub fn adopt<M: Module>(&self, model: M) -> M {
+        self.purpose.model(self.meter.model(model))
+    }
+
+    /// Seeded standard normal values.
+    pub fn normal<const D: usize>(&self, name: &str, dims: [usize; D]) -> Tensor<D> {
+        let drawn = Tensor::random(dims, Distribution::Normal(0.0, 1.0), &self.device);
+        mark(|| Mark::Inputs {
+            bytes: (dims.iter().product::<usize>() * drawn.dtype().size()) as u64,
+        });
+        self.purpose.input(name, drawn)
+    }
+
+    /// Seeded labels below `classes`.
+    pub fn labels<const D: usize>(
+        &self,
+        name: &str,
+        dims: [usize; D],
+        classes: usize,
+    ) -> Tensor<D, Int> {
+        let drawn = Tensor::<D, Int>::random(
+            dims,
+            Distribution::Uniform(0.0, classes as f64),
+            &self.device,
+        );
+        mark(|| Mark::Inputs {
+            bytes: (dims.iter().product::<usize>() * drawn.dtype().size()) as u64,
+        });
+        self.purpose.labels(name, drawn)
+    }
+
+    /// The dropout rate to use: none while verifying, since backends draw different masks.
+    pub fn dropout(&self, rate: f64) -> f64 {
+        if self.purpose.verifying().is_some() { 0.0 } else { rate }
+    }
+
+    pub fn optimizer(&self, rule: Rule) -> Optimizer {
+        if self.job.is_lean() { Optimizer::lean(rule) } else { self.purpose.stock_optimizer(rule) }
+    }
+
+    /// Runs a model's forward pass within the current phase.
+    pub fn apply<T>(&self, forward: impl FnOnce() -> T) -> T {
+        forward()
+    }
+
+    pub fn forward(&self, loss: impl FnOnce() -> Tensor<1>) -> Tensor<1> {
+        let loss = self.phase(Phase::Forward, loss);
+        if self.purpose.has_values() {
+            self.meter.loss(&loss);
+        }
+        if let Some(verifying) = self.purpose.verifying() {
+            verifying.report_loss(&loss);
+        }
+        loss
+    }
+
+    pub fn backward(&self, loss: Tensor<1>, model: &impl Module) -> Gradients {
+        self.backward_onto(None, loss, model)
+    }
+
+    /// Adds to the gradients of `earlier` micro-batches.
+    pub fn backward_onto(
+        &self,
+        earlier: Option<Gradients>,
+        loss: Tensor<1>,
+        model: &impl Module,
+    ) -> Gradients {
+        let pass = || match earlier {
+            Some(earlier) => {
+                Gradients::Stock(earlier.into_whole(model)).add(gradients_of(loss, model), model)
+            }
+            _ if self.job.is_lean() => Gradients::Lean(burn_lean::backward(loss, model)),
+            _ => Gradients::Stock(gradients_of(loss, model)),
+        };
+        let gradients = self.phase(Phase::Backward, || self.purpose.backward(model, pass));
+        if let Gradients::Stock(whole) = &gradients {
+            self.confirm(|| optimizer::by_id(whole, model).into_values().collect());
+        }
+        gradients
+    }
+
+    /// While verifying, this reports the gradients instead: optimizers are checked apart.
+    pub fn update<'o, M: Module>(
+        &self,
+        optimizer: impl Into<Option<&'o mut Optimizer>>,
+        model: M,
+        gradients: Gradients,
+    ) -> M {
+        if let Some(verifying) = self.purpose.verifying() {
+            verifying.report_gradients(&model, &gradients.into_whole(&model));
+            return model;
+        }
+        let model = self.phase(Phase::Optimizer, || match optimizer.into() {
+            Some(optimizer) => optimizer.step(model, gradients),
+            None => model,
+        });
+        self.confirm(|| weights(&model).into_iter().map(|weight| weight.value).collect());
+        model
+    }
+
+    /// Drops a loss that gets no backward pass. Its graph stays.
+    pub fn abandon(&self, loss: Tensor<1>) {
+        self.phase(Phase::Forward, || drop(self.with_its_graph(loss)));
+    }
+
+    /// A tracked tensor that no backward pass will follow.
+    pub fn with_its_graph<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        self.purpose
+            .recording()
+            .inspect(|recording| recording.keep_graph(erase_rank(tensor.clone())));
+        tensor
+    }
+
+    /// A tensor that the loop holds on to until the end.
+    pub fn kept<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
+        mark(|| Mark::Kept {
+            bytes: (tensor.shape().num_elements() * tensor.dtype().size()) as u64,
+        });
+        self.purpose.recording().inspect(|recording| recording.keep(erase_rank(tensor.clone())));
+        tensor
+    }
+
+    /// Drops what the run built, in the teardown phase.
+    pub fn finish(&self, rule: impl Into<Option<Rule>>, everything: impl Sized) {
+        self.phase(Phase::Teardown, || {
+            self.purpose.recording().inspect(|recording| recording.reveal());
+            drop(everything);
+        });
+        if let (Some(verifying), Some(rule)) = (self.purpose.verifying(), rule.into()) {
+            verifying.report_updates(self.optimizer(rule), &self.device);
+        }
+    }
+
+    /// A GPU reports a failed allocation only when something that depends on it is read.
+    fn confirm(&self, tensors: impl FnOnce() -> Vec<Tensor<1>>) {
+        if !self.purpose.has_values() || self.device == Device::flex().autodiff() {
+            return;
+        }
+        let total = tensors().into_iter().map(|tensor| tensor.inner().sum()).reduce(Tensor::add);
+        if let Some(Err(error)) = total.map(Tensor::try_into_data) {
+            self.meter.device_failed(&error);
+        }
+    }
+}

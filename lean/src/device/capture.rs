@@ -1,0 +1,127 @@
+//! Lets a whole training step run on `Device::capture`, which records ops and computes nothing.
+
+pub use super::autodiff::{Found, autodiff, inner, map_weights};
+pub use super::needs::{Access, Needs, Output, Storage};
+
+use super::autodiff::plain;
+use crate::raw::{Raw, any_rank};
+use burn::backend::{Capture, DispatchDevice, DispatchTensorKind as Kind};
+use burn::tensor::{Device, Tensor};
+use burn_ir::{CustomOpIr, OperationIr, ScalarIr, TensorIr};
+use burn_router::RouterClient;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// The id of a recorded kernel. Its one scalar is its place in [`Recorder::kernels`].
+pub const KERNEL: &str = "burn-lean";
+/// The id of an op that only shows that its inputs were still alive.
+pub const READ: &str = "read";
+
+/// A device of Burn's can carry nothing of ours, so each recorder is looked up by its device.
+static RECORDERS: Mutex<Vec<Arc<Notes>>> = Mutex::new(Vec::new());
+
+struct Notes {
+    device: Device,
+    gpu_buffer: Option<u64>,
+    kernels: Mutex<Vec<Needs>>,
+}
+
+fn locked<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn notes_of(device: &Device) -> Option<Arc<Notes>> {
+    let device = device.clone().inner();
+    locked(&RECORDERS).iter().find(|notes| notes.device == device).cloned()
+}
+
+/// A capture device on which the ops of this crate behave as on another device.
+pub struct Recorder(Arc<Notes>);
+
+impl Recorder {
+    /// `gpu_buffer` is the largest buffer of the GPU to stand in for, or `None` for the CPU.
+    pub fn new(gpu_buffer: Option<u64>) -> Self {
+        let notes =
+            Arc::new(Notes { device: Device::capture(), gpu_buffer, kernels: Mutex::default() });
+        locked(&RECORDERS).push(notes.clone());
+        Self(notes)
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    pub fn kernels(self) -> Vec<Needs> {
+        std::mem::take(&mut locked(&self.0.kernels))
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        locked(&RECORDERS).retain(|notes| !Arc::ptr_eq(notes, &self.0));
+    }
+}
+
+pub fn is_capture(device: &Device) -> bool {
+    matches!(device.clone().inner().as_dispatch(), DispatchDevice::Capture(_))
+}
+
+pub(super) fn gpu_buffer(device: &Device) -> Option<u64> {
+    notes_of(device)?.gpu_buffer
+}
+
+pub(super) fn record_kernel(device: &Device, inputs: Vec<Raw>, needs: Needs) -> Vec<Raw> {
+    let outputs: Vec<Vec<usize>> = needs.outputs.iter().map(|output| output.dims.clone()).collect();
+    let place = notes_of(device).map(|notes| {
+        let mut kernels = locked(&notes.kernels);
+        kernels.push(needs);
+        kernels.len() as u64 - 1
+    });
+    record(device, KERNEL, place, inputs, &outputs)
+}
+
+/// A recording shows no drops, so a tensor that outlives its last use is read once more.
+pub fn read(tensor: Tensor<1>) {
+    record(&tensor.device(), READ, None, vec![tensor.into_dispatch()], &[]);
+}
+
+/// Records an op of the caller's own.
+pub fn record(
+    device: &Device,
+    id: &'static str,
+    scalar: Option<u64>,
+    inputs: Vec<Raw>,
+    outputs: &[Vec<usize>],
+) -> Vec<Raw> {
+    let device = device.clone().inner();
+    let DispatchDevice::Capture(capture) = device.as_dispatch() else {
+        unreachable!("only a capture device records")
+    };
+    let (client, dtype) = (client_of::<Capture>(capture), device.settings().float_dtype);
+    let to_ir = |raw| match inner(any_rank(raw)).into_dispatch().kind {
+        Kind::Capture(tensor) => tensor.float().into_ir(),
+        _ => unreachable!("tensors of one op share a device"),
+    };
+    let inputs: Vec<TensorIr> = inputs.into_iter().map(to_ir).collect();
+    let new = |dims: &Vec<usize>| {
+        TensorIr::uninit(client.create_empty_handle(), dims.clone().into(), dtype.into())
+    };
+    let outputs: Vec<TensorIr> = outputs.iter().map(new).collect();
+    let op =
+        CustomOpIr::with_scalars(id, &inputs, &outputs, Vec::from_iter(scalar.map(ScalarIr::UInt)));
+    client.register(OperationIr::Custom(op)).into_iter().map(plain).collect()
+}
+
+/// Names the channel of the capture backend, which Burn does not export.
+trait Routed {
+    type Channel: burn_router::RouterChannel;
+}
+
+impl<C: burn_router::RouterChannel> Routed for burn_router::BackendRouter<C> {
+    type Channel = C;
+}
+
+fn client_of<B: Routed>(
+    device: &<B::Channel as burn_router::RouterChannel>::Device,
+) -> burn_router::Client<B::Channel> {
+    burn_router::get_client::<B::Channel>(device)
+}

@@ -1,0 +1,51 @@
+//! What a CPU kernel does to memory, stated beside the kernel.
+
+/// The order in which a tensor's elements lie.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Storage {
+    #[default]
+    RowMajor,
+    ChannelsLast,
+}
+
+/// When a kernel has to copy an input before it reads it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Access {
+    AnyLayout,
+    RowMajor,
+    /// The last axis must be a stretch of memory.
+    Lines,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    pub dims: Vec<usize>,
+    pub storage: Storage,
+    /// The first of these inputs that nothing else holds becomes the output.
+    pub overwrites: Vec<usize>,
+    /// The output is the first input itself, if that is already stored so.
+    pub only_rearranges: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Needs {
+    /// For the first inputs. The others are read in any layout.
+    pub access: Vec<Access>,
+    /// Bytes that are borrowed and returned before the outputs exist.
+    pub scratch_before: u64,
+    /// Bytes that are borrowed beside the outputs.
+    pub scratch: u64,
+    pub outputs: Vec<Output>,
+}
+
+impl Output {
+    pub(crate) fn new(dims: &[usize], storage: Storage) -> Self {
+        Self { dims: dims.to_vec(), storage, ..Default::default() }
+    }
+}
+
+impl From<Output> for Needs {
+    fn from(output: Output) -> Self {
+        Self { outputs: vec![output], ..Default::default() }
+    }
+}

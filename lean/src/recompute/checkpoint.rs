@@ -1,0 +1,53 @@
+//! Trades a second forward pass for a segment's activations.
+
+use super::seeds::Seed;
+use super::segment::{self, Error, Tensors};
+use crate::device::Snapshot;
+use crate::graph::{self, Source};
+use crate::raw::{self, any_rank};
+use burn::module::Module;
+
+/// Runs `forward(module, input)` keeping only `input`, and runs it again in the backward pass.
+///
+/// Batch norm updates its statistics once, dropout draws the same mask twice, and weights may be
+/// shared with the rest of the model. Checkpoints nest. `module` must hold every weight that
+/// `forward` uses; a tuple of modules is a module too.
+///
+/// It reseeds the device, so masks differ from those of a run without it.
+///
+/// ```
+/// use burn::{nn::LinearConfig, prelude::*, tensor::activation::relu};
+///
+/// let device = Device::flex().autodiff();
+/// let linear = LinearConfig::new(8, 8).init(&device);
+/// let x = Tensor::<2>::ones([4, 8], &device);
+/// let y = burn_lean::checkpoint(&linear, x, |linear, x| linear.forward(relu(linear.forward(x))))?;
+/// assert!(linear.weight.grad(&y.sum().backward()).is_some());
+/// # Ok::<(), burn_lean::Error>(())
+/// ```
+pub fn checkpoint<M: Module + 'static, I: Tensors, O: Tensors>(
+    module: &M,
+    input: I,
+    forward: impl Fn(&M, I) -> O + Send + 'static,
+) -> Result<O, Error> {
+    let inputs = segment::flatten(input.clone());
+    let is_wanted: Vec<bool> = inputs.iter().map(raw::is_tracked).collect();
+    let tensors = [inputs, segment::weights(module)].concat();
+    let device = tensors.first().map(|raw| any_rank(raw.clone()).device());
+    let sources = segment::sources(tensors);
+    let Some(device) = device.filter(|_| sources.iter().any(Source::is_autodiff)) else {
+        return Ok(forward(module, input));
+    };
+
+    let (seed, snapshot) = (Seed::begin(&device), Snapshot::of(module, &device));
+    let input = segment::untracked(input);
+    let output = segment::values(forward(&module.clone().no_grad(), input.clone()))?;
+
+    let backward = move |gradients| {
+        let again = |module: &M, input| seed.again(&device, || forward(module, input));
+        segment::recompute(&snapshot, (input, &is_wanted), again, gradients)
+    };
+    let mut tracked =
+        graph::attach_many(sources, segment::flatten(output.clone()), backward).into_iter();
+    Ok(output.map_raw(&mut |raw| tracked.next().unwrap_or(raw)))
+}

@@ -1,0 +1,10 @@
+//! Runs a part of a model again in the backward pass, in place of keeping its activations.
+
+mod checkpoint;
+mod chunked;
+mod seeds;
+mod segment;
+
+pub use checkpoint::checkpoint;
+pub use chunked::chunked;
+pub use segment::{Error, Tensors};

@@ -1,0 +1,81 @@
+//! The packing buffers of the `gemm` crate, which does the CPU backend's matrix products.
+
+use crate::memory::{Block, Memory};
+use gemm_common::cache::{CACHE_INFO, kernel_params};
+use std::cell::Cell;
+use std::rc::Rc;
+
+/// The micro-kernel's block and vector, as with AVX2.
+const ROWS: usize = 16;
+const COLUMNS: usize = 6;
+const LANES: usize = 8;
+/// From this many multiply-adds, flex lets one product use all threads.
+const PARALLEL_FROM: usize = 192 * 192 * 192;
+
+/// A row-major `[m, n]` result over `k` terms.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// Whether the left operand's terms lie side by side.
+    pub left_is_row_major: bool,
+    /// Whether the right operand's columns do.
+    pub right_is_row_major: bool,
+}
+
+/// Each thread that packs keeps a buffer the size of its L2 cache for good.
+pub struct Packing {
+    pub threads: usize,
+    on_caller: Cell<bool>,
+    on_workers: Cell<usize>,
+}
+
+impl Packing {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, on_caller: Cell::new(false), on_workers: Cell::new(0) }
+    }
+
+    /// The buffers of `tasks` such products; with more than one, they run on the pool's threads.
+    pub fn borrow(
+        &self,
+        memory: &Rc<Memory>,
+        product: Product,
+        tasks: usize,
+        element_size: usize,
+    ) -> Block {
+        // The crate computes the transpose, so that its result is column-major.
+        let Product { m: columns, n: rows, k, left_is_row_major, right_is_row_major } = product;
+        if k <= 2
+            || rows <= 1
+            || columns <= 1
+            || (rows * columns <= 256 && left_is_row_major && !right_is_row_major)
+        {
+            return memory.allocate(0);
+        }
+        let is_parallel = rows.saturating_mul(columns).saturating_mul(k) >= PARALLEL_FROM;
+        let cache = CACHE_INFO[1].cache_bytes;
+        let blocks = kernel_params(rows, columns, k, ROWS, COLUMNS, element_size);
+        let (depth, row_block, column_block) = match blocks.nc {
+            _ if rows <= 64 && columns <= 64 => {
+                (k.min(512), cache / element_size / k.min(512), columns)
+            }
+            0 => (blocks.kc, blocks.mc, if is_parallel { columns } else { 128 * COLUMNS }),
+            _ => (blocks.kc, blocks.mc, blocks.nc),
+        };
+        let packs_columns = rows > if left_is_row_major { 128 * ROWS } else { 2 * ROWS };
+        let packs_rows_ahead = rows <= 2 * row_block && (rows % LANES != 0 || !right_is_row_major);
+        let at_once = tasks.min(self.threads);
+        if !packs_rows_ahead {
+            self.on_caller.update(|used| used || (tasks == 1 && !is_parallel));
+            self.on_workers.update(|used| {
+                used.max(if is_parallel { self.threads } else { at_once * usize::from(tasks > 1) })
+            });
+            memory
+                .pool(((usize::from(self.on_caller.get()) + self.on_workers.get()) * cache) as u64);
+        }
+        let packed = usize::from(packs_columns) * column_block
+            + usize::from(packs_rows_ahead) * rows.next_multiple_of(ROWS);
+        memory.allocate((at_once * depth * packed * element_size) as u64)
+    }
+}

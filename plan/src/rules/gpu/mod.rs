@@ -1,0 +1,189 @@
+//! The GPU backends, without autotune.
+
+mod fusion;
+mod lower;
+mod spatial;
+mod storage;
+
+use super::{New, Rules, base};
+use crate::memory::{Memory, Tensor};
+use burn::backend::flex::Layout;
+use burn::tensor::{DType, Shape, Slice};
+use burn_ir::{
+    BaseOperationIr as Base, FloatOperationIr as Float, NumericOperationIr as Numeric,
+    OperationIr as Op, TensorIr,
+};
+use burn_std::tensor::{ReshapeAction, reshape_action};
+use std::borrow::Cow;
+use std::rc::Rc;
+
+pub struct Gpu {
+    is_fused: bool,
+    /// The size of a boolean.
+    mask_size: u64,
+    /// Every buffer is a multiple of this many bytes, and so are the ends of a slice that shares one.
+    alignment: u64,
+    /// Whether a kernel that runs alone pads the last axis of its output.
+    pads_rows: bool,
+}
+
+impl Gpu {
+    pub fn wgpu(is_fused: bool) -> Self {
+        Self { is_fused, mask_size: 4, alignment: 32, pads_rows: false }
+    }
+
+    pub fn cuda(is_fused: bool) -> Self {
+        Self { is_fused, mask_size: 1, alignment: 512, pads_rows: true }
+    }
+
+    fn like(&self, like: &Tensor, dims: &[usize], order: &[usize]) -> Tensor {
+        storage::allocate(like.memory(), dims, like.element_size, order, self.pads_rows)
+    }
+
+    fn row_major_like(&self, like: &Tensor, dims: &[usize]) -> Tensor {
+        self.like(like, dims, &storage::row_major(dims.len()))
+    }
+
+    /// The first of `inputs` that can take the result.
+    fn spare(&self, inputs: &[Tensor], out: &TensorIr) -> Option<Tensor> {
+        let size = self.element_size(out.dtype);
+        let fits = |input: &&Tensor| input.dims() == out.shape[..] && input.element_size == size;
+        inputs.iter().filter(fits).find(|input| storage::is_writable(input)).cloned()
+    }
+
+    fn in_their_order(&self, inputs: &[Tensor], out: &TensorIr) -> Tensor {
+        let voters = inputs.iter().filter(|input| input.dims() == out.shape[..]);
+        let order = storage::favourite_order(voters, out.shape.len());
+        let size = self.element_size(out.dtype);
+        storage::allocate(inputs[0].memory(), &out.shape, size, &order, self.pads_rows)
+    }
+
+    /// A product copies an operand whose batch axes are mixed with those of its matrices.
+    fn as_matrices(&self, operand: Tensor) -> Tensor {
+        let strides = storage::strides(&operand);
+        let (batch, matrix) = strides.split_at(strides.len() - 2);
+        let is_mixed =
+            batch.iter().any(|outer| *outer > 0 && matrix.iter().any(|inner| inner > outer));
+        if is_mixed || matrix.contains(&0) {
+            self.row_major_like(&operand, &operand.dims())
+        } else {
+            operand
+        }
+    }
+
+    /// One axis at a time, the shortest first.
+    fn reduce_all(&self, tensor: Tensor) -> Tensor {
+        let mut axes = storage::row_major(tensor.rank());
+        axes.sort_by_key(|axis| tensor.dims()[*axis]);
+        let reduce = |tensor: Tensor, axis: usize| {
+            let mut dims = tensor.dims();
+            dims[axis] = 1;
+            tensor.like(&dims)
+        };
+        axes.into_iter().fold(tensor, reduce).reshaped(&[1])
+    }
+}
+
+impl Rules for Gpu {
+    fn alignment(&self) -> u64 {
+        self.alignment
+    }
+
+    fn spell_out<'a>(&self, ops: &'a [Op]) -> Cow<'a, [Op]> {
+        Cow::Owned(lower::lower(ops))
+    }
+
+    fn allocate(&self, memory: &Rc<Memory>, tensor: &TensorIr) -> Tensor {
+        let (order, size) =
+            (storage::row_major(tensor.shape.len()), self.element_size(tensor.dtype));
+        storage::allocate(memory, &tensor.shape, size, &order, self.pads_rows)
+    }
+
+    fn element_size(&self, dtype: DType) -> u64 {
+        if dtype.is_bool() { self.mask_size } else { super::element_size(dtype) }
+    }
+
+    fn reshape(&self, tensor: &Tensor, dims: &[usize]) -> Tensor {
+        let (layout, shape) = (&tensor.layout, Shape::from(dims.to_vec()));
+        match reshape_action(layout.shape(), &storage::strides(tensor).into(), &shape) {
+            ReshapeAction::NoChange => tensor.clone(),
+            ReshapeAction::Recompute => self.row_major_like(tensor, dims),
+            ReshapeAction::UpdateStrides { strides } => tensor.clone().view(|_| {
+                let strides = strides.iter().map(|stride| *stride as isize).collect();
+                Layout::new(shape, strides, layout.start_offset())
+            }),
+        }
+    }
+
+    fn slice(&self, tensor: Tensor, slices: &[Slice], dims: &[usize]) -> Tensor {
+        let (mut before, mut after) = (0, 0);
+        let axes = tensor.dims().into_iter().zip(storage::strides(&tensor));
+        for (slice, (size, stride)) in slices.iter().zip(axes) {
+            let range = slice.to_range(size);
+            before += range.start * stride;
+            after += (size - range.end) * stride;
+        }
+        let is_aligned = |elements: usize| {
+            (elements as u64 * tensor.element_size).is_multiple_of(self.alignment)
+        };
+        if slices.iter().all(|slice| slice.step == 1) && is_aligned(before) && is_aligned(after) {
+            tensor.view(|layout| layout.slice(slices).0)
+        } else {
+            self.row_major_like(&tensor, dims)
+        }
+    }
+
+    fn fused_len(&self, ops: &mut dyn Iterator<Item = &Op>) -> usize {
+        if self.is_fused { fusion::fused_len(ops) } else { 0 }
+    }
+
+    fn fuse(
+        &self,
+        memory: &Rc<Memory>,
+        kernel: &[&Op],
+        inputs: Vec<(&TensorIr, Tensor)>,
+        outputs: &[&TensorIr],
+    ) -> Vec<Tensor> {
+        fusion::run(self, memory, kernel, inputs, outputs)
+    }
+
+    fn compute(&self, op: &Op, mut inputs: Vec<Tensor>, out: &TensorIr, new: New) -> Vec<Tensor> {
+        use Numeric::{Max, MaxDim, Mean, MeanDim, Min, MinDim, Sum, SumDim, SumDims};
+        let output = match (op, base(op)) {
+            _ if inputs.is_empty() => new(out),
+            (Op::Module(burn_ir::ModuleOperationIr::EmbeddingBackward(_)), _) => new(out),
+            (Op::Module(module), _) => {
+                return self.module(module, inputs, &op.outputs().collect::<Vec<_>>());
+            }
+            (Op::NumericFloat(_, Sum(_) | Mean(_) | Max(_) | Min(_)), _) => {
+                self.reduce_all(inputs.remove(0))
+            }
+            (Op::NumericFloat(_, SumDim(_) | MeanDim(_) | MaxDim(_) | MinDim(_)), _) => {
+                inputs[0].like(&out.shape)
+            }
+            (Op::NumericFloat(_, SumDims(_)), _) => inputs[0].like(&out.shape),
+            (Op::Float(_, Float::Matmul(_)), _) => {
+                let product = new(out);
+                let _copies =
+                    Vec::from_iter(inputs.into_iter().map(|operand| self.as_matrices(operand)));
+                product
+            }
+            (_, Some(Base::Cat(_) | Base::Gather(_) | Base::Select(_) | Base::Flip(_))) => new(out),
+            (_, Some(Base::RepeatDim(repeat))) if repeat.tensor.shape[repeat.dim] == 1 => {
+                inputs.remove(0).view(|layout| super::expanded(layout, &out.shape))
+            }
+            (_, Some(Base::RepeatDim(_))) => new(out),
+            (_, Some(Base::Cast(cast))) if cast.input.dtype == out.dtype => inputs.remove(0),
+            (_, Some(Base::Cast(_))) => self.in_their_order(&inputs, out),
+            (_, Some(Base::SliceAssign(_) | Base::Scatter(_) | Base::SelectAssign(_))) => self
+                .spare(&inputs[..1], out)
+                .unwrap_or_else(|| self.in_their_order(&inputs[..1], out)),
+            (_, Some(Base::MaskFill(_))) => {
+                self.spare(&inputs[..1], out).unwrap_or_else(|| new(out))
+            }
+            _ if out.dtype.is_bool() => new(out),
+            _ => self.spare(&inputs, out).unwrap_or_else(|| self.in_their_order(&inputs, out)),
+        };
+        [output].into_iter().chain(op.outputs().skip(1).map(new)).collect()
+    }
+}
