@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.LayerNorm)
 NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
@@ -17,7 +16,8 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
             *module.named_buffers("", False),
         ):
             if tensor.is_floating_point():
-                name = NORM_NAMES.get(field, field) if isinstance(module, NORMS) else field
+                is_norm = "Norm" in type(module).__name__
+                name = NORM_NAMES.get(field, field) if is_norm else field
                 yield f"{path}.{name}", module, field, tensor
 
 

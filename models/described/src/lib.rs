@@ -1,23 +1,15 @@
-//! Builds a network and its training loop from a scenario file.
+//! Trains the network that a scenario file describes.
 
-mod fields;
-mod file;
-mod forward;
-mod lean;
-mod net;
-mod ops;
-mod shapes;
-mod stock;
 mod training;
 mod verdict;
 
 pub use verdict::Problem;
 
+use burn_repro_graph::{Cuts, File, Mode, Net, Type, pytorch_source};
 use burn_repro_model::{
     Evidence, Job, Knob, Model, Precision, Session, Settings, Variant, Verdict,
 };
-use file::File;
-use net::{Mode, Op};
+use std::ops::Range;
 
 const CHECKPOINTS: &str = "checkpoints";
 
@@ -49,11 +41,11 @@ impl Model for Described {
 
     fn default_steps(&self, settings: &Settings) -> Option<u32> {
         let net = self.file.resolve(settings).ok()?;
-        net.steps.or((net.shapes.len() > 3).then_some(net.shapes.len() as u32))
+        net.steps.or((net.graph.types.len() > 3).then_some(net.graph.types.len() as u32))
     }
 
     fn distinct_steps(&self, settings: &Settings) -> u32 {
-        self.file.resolve(settings).map_or(1, |net| net.shapes.len() as u32 + 1)
+        self.file.resolve(settings).map_or(1, |net| net.graph.types.len() as u32 + 1)
     }
 
     fn precision(&self, settings: &Settings) -> Precision {
@@ -63,12 +55,11 @@ impl Model for Described {
     fn knobs(&self, settings: &Settings) -> Vec<Knob> {
         let Ok(net) = self.file.resolve(settings) else { return Vec::new() };
         let most =
-            if net.mode == Mode::Train { lean::Cuts::new(&net).most_useful() as u64 } else { 0 };
+            if net.mode == Mode::Train { Cuts::new(&net.graph).most_useful() as u64 } else { 0 };
         let counts = (0..=most).filter(|count| *count <= 8 || count % most.div_ceil(8) == 0);
-        let has_conv = net.nodes.iter().any(|node| matches!(node.op, Op::Conv(_)));
         [Knob { key: CHECKPOINTS, values: counts.collect() }]
             .into_iter()
-            .chain(has_conv.then(Knob::workspace))
+            .chain(net.graph.has_workspace().then(Knob::workspace))
             .collect()
     }
 
@@ -93,8 +84,22 @@ impl Model for Described {
 
     fn for_twin(&self, job: &Job) -> serde_json::Value {
         let Ok(net) = self.file.resolve(&job.settings) else { return Default::default() };
-        let cuts = lean::Cuts::new(&net);
-        let checkpoints = job.knob(CHECKPOINTS).unwrap_or_else(|| cuts.worthwhile(&net));
-        serde_json::json!({ "net": net, "segments": cuts.segments(&net, checkpoints), "last_uses": net.last_uses() })
+        let ends = |types: &Vec<Type>| [0, net.graph.output].map(|value| types[value].dims.clone());
+        serde_json::json!({
+            "net": net,
+            "shapes": Vec::from_iter(net.graph.types.iter().map(ends)),
+            "has_one_layout": net.graph.types[0].iter().all(|of| [2, net.graph.types[0][0].dims.len()].contains(&of.dims.len())),
+            "source": pytorch_source(&net.graph, &segments(&net, job)),
+        })
     }
+}
+
+/// All but the last are recomputed.
+fn segments(net: &Net, job: &Job) -> Vec<Range<usize>> {
+    let cuts = Cuts::new(&net.graph);
+    cuts.segments(match job.is_lean() && net.mode == Mode::Train {
+        true if job.is_plain => job.knob(CHECKPOINTS).unwrap_or(0),
+        true => job.knob(CHECKPOINTS).unwrap_or_else(|| cuts.worthwhile()),
+        false => 0,
+    })
 }

@@ -1,17 +1,17 @@
 //! The loop, with the habits that the file asks for. `lean` runs each habit corrected.
 
-use crate::forward::{Forward, Input};
-use crate::lean::Cuts;
-use crate::net::{Keep, Loss, Mode, Net, Op};
-use crate::stock::{Any, Network, array, cast, ranked};
 use burn::nn::loss::{BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, MseLoss};
 use burn::prelude::*;
 use burn_meter::{Phase, layer};
-use burn_repro_model::{Gradients, Optimizer, Session};
-use std::sync::Arc;
+use burn_repro_graph::{
+    Any, Floats, Forward, Keep, Loss, Mode, Net, Network, Style, array, cast, ranked,
+};
+use burn_repro_model::{Gradients, Optimizer, Session, values_of};
 
 struct Batch {
-    input: Input,
+    /// Which of the net's input shapes this has.
+    shape: usize,
+    input: Any,
     targets: Option<Tensor<1>>,
     labels: Option<Tensor<1, Int>>,
 }
@@ -23,13 +23,18 @@ fn mean<const D: usize>(x: Tensor<D>) -> Tensor<1> {
 
 impl Batch {
     fn new(session: &Session, net: &Net, shape: usize) -> Self {
-        let (x, y) = (&net.shapes[shape][0], &net.shapes[shape][net.output]);
+        let [x, y] = [0, net.graph.output].map(|value| &net.graph.types[shape][value].dims);
         let len: usize = y.iter().product();
-        let tokens = net
-            .tokens
-            .map(|count| session.labels("tokens", [x[0], x[1..].iter().product()], count));
-        let values =
-            tokens.is_none().then(|| ranked!(x.len(), D => session.normal("x", array::<_, D>(x))));
+        let input = match net.tokens {
+            Some(count) => match x.len() {
+                1 => session.labels("tokens", array::<_, 1>(x), count).into(),
+                2 => session.labels("tokens", array::<_, 2>(x), count).into(),
+                3 => session.labels("tokens", array::<_, 3>(x), count).into(),
+                4 => session.labels("tokens", array::<_, 4>(x), count).into(),
+                _ => session.labels("tokens", array::<_, 5>(x), count).into(),
+            },
+            None => ranked!(x.len(), D => session.normal("x", array::<_, D>(x))).into(),
+        };
         let (targets, labels) = match net.loss {
             Loss::Mse => {
                 (Some(ranked!(y.len(), D => session.normal("target", array::<_, D>(y)))), None)
@@ -38,26 +43,22 @@ impl Batch {
             Loss::Bce => (None, Some(session.labels("target", [len], 2))),
             Loss::Mean => (None, None),
         };
-        Self { input: Input { shape, values, tokens }, targets, labels }
+        Self { shape, input, targets, labels }
     }
 
     /// Off the autodiff device.
     fn for_inference(self) -> Self {
-        let Self { input: Input { shape, values, tokens }, targets, labels } = self;
-        let input = Input {
-            shape,
-            values: values.map(burn_repro_model::values_of),
-            tokens: tokens.map(Tensor::inner),
+        let Self { shape, input, targets, labels } = self;
+        let input = match input {
+            Any::Float(values) => Any::Float(values_of(values)),
+            Any::Int(tokens) => Any::Int(tokens.inner()),
+            Any::Bool(flags) => Any::Bool(flags.inner()),
         };
-        Self {
-            input,
-            targets: targets.map(burn_repro_model::values_of),
-            labels: labels.map(Tensor::inner),
-        }
+        Self { shape, input, targets: targets.map(values_of), labels: labels.map(Tensor::inner) }
     }
 
-    fn loss(&self, net: &Net, output: Any) -> Tensor<1> {
-        let (rank, device) = (net.shapes[self.input.shape][net.output].len(), output.device());
+    fn loss(&self, net: &Net, output: Floats) -> Tensor<1> {
+        let (rank, device) = (output.shape().len(), output.device());
         ranked!(rank, D => {
             let output: Tensor<D> = cast(output);
             match (net.loss, self.targets.clone(), self.labels.clone()) {
@@ -80,7 +81,7 @@ struct Learner {
 
 struct Loop<'a> {
     session: &'a Session<'a>,
-    net: Arc<Net>,
+    net: Net,
     forward: Forward,
     /// Whether the forward pass builds a graph. Lean builds none unless a backward pass follows.
     is_tracked: bool,
@@ -88,27 +89,15 @@ struct Loop<'a> {
     is_inference: bool,
 }
 
-pub fn run(session: &Session, mut net: Net) {
-    for node in &mut net.nodes {
-        if let Op::Dropout { p } = &mut node.op {
-            *p = session.dropout(*p);
-        }
-    }
-    let (job, net, is_lean) = (session.job, Arc::new(net), session.job.is_lean());
-    let cuts = Cuts::new(&net);
-    let checkpoints = match is_lean && net.mode == Mode::Train {
-        true if job.is_plain => job.knob(crate::CHECKPOINTS).unwrap_or(0),
-        true => job.knob(crate::CHECKPOINTS).unwrap_or_else(|| cuts.worthwhile(&net)),
-        false => 0,
+pub fn run(session: &Session, net: Net) {
+    let (job, is_lean) = (session.job, session.job.is_lean());
+    let style = Style {
+        lean: (is_lean && !job.is_plain).then(|| job.conv()),
+        has_dropout: session.dropout(1.0) > 0.0,
     };
-    let lean_ops = (is_lean && !job.is_plain).then(|| job.conv());
-    let forward = Forward::new(net.clone(), lean_ops, cuts.segments(&net, checkpoints));
+    let forward = Forward::new(net.graph.clone(), style, crate::segments(&net, job));
     let is_tracked = net.mode == Mode::Train || (net.mode == Mode::Forward && !is_lean);
-    let has_training_form = net
-        .nodes
-        .iter()
-        .any(|node| matches!(node.op, Op::BatchNorm { frozen: false } | Op::Dropout { .. }));
-    let is_inference = net.mode == Mode::Eval || !(is_tracked || has_training_form);
+    let is_inference = net.mode == Mode::Eval || !(is_tracked || net.graph.differs_in_training());
     Loop { session, net, forward, is_tracked, is_inference }.run();
 }
 
@@ -119,7 +108,7 @@ impl Loop<'_> {
         } else {
             self.session.device.clone()
         };
-        let model = self.session.adopt(Network::new(&self.net, &device));
+        let model = self.session.adopt(self.net.graph.network(&device));
         let optimizer = self
             .net
             .optimizer
@@ -129,19 +118,19 @@ impl Loop<'_> {
     }
 
     fn batch(&self, step: usize) -> Batch {
-        let batch = Batch::new(self.session, &self.net, step % self.net.shapes.len());
+        let batch = Batch::new(self.session, &self.net, step % self.net.graph.types.len());
         if self.is_inference { batch.for_inference() } else { batch }
     }
 
     fn run(&self) {
-        let (session, net) = (self.session, &*self.net);
+        let (session, net) = (self.session, &self.net);
         let (mut learner, mut batch) =
             session.phase(Phase::Setup, || (Some(self.learner()), Some(self.batch(0))));
         let mut kept = Vec::new();
         // A loop that does not train is fed new data, as a server or a validation loop is.
-        let renews_batch = net.shapes.len() > 1 || net.mode != Mode::Train;
+        let renews_batch = net.graph.types.len() > 1 || net.mode != Mode::Train;
         // Blocks cached for one shape rarely fit the next.
-        let cleans_up = net.cleanup || (session.job.is_lean() && net.shapes.len() > 1);
+        let cleans_up = net.cleanup || (session.job.is_lean() && net.graph.types.len() > 1);
 
         for step in 0..session.job.steps as usize {
             session.about(format!("step{}.", step + 1));
@@ -169,21 +158,23 @@ impl Loop<'_> {
         &self,
         Learner { model, mut optimizer }: Learner,
         batch: &Batch,
-        kept: &mut Vec<Any>,
+        kept: &mut Vec<Floats>,
     ) -> Learner {
-        let (session, net) = (self.session, &*self.net);
+        let (session, net) = (self.session, &self.net);
         let mut total: Option<Gradients> = None;
         for _ in 0..net.accumulate {
             let loss = session.forward(|| {
-                let mut input = batch.input.clone();
-                input.values = input.values.map(|x| {
-                    if net.tracks_input && self.is_tracked { x.detach().require_grad() } else { x }
-                });
-                let output = self.forward.run(&model, input);
-                let mut keep = |what: Keep, tensor: &Any| {
+                let input = match batch.input.clone() {
+                    Any::Float(x) if net.tracks_input && self.is_tracked => {
+                        Any::Float(x.detach().require_grad())
+                    }
+                    input => input,
+                };
+                let output = self.forward.run(&model, batch.shape, vec![input]);
+                let mut keep = |what: Keep, tensor: &Floats| {
                     let detached = || {
                         if session.job.is_lean() {
-                            burn_repro_model::values_of(tensor.clone())
+                            values_of(tensor.clone())
                         } else {
                             tensor.clone()
                         }

@@ -6,7 +6,7 @@ use toml::{Table, Value};
 /// No real layer comes near it, and two such numbers multiply without overflow.
 const MAX_NUMBER: i64 = 1 << 31;
 
-pub struct Fields<'a> {
+pub struct Keys<'a> {
     table: Table,
     known: Vec<&'static str>,
     sizes: &'a Settings,
@@ -23,7 +23,7 @@ pub fn plain(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
-impl<'a> Fields<'a> {
+impl<'a> Keys<'a> {
     pub fn new(table: &Table, sizes: &'a Settings) -> Self {
         Self { table: table.clone(), known: Vec::new(), sizes, mistake: None }
     }
@@ -86,7 +86,7 @@ impl<'a> Fields<'a> {
     pub fn size(&mut self, names: &[&'static str]) -> Option<usize> {
         let expected =
             format!("a whole number from 1 to {MAX_NUMBER}, or the name of one in [sizes]");
-        self.read(names, &expected, |fields, value| Some(fields.integer(value, 1)? as usize))
+        self.read(names, &expected, |keys, value| Some(keys.integer(value, 1)? as usize))
     }
 
     /// One number for all `axes`, or one for each.
@@ -97,7 +97,7 @@ impl<'a> Fields<'a> {
         least: i64,
     ) -> Option<Vec<usize>> {
         let expected = format!("a whole number from {least} to {MAX_NUMBER}, or a list of {axes}");
-        self.read(names, &expected, |fields, value| fields.spread(value, axes, least))
+        self.read(names, &expected, |keys, value| keys.spread(value, axes, least))
     }
 
     pub fn spread(&self, value: &Value, axes: usize, least: i64) -> Option<Vec<usize>> {
@@ -106,6 +106,12 @@ impl<'a> Fields<'a> {
             .map(|number| vec![number; axes])
             .or_else(|| self.integers(value, least))?;
         (numbers.len() == axes).then(|| numbers.into_iter().map(|number| number as usize).collect())
+    }
+
+    /// An axis of a tensor of this rank, counted from the front or the back.
+    pub fn axis(&self, value: &Value, rank: usize) -> Option<usize> {
+        let axis = self.integer(value, -(rank as i64))?;
+        (axis < rank as i64).then(|| axis.rem_euclid(rank as i64) as usize)
     }
 
     pub fn flag(&mut self, key: &'static str) -> Option<bool> {

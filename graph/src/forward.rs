@@ -1,0 +1,217 @@
+//! Runs a graph's nodes on Burn, and lets go of each tensor after its last reader.
+
+use crate::fusion::Fusion;
+use crate::graph::{Graph, Value};
+use crate::op::{Call, Lean};
+use crate::tensor::{Any, Floats, Sorted, sort, unsort};
+use crate::weights::{Network, Weights};
+use burn_meter::layer;
+use burn_meter::ledger::{Mark, mark};
+use burn_repro_model::trainable;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+type Values = BTreeMap<Value, Any>;
+type WeightsAt<'a> = &'a dyn Fn(usize) -> &'a Weights;
+
+#[derive(Clone, Copy)]
+pub struct Style {
+    /// `None` uses Burn's ops throughout.
+    pub lean: Option<burn_lean::Conv>,
+    pub has_dropout: bool,
+}
+
+pub struct Forward {
+    walk: Walk,
+    /// All but the last are recomputed.
+    segments: Vec<Range<usize>>,
+}
+
+#[derive(Clone)]
+struct Walk {
+    graph: Arc<Graph>,
+    last_uses: Arc<[Option<usize>]>,
+    style: Style,
+    /// Which set of the graph's input shapes this pass has.
+    shapes: usize,
+}
+
+impl Forward {
+    pub fn new(graph: Arc<Graph>, style: Style, segments: Vec<Range<usize>>) -> Self {
+        Self {
+            walk: Walk { last_uses: graph.last_uses().into(), graph, style, shapes: 0 },
+            segments,
+        }
+    }
+
+    /// `shapes` says which set of the graph's input shapes `inputs` have.
+    pub fn run(&self, model: &Network, shapes: usize, inputs: Vec<Any>) -> Floats {
+        let (walk, mut values) =
+            (Walk { shapes, ..self.walk.clone() }, (0..).zip(inputs).collect());
+        for nodes in &self.segments {
+            match nodes.end == walk.graph.nodes.len() {
+                true => walk.nodes(&|at| &model.layers[at], nodes.clone(), &mut values),
+                false => walk.recomputed(model, nodes.clone(), &mut values),
+            }
+        }
+        values.remove(&walk.graph.output).expect("the output is kept").floats()
+    }
+}
+
+impl Walk {
+    /// Takes those out of `values` that no node from `until` on reads.
+    fn take(&self, values: &mut Values, wanted: &[Value], until: usize) -> Sorted {
+        let taken = sort(wanted.iter().map(|value| values[value].clone()));
+        wanted
+            .iter()
+            .filter(|value| self.last_uses[**value] < Some(until))
+            .for_each(|value| drop(values.remove(value)));
+        taken
+    }
+
+    fn unsort(&self, tensors: Sorted, values: &[Value]) -> Vec<Any> {
+        unsort(tensors, values.iter().map(|value| self.graph.types[self.shapes][*value].element))
+    }
+
+    fn put(&self, values: &mut Values, places: &[Value], tensors: Sorted) {
+        let all = places.iter().copied().zip(self.unsort(tensors, places));
+        values.extend(all.filter(|(value, _)| self.last_uses[*value].is_some()));
+    }
+
+    fn recomputed(&self, model: &Network, nodes: Range<usize>, values: &mut Values) {
+        let (own, [read, written]) =
+            (&self.graph.nodes[nodes.clone()], self.graph.border(&nodes, &self.last_uses));
+        let name = format!("{} to {}", own[0].name, own[own.len() - 1].name);
+        let mut places: Vec<usize> = own.iter().filter_map(|node| node.weights).collect();
+        places.sort_unstable();
+        places.dedup();
+        let weights: Vec<Weights> = places.iter().map(|at| model.layers[*at].clone()).collect();
+        let inputs = self.take(values, &read, nodes.end);
+
+        let (walk, outputs) = (self.clone(), written.clone());
+        let segment = move |weights: &Vec<Weights>, inputs: Sorted| {
+            let mut values = Values::new();
+            walk.put(&mut values, &read, inputs);
+            walk.nodes(
+                &|at| &weights[places.partition_point(|place| *place < at)],
+                nodes.clone(),
+                &mut values,
+            );
+            walk.take(&mut values, &outputs, usize::MAX)
+        };
+        let outputs = layer(name, inputs, |inputs| {
+            burn_lean::checkpoint(&weights, inputs, segment).expect("a segment captures no weights")
+        });
+        self.put(values, &written, outputs);
+    }
+
+    fn nodes(&self, weights_at: WeightsAt, mut nodes: Range<usize>, values: &mut Values) {
+        let (Self { graph, style, .. }, types) = (self, &self.graph.types[self.shapes]);
+        while let Some(node) = graph.nodes[nodes.clone()].first() {
+            let inputs = self.take(values, &node.inputs, nodes.start + 1);
+            let fusion =
+                style.lean.and_then(|_| Fusion::find(graph, nodes.clone(), &self.last_uses));
+            nodes.start += fusion.as_ref().map_or(1, |fusion| fusion.nodes);
+            let outputs = layer(&node.name, inputs, |inputs| {
+                let mut call = Call {
+                    inputs: self.unsort(inputs, &node.inputs),
+                    input: node.inputs.first().map_or(&[], |input| &types[*input].dims),
+                    output: &types[node.outputs.start].dims,
+                    weights: node.weights.map(weights_at),
+                    has_dropout: style.has_dropout,
+                };
+                if let Some(weights) = call.weights {
+                    mark(|| Mark::LayerParams {
+                        count: trainable(weights).iter().map(|(_, count)| count).sum(),
+                    });
+                }
+                let rank = call.input.len();
+                sort(match (&fusion, style.lean.map(|conv| (node.op.lean(rank), conv))) {
+                    (Some(fusion), _) => {
+                        vec![fusion.apply(call.weights, rank, call.floats()).into()]
+                    }
+                    (_, Some((Lean::Own(form), conv))) => vec![form(call, &conv).into()],
+                    _ => node.op.stock(call),
+                })
+            });
+            self.put(
+                values,
+                &Vec::from_iter(graph.nodes[nodes.start - 1].outputs.clone()),
+                outputs,
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::graph::Node;
+    use crate::op::{Op, Operand, Source, Traits, WeightSpec};
+    use crate::types::{Element, Type};
+    use burn::prelude::*;
+
+    /// An op from its output types and its function.
+    #[derive(Debug)]
+    struct Sketch(&'static [Element], fn(Vec<Any>) -> Vec<Any>);
+
+    impl Op for Sketch {
+        fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, String> {
+            Ok(self.0.iter().map(|&element| Type { dims: vec![2], element }).collect())
+        }
+        fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+            None
+        }
+        fn traits(&self) -> Traits {
+            Traits::keeping(1)
+        }
+        fn stock(&self, call: Call) -> Vec<Any> {
+            self.1(call.inputs)
+        }
+        fn lean(&self, _: usize) -> Lean<'_> {
+            Lean::Stock
+        }
+        fn pytorch(&self, call: &Source) -> String {
+            format!("f({})", call.inputs.join(", "))
+        }
+    }
+
+    #[test]
+    fn several_inputs_and_outputs_of_every_kind_cross_a_checkpoint() {
+        use Element::*;
+        let device = Device::flex().autodiff();
+        let mut graph =
+            Graph::new(vec![[Float, Int].map(|element| Type { dims: vec![2], element }).to_vec()]);
+        let constant = Sketch(&[Int], |_| {
+            vec![
+                Tensor::<1, burn::tensor::Int>::from_ints([5, 1], &Device::flex().autodiff())
+                    .into(),
+            ]
+        });
+        let compare = Sketch(&[Bool, Float], |inputs| {
+            let [x, own, limit] = <[Any; 3]>::try_from(inputs).unwrap();
+            vec![Any::Bool(own.ints::<1>().greater(limit.ints())), x.floats().square().into()]
+        });
+        let mask = Sketch(&[Float], |inputs| {
+            let [Any::Float(x), Any::Bool(mask)] = &inputs[..] else { panic!("{inputs:?}") };
+            vec![x.clone().mask_fill(mask.clone(), 0.0).into()]
+        });
+        for (op, inputs) in [(constant, vec![]), (compare, vec![0, 1, 2]), (mask, vec![4, 3])] {
+            graph.push(Node::new(Arc::new(op), inputs, "a\nb".into())).unwrap();
+        }
+        let (graph, segments) = (Arc::new(graph), vec![0..2, 2..3]);
+        let source = crate::pytorch::pytorch_source(&graph, &segments);
+        assert!(source.contains(r"x3, x4 = f(x0, x1, x2)  # a\nb"), "{source}");
+
+        let x = Tensor::<1>::from_floats([3.0, 4.0], &device).require_grad();
+        let inputs = vec![
+            x.clone().into(),
+            Tensor::<1, burn::tensor::Int>::from_ints([2, 2], &device).into(),
+        ];
+        let forward =
+            Forward::new(graph.clone(), Style { lean: None, has_dropout: true }, segments);
+        let gradients = forward.run(&graph.network(&device), 0, inputs).sum().backward();
+        assert_eq!(x.grad(&gradients).unwrap().try_into_vec_as::<f32>().unwrap(), [6.0, 0.0]);
+    }
+}

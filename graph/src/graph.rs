@@ -1,0 +1,142 @@
+//! Nodes in the order in which they run, and the type of every tensor between them.
+
+use crate::op::{Op, Operand, WeightSpec};
+use crate::types::{Shape, Type, show};
+use crate::weights::Network;
+use burn::tensor::Device;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A tensor: the inputs come first, and then each node's outputs.
+pub type Value = usize;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Arc<dyn Op>,
+    /// None makes it a constant.
+    pub inputs: Vec<Value>,
+    /// Values of which it needs only the shape.
+    pub like: Vec<Value>,
+    pub outputs: Range<Value>,
+    /// Its place among the net's weights, which several nodes may share.
+    pub weights: Option<usize>,
+    /// Its own name, or its number in the file and its op.
+    pub name: String,
+}
+
+impl Node {
+    pub fn new(op: Arc<dyn Op>, inputs: Vec<Value>, name: String) -> Self {
+        Self { op, inputs, like: Vec::new(), outputs: 0..0, weights: None, name }
+    }
+}
+
+pub struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) inputs: usize,
+    /// For each set of input shapes, every value's type.
+    pub types: Vec<Vec<Type>>,
+    pub(crate) weights: Vec<(Shape, WeightSpec)>,
+    /// The values that have names.
+    pub(crate) names: BTreeMap<Value, String>,
+    pub output: Value,
+}
+
+impl Graph {
+    pub(crate) fn new(inputs: Vec<Vec<Type>>) -> Self {
+        Self {
+            nodes: Vec::new(),
+            inputs: inputs[0].len(),
+            types: inputs,
+            weights: Vec::new(),
+            names: BTreeMap::new(),
+            output: 0,
+        }
+    }
+
+    /// Appends a node, whose first output becomes the graph's. Unless it names the weights that it
+    /// shares, it gets its own.
+    pub(crate) fn push(&mut self, mut node: Node) -> Result<&Node, String> {
+        let first = self.types[0].len();
+        for types in &mut self.types {
+            let operand = |value: &Value| Operand {
+                dims: &types[*value].dims,
+                element: types[*value].element,
+                name: self.names.get(value).map_or("", String::as_str),
+            };
+            let operands: Vec<Operand> =
+                node.inputs.iter().chain(&node.like).map(operand).collect();
+            let outputs = node.op.outputs(&operands)?;
+            if let Some(spec) = node.op.weights(&operands) {
+                let (shape, place) =
+                    (spec.shape()?, *node.weights.get_or_insert(self.weights.len()));
+                match self.weights.get(place) {
+                    None => self.weights.push((shape, spec)),
+                    Some((own, _)) if *own == shape => {}
+                    Some((own, _)) => {
+                        let [own, input, needed] = [own, operands[0].dims, &shape].map(show);
+                        return Err(format!(
+                            "its weight is {own}, but the input {input} needs {needed}"
+                        ));
+                    }
+                }
+            }
+            types.extend(outputs);
+        }
+        (node.outputs, self.output) = (first..self.types[0].len(), first);
+        Ok(self.nodes.push_mut(node))
+    }
+
+    pub fn network(&self, device: &Device) -> Network {
+        Network { layers: self.weights.iter().map(|(_, spec)| (spec.init)(device)).collect() }
+    }
+
+    /// For each value, the last node that reads it. The output is read after all of them.
+    pub(crate) fn last_uses(&self) -> Vec<Option<usize>> {
+        let mut last = vec![None; self.types[0].len()];
+        for (at, node) in self.nodes.iter().enumerate() {
+            node.inputs.iter().for_each(|input| last[*input] = Some(at));
+        }
+        last[self.output] = Some(self.nodes.len());
+        last
+    }
+
+    /// The values that these nodes get from earlier ones, and those that they leave for later ones.
+    pub(crate) fn border(
+        &self,
+        nodes: &Range<usize>,
+        last_uses: &[Option<usize>],
+    ) -> [Vec<Value>; 2] {
+        let own = &self.nodes[nodes.clone()];
+        let is_earlier = |value: &Value| *value < own[0].outputs.start;
+        let mut read: Vec<Value> =
+            own.iter().flat_map(|node| &node.inputs).copied().filter(is_earlier).collect();
+        read.sort_unstable();
+        read.dedup();
+        let written = own.iter().flat_map(|node| node.outputs.clone());
+        [read, written.filter(|value| last_uses[*value] >= Some(nodes.end)).collect()]
+    }
+
+    /// Of a node's first input.
+    pub(crate) fn rank(&self, node: &Node) -> usize {
+        node.inputs.first().map_or(0, |input| self.types[0][*input].dims.len())
+    }
+
+    /// Whether any weight lies on the way to the output.
+    pub fn output_has_weights(&self) -> bool {
+        let mut has_weights = vec![false; self.inputs];
+        for node in &self.nodes {
+            let has = node.weights.is_some() || node.inputs.iter().any(|input| has_weights[*input]);
+            has_weights.resize(node.outputs.end, has);
+        }
+        has_weights[self.output]
+    }
+
+    pub fn differs_in_training(&self) -> bool {
+        self.nodes.iter().any(|node| node.op.traits().differs_in_training)
+    }
+
+    pub fn has_workspace(&self) -> bool {
+        self.nodes.iter().any(|node| node.op.traits().has_workspace)
+    }
+}

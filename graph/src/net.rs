@@ -1,0 +1,50 @@
+//! A scenario file with every size resolved: the graph, and how it is trained.
+
+use crate::graph::Graph;
+use burn_repro_model::{Precision, Rule};
+use serde::Serialize;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Loss {
+    Mse,
+    CrossEntropy,
+    Bce,
+    Mean,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Train,
+    Forward,
+    Eval,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Keep {
+    Nothing,
+    Outputs,
+    Losses,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Net {
+    #[serde(skip)]
+    pub graph: Arc<Graph>,
+    pub loss: Loss,
+    pub optimizer: Option<Rule>,
+    pub dtype: Precision,
+    pub steps: Option<u32>,
+    pub mode: Mode,
+    pub keep: Keep,
+    pub accumulate: usize,
+    pub rebuild: bool,
+    pub cleanup: bool,
+    /// The number of tokens, if the input is an embedding's.
+    pub tokens: Option<usize>,
+    /// Without any weight on the way to the loss, the input gets the gradient.
+    pub tracks_input: bool,
+}

@@ -1,0 +1,174 @@
+//! What an op is. Each file in `ops/` implements [`Op`] and submits its [`Kind`]s.
+
+use crate::keys::Keys;
+use crate::tensor::{Any, Floats};
+use crate::types::{Element, Shape, Type, checked, wide};
+use crate::weights::Weights;
+use burn::module::Module;
+use burn::tensor::Device;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+/// No method has a default, so an op that lacks a piece does not compile.
+pub trait Op: Debug + Send + Sync {
+    /// The types of its results, or why these inputs have none.
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String>;
+
+    /// For inputs that [`Op::outputs`] has accepted.
+    fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec>;
+
+    fn traits(&self) -> Traits;
+
+    /// As a Burn user would write it.
+    fn stock(&self, call: Call) -> Vec<Any>;
+
+    /// For a first input of this rank.
+    fn lean(&self, rank: usize) -> Lean<'_>;
+
+    /// One Python expression.
+    fn pytorch(&self, call: &Source) -> String;
+}
+
+/// A way to write an op in a file.
+pub struct Kind {
+    /// Its name and then its other spellings, separated by spaces.
+    pub names: &'static str,
+    pub parse: fn(&mut Layer) -> Arc<dyn Op>,
+}
+
+inventory::collect!(Kind);
+
+/// One entry of a file's `layers`, while its op reads it.
+pub struct Layer<'a> {
+    pub keys: Keys<'a>,
+    /// Of its first input.
+    pub rank: usize,
+    /// The names of its further inputs.
+    pub with: Vec<String>,
+    /// The names of tensors of which it needs only the shape. They come last among its operands.
+    pub like: Vec<String>,
+    /// An axis of the input, and the size that the file says it has.
+    pub stated: Option<(usize, usize)>,
+}
+
+impl Layer<'_> {
+    /// Reads PyTorch's key for the size of the input's `axis`, which is checked and never needed.
+    pub fn may_state(&mut self, key: &'static str, axis: usize) {
+        self.stated = self.keys.size(&[key]).map(|size| (axis, size));
+    }
+
+    pub fn axis(&mut self, names: &[&'static str]) -> Option<usize> {
+        let rank = self.rank;
+        self.keys.read(names, &format!("an axis from 0 to {}", rank - 1), |keys, value| {
+            keys.axis(value, rank)
+        })
+    }
+}
+
+pub struct Operand<'a> {
+    pub dims: &'a [usize],
+    pub element: Element,
+    /// Empty if it has none.
+    pub name: &'a str,
+}
+
+pub struct WeightSpec {
+    /// Of the main weight, as Burn stores it.
+    shape: Shape,
+    pub init: Box<dyn Fn(&Device) -> Weights + Send + Sync>,
+    /// The `nn.Module`, whose fields have the names of Burn's.
+    pub pytorch: String,
+}
+
+impl WeightSpec {
+    pub fn new<M: Module + 'static>(
+        shape: Shape,
+        init: impl Fn(&Device) -> M + Send + Sync + 'static,
+        pytorch: String,
+    ) -> Self {
+        Self { shape, init: Box::new(move |device| Weights::new(init(device))), pytorch }
+    }
+
+    pub fn shape(&self) -> Result<Shape, String> {
+        checked(wide(&self.shape)).map_err(|cause| format!("its weight {cause}"))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    /// Tensors of its input's size that `lean` keeps for the backward pass, roughly.
+    pub keeps: usize,
+    pub differs_in_training: bool,
+    /// Its lean form honours `workspace_kib`.
+    pub has_workspace: bool,
+    /// Its input is tokens, below this number.
+    pub tokens: Option<usize>,
+}
+
+impl Traits {
+    /// Of an op that is a function of floats and nothing else.
+    pub const fn keeping(keeps: usize) -> Self {
+        Self { keeps, differs_in_training: false, has_workspace: false, tokens: None }
+    }
+}
+
+/// What a node is given when it runs.
+pub struct Call<'a> {
+    pub inputs: Vec<Any>,
+    /// The shapes of its first input, if it has one, and of its first output.
+    pub input: &'a [usize],
+    pub output: &'a [usize],
+    pub weights: Option<&'a Weights>,
+    pub has_dropout: bool,
+}
+
+impl<'a> Call<'a> {
+    /// Takes the next input.
+    pub fn floats(&mut self) -> Floats {
+        self.inputs.remove(0).floats()
+    }
+
+    pub fn module<M: 'static>(&self) -> &'a M {
+        self.weights.expect("an op that states weights gets them").get()
+    }
+}
+
+pub type LeanForm<'a> = Box<dyn Fn(Call, &burn_lean::Conv) -> Floats + 'a>;
+
+pub enum Lean<'a> {
+    /// The library has nothing for it.
+    Stock,
+    Own(LeanForm<'a>),
+    /// It can be a part of one [`burn_lean::Fused`].
+    Fused(Part<'a>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Part<'a> {
+    /// The node's weights are a `BatchNorm`.
+    Norm,
+    /// Kernel, stride and padding.
+    MaxPool([&'a [usize]; 3]),
+    Relu,
+}
+
+/// The Python expressions that a node is given.
+pub struct Source {
+    pub inputs: Vec<String>,
+    /// Of its first input.
+    pub rank: usize,
+    pub module: String,
+    /// The shape of its first output.
+    pub output: String,
+}
+
+impl Source {
+    /// Its module, called on its input.
+    pub fn forward(&self) -> String {
+        format!("{}({})", self.module, self.inputs.join(", "))
+    }
+}
+
+pub fn python_bool(flag: bool) -> &'static str {
+    if flag { "True" } else { "False" }
+}

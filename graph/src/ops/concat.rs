@@ -1,0 +1,65 @@
+//! Joins tensors along one axis.
+
+use super::add::{by_channel, read_with, require_alike};
+use super::prelude::*;
+
+inventory::submit!(Kind { names: "concat cat", parse });
+
+#[derive(Debug)]
+struct Concat {
+    axis: usize,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    read_with(layer);
+    Arc::new(Concat { axis: layer.axis(&["axis", "dim"]).unwrap_or(1) })
+}
+
+impl Op for Concat {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let x = inputs[0].dims;
+        require(self.axis < x.len(), || format!("its input {} has no such axis", show(x)))?;
+        require_alike(inputs, Some(self.axis))?;
+        let mut y = wide(x);
+        y[self.axis] = inputs.iter().map(|input| input.dims[self.axis] as i128).sum();
+        floats(y)
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn stock(&self, call: Call) -> Vec<Any> {
+        let parts = call.inputs.into_iter().map(Any::floats);
+        vec![
+            ranked!(call.input.len(), D => Tensor::<D>::cat(parts.map(cast).collect(), self.axis))
+                .into(),
+        ]
+    }
+
+    fn lean(&self, rank: usize) -> Lean<'_> {
+        if self.axis != 1 || !(3..=5).contains(&rank) {
+            return Lean::Stock;
+        }
+        Lean::Own(Box::new(move |call, _| {
+            ranked!(rank, D in [3 4 5] => {
+                Tensor::cat(by_channel::<D>(call).collect(), D - 1).movedim(D - 1, 1)
+            })
+        }))
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        format!("torch.cat([{}], {})", call.inputs.join(", "), self.axis)
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 4], "{ op = 'relu' }, { op = 'concat', with = 'input' }", &[2, 6, 4]);
+    assert_runs(&[2, 3], "{ op = 'cat', with = 'input', dim = -2 }", &[4, 3]);
+}

@@ -1,0 +1,259 @@
+//! Convolution over one to three axes, plain or transposed.
+
+use super::prelude::*;
+use burn::module::{Initializer, Param};
+use burn::tensor::module;
+use burn::tensor::ops::{ConvOptions, ConvTransposeOptions, PadMode};
+
+inventory::submit!(Kind { names: "conv1d", parse: |layer| parse(1, false, layer) });
+inventory::submit!(Kind { names: "conv2d", parse: |layer| parse(2, false, layer) });
+inventory::submit!(Kind { names: "conv3d", parse: |layer| parse(3, false, layer) });
+inventory::submit!(Kind { names: "conv_transpose1d", parse: |layer| parse(1, true, layer) });
+inventory::submit!(Kind { names: "conv_transpose2d", parse: |layer| parse(2, true, layer) });
+inventory::submit!(Kind { names: "conv_transpose3d", parse: |layer| parse(3, true, layer) });
+
+#[derive(Clone, Debug)]
+struct Conv {
+    out: usize,
+    kernel: Vec<usize>,
+    stride: Vec<usize>,
+    /// Before and after, on each axis.
+    padding: Vec<(usize, usize)>,
+    dilation: Vec<usize>,
+    groups: usize,
+    bias: bool,
+    /// `Some` makes it a transposed convolution.
+    output_padding: Option<Vec<usize>>,
+}
+
+fn parse(axes: usize, is_transposed: bool, layer: &mut Layer) -> Arc<dyn Op> {
+    layer.may_state("in_channels", 1);
+    let keys = &mut layer.keys;
+    let (out, kernel) =
+        (keys.size(&["out", "out_channels"]), keys.per_axis(&["kernel", "kernel_size"], axes, 1));
+    let (out, kernel): (_, Vec<usize>) = (keys.need("out", out), keys.need("kernel", kernel));
+    let [stride, dilation] =
+        ["stride", "dilation"].map(|key| keys.per_axis(&[key], axes, 1).unwrap_or(vec![1; axes]));
+    let can_be_same = !is_transposed && stride.iter().all(|stride| *stride == 1);
+    let expected = format!(
+        "a whole number, a list of {axes}, \"valid\", or for a plain convolution of stride 1 \"same\""
+    );
+    let padding = keys.read(&["padding"], &expected, |keys, value| match value.as_str() {
+        Some("valid") => Some(vec![(0, 0); axes]),
+        Some("same") if can_be_same => {
+            let totals =
+                kernel.iter().zip(&dilation).map(|(kernel, dilation)| (kernel - 1) * dilation);
+            Some(totals.map(|total| (total / 2, total - total / 2)).collect())
+        }
+        _ => Some(
+            keys.spread(value, axes, 0)?.into_iter().map(|padding| (padding, padding)).collect(),
+        ),
+    });
+    Arc::new(Conv {
+        out,
+        kernel,
+        stride,
+        padding: padding.unwrap_or(vec![(0, 0); axes]),
+        dilation,
+        groups: keys.size(&["groups"]).unwrap_or(1),
+        bias: keys.flag("bias").unwrap_or(true),
+        output_padding: is_transposed
+            .then(|| keys.per_axis(&["output_padding"], axes, 0).unwrap_or(vec![0; axes])),
+    })
+}
+
+impl Op for Conv {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let x = inputs[0].dims;
+        require_axes(x, self.kernel.len())?;
+        let Conv { out, groups, .. } = *self;
+        require(x[1].is_multiple_of(groups) && out.is_multiple_of(groups), || {
+            format!("{groups} groups must divide both {} and {out} channels", x[1])
+        })?;
+        let (mut y, mut padded) = (wide(&[x[0], out]), wide(&x[..2]));
+        for axis in 0..self.kernel.len() {
+            let [input, kernel, stride, dilation] =
+                [x[2 + axis], self.kernel[axis], self.stride[axis], self.dilation[axis]]
+                    .map(|n| n as i128);
+            let (span, padding) = (
+                (kernel - 1) * dilation + 1,
+                self.padding[axis].0 as i128 + self.padding[axis].1 as i128,
+            );
+            padded.push(input + padding);
+            y.push(match &self.output_padding {
+                Some(extra) => {
+                    require((extra[axis] as i128) < stride, || {
+                        "`output_padding` must be below `stride`".into()
+                    })?;
+                    (input - 1) * stride + span - padding + extra[axis] as i128
+                }
+                None if span > input + padding => {
+                    return Err(format!(
+                        "the kernel {} is longer than its input {}",
+                        show(&self.kernel),
+                        show(x)
+                    ));
+                }
+                None => (input + padding - span) / stride + 1,
+            });
+        }
+        checked(padded).map_err(|cause| format!("its padded input {cause}"))?;
+        floats(y)
+    }
+
+    fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
+        let (&Self { out, groups, bias, .. }, channels) = (self, inputs[0].dims[1]);
+        let Self { kernel, stride, dilation, .. } = self;
+        let (front, kind, extra) = match &self.output_padding {
+            Some(extra) => {
+                ([channels, out / groups], "ConvTranspose", format!(", output_padding={extra:?}"))
+            }
+            None => ([out, channels / groups], "Conv", String::new()),
+        };
+        let before = Vec::from_iter(self.padding.iter().map(|(before, _)| before));
+        let padding = if self.is_even() { format!("{before:?}") } else { "'same'".to_owned() };
+        let pytorch = format!(
+            "nn.{kind}{}d({channels}, {out}, {kernel:?}, stride={stride:?}, padding={padding}, \
+             dilation={dilation:?}, groups={groups}, bias={}{extra})",
+            kernel.len(),
+            python_bool(bias)
+        );
+        let (shape, bias) = ([&front[..], kernel].concat(), bias.then_some(out));
+        Some(WeightSpec::new(
+            shape.clone(),
+            move |device| Filters::new(&shape, bias, device),
+            pytorch,
+        ))
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { has_workspace: true, ..Traits::keeping(1) }
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let (mut x, (weight, bias), mut conv) =
+            (call.floats(), call.module::<Filters>().values(), self.clone());
+        let axes = self.kernel.len();
+        if !self.is_even() {
+            let padding =
+                [vec![(0, 0); 2], std::mem::replace(&mut conv.padding, vec![(0, 0); axes])]
+                    .concat();
+            x = ranked!(axes + 2, D in [3 4 5] => cast::<1, D>(x).pad(array::<_, D>(&padding), PadMode::Constant(0.0)));
+        }
+        vec![match (axes, self.output_padding.is_some()) {
+            (1, false) => module::conv1d(cast(x), cast(weight), bias, conv.options::<1>()).into(),
+            (2, false) => module::conv2d(cast(x), cast(weight), bias, conv.options::<2>()).into(),
+            (_, false) => module::conv3d(cast(x), cast(weight), bias, conv.options::<3>()).into(),
+            (1, true) => {
+                module::conv_transpose1d(cast(x), cast(weight), bias, conv.transposed()).into()
+            }
+            (2, true) => {
+                module::conv_transpose2d(cast(x), cast(weight), bias, conv.transposed()).into()
+            }
+            (_, true) => {
+                module::conv_transpose3d(cast(x), cast(weight), bias, conv.transposed()).into()
+            }
+        }]
+    }
+
+    fn lean(&self, rank: usize) -> Lean<'_> {
+        Lean::Own(Box::new(move |mut call, conv| {
+            let (x, (weight, bias)) = (call.floats(), call.module::<Filters>().values());
+            ranked!(rank, D in [3 4 5] => match self.output_padding {
+                None => conv.apply::<D, { D - 2 }>(cast(x), cast(weight), bias, self.options()),
+                Some(_) => conv.apply_transposed::<D, { D - 2 }>(cast(x), cast(weight), bias, self.transposed()),
+            })
+        }))
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        call.forward()
+    }
+}
+
+impl Conv {
+    fn is_even(&self) -> bool {
+        self.padding.iter().all(|(before, after)| before == after)
+    }
+
+    fn options<const N: usize>(&self) -> ConvOptions<N> {
+        ConvOptions::new_with_padding(
+            array(&self.stride),
+            array(&self.padding),
+            array(&self.dilation),
+            self.groups,
+        )
+    }
+
+    fn transposed<const N: usize>(&self) -> ConvTransposeOptions<N> {
+        let padding = array::<_, N>(&self.padding).map(|(before, _)| before);
+        let extra = self.output_padding.as_deref().map_or([0; N], array);
+        ConvTransposeOptions::new(
+            array(&self.stride),
+            padding,
+            extra,
+            array(&self.dilation),
+            self.groups,
+        )
+    }
+}
+
+/// Initialised as Burn's and PyTorch's layers are.
+#[derive(Module, Debug)]
+struct Filter<const D: usize> {
+    weight: Param<Tensor<D>>,
+    bias: Option<Param<Tensor<1>>>,
+}
+
+impl<const D: usize> Filter<D> {
+    fn new(shape: &[usize], bias: Option<usize>, device: &Device) -> Self {
+        let init = Initializer::KaimingUniform { gain: 3f64.sqrt().recip(), fan_out_only: false };
+        let fan_in = Some(shape[1..].iter().product());
+        let bias = bias.map(|len| init.init_with([len], fan_in, None, device));
+        Self { weight: init.init_with(array::<_, D>(shape), fan_in, None, device), bias }
+    }
+
+    fn values(&self) -> (Floats, Option<Tensor<1>>) {
+        (cast(self.weight.val()), self.bias.as_ref().map(Param::val))
+    }
+}
+
+#[derive(Module, Debug)]
+enum Filters {
+    Line(Filter<3>),
+    Plane(Filter<4>),
+    Volume(Filter<5>),
+}
+
+impl Filters {
+    fn new(shape: &[usize], bias: Option<usize>, device: &Device) -> Self {
+        match shape.len() {
+            3 => Self::Line(Filter::new(shape, bias, device)),
+            4 => Self::Plane(Filter::new(shape, bias, device)),
+            _ => Self::Volume(Filter::new(shape, bias, device)),
+        }
+    }
+
+    fn values(&self) -> (Floats, Option<Tensor<1>>) {
+        match self {
+            Self::Line(filter) => filter.values(),
+            Self::Plane(filter) => filter.values(),
+            Self::Volume(filter) => filter.values(),
+        }
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 4, 9, 8],
+        "{ op = 'conv2d', out = 6, kernel = [2, 3], padding = 'same', groups = 2 }",
+        &[2, 6, 9, 8],
+    );
+    assert_runs(
+        &[2, 4, 5],
+        "{ op = 'conv_transpose1d', out = 3, kernel = 3, stride = 2, output_padding = 1 }",
+        &[2, 3, 12],
+    );
+}

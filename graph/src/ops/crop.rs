@@ -1,0 +1,64 @@
+//! Cuts the spatial axes down around their centre.
+
+use super::prelude::*;
+
+inventory::submit!(Kind { names: "crop", parse });
+
+#[derive(Debug)]
+struct Crop {
+    /// Empty where a second operand has the sizes.
+    size: Vec<usize>,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    let size = layer.keys.per_axis(&["size"], layer.rank.saturating_sub(2), 1);
+    layer.like.extend(layer.keys.text(&["to", "with", "like"]));
+    if size.is_some() != layer.like.is_empty() {
+        layer.keys.refuse("size", "give either `size`, or `to` with the name of a tensor".into());
+    }
+    Arc::new(Crop { size: size.unwrap_or_default() })
+}
+
+impl Op for Crop {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let x = inputs[0].dims;
+        require_spatial(x)?;
+        let size =
+            inputs.get(1).map_or(&self.size[..], |like| like.dims.get(2..).unwrap_or_default());
+        let fits =
+            size.len() == x.len() - 2 && size.iter().zip(&x[2..]).all(|(size, own)| size <= own);
+        require(fits, || format!("{} cannot be cropped to {}", show(x), show(size)))?;
+        floats(wide(&[&x[..2], size].concat()))
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let (x, input, output) = (call.floats(), call.input, call.output);
+        let centre =
+            |axis: usize| (input[axis] - output[axis]) / 2..(input[axis] + output[axis]) / 2;
+        vec![ranked!(input.len(), D => cast::<1, D>(x).slice(std::array::from_fn::<_, D, _>(centre))).into()]
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        let (x, shape) = (&call.inputs[0], &call.output);
+        format!("{x}[tuple(slice((n - m) // 2, (n + m) // 2) for n, m in zip({x}.shape, {shape}))]")
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 7, 8], "{ op = 'crop', size = [4, 5] }", &[2, 3, 4, 5]);
+    assert_runs(&[2, 3, 7], "{ op = 'upsample' }, { op = 'crop', to = 'input' }", &[2, 3, 7]);
+}

@@ -1,0 +1,53 @@
+//! Zeroes a share of the values in training, and scales the rest up.
+
+use super::prelude::*;
+use burn::nn::DropoutConfig;
+
+inventory::submit!(Kind { names: "dropout", parse });
+
+#[derive(Debug)]
+struct Dropout {
+    p: f64,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    let p = layer.keys.read(&["p"], "at least 0 and below 1", |_, value| {
+        let number = value.as_float().or(value.as_integer().map(|number| number as f64));
+        number.filter(|p| (0.0..1.0).contains(p))
+    });
+    Arc::new(Dropout { p: p.unwrap_or(0.5) })
+}
+
+impl Op for Dropout {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        floats(wide(inputs[0].dims))
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { differs_in_training: true, ..Traits::keeping(1) }
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let dropout = DropoutConfig::new(if call.has_dropout { self.p } else { 0.0 }).init();
+        vec![ranked!(call.input.len(), D => dropout.forward::<D>(cast(call.floats()))).into()]
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        format!("F.dropout({}, self.rate({:?}), self.training)", call.inputs[0], self.p)
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3], "{ op = 'dropout', p = 0 }", &[2, 3]);
+    assert_refused(&[2, 3], "{ op = 'dropout', p = 1 }", "below 1");
+}

@@ -1,0 +1,64 @@
+//! Looks each token up in a table.
+
+use super::prelude::*;
+use crate::types::Element;
+use burn::nn::{Embedding, EmbeddingConfig};
+
+inventory::submit!(Kind { names: "embedding", parse });
+
+#[derive(Debug)]
+struct Table {
+    count: usize,
+    out: usize,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    let keys = &mut layer.keys;
+    let count = keys.size(&["count", "num_embeddings", "num", "vocab", "vocab_size"]);
+    let out = keys.size(&["out", "embedding_dim", "dim"]);
+    Arc::new(Table { count: keys.need("count", count), out: keys.need("out", out) })
+}
+
+impl Op for Table {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        require(inputs[0].element == Element::Int, || "its input must be tokens".into())?;
+        floats(wide(&[inputs[0].dims, &[self.out]].concat()))
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        let Self { count, out } = *self;
+        let init = move |device: &Device| EmbeddingConfig::new(count, out).init(device);
+        Some(WeightSpec::new(vec![count, out], init, format!("nn.Embedding({count}, {out})")))
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { tokens: Some(self.count), ..Traits::keeping(0) }
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let (tokens, table): (_, &Embedding) = (call.inputs.remove(0), call.module());
+        let rows = [call.input[0], call.input[1..].iter().product()];
+        let vectors =
+            ranked!(call.input.len(), D => table.forward(tokens.ints::<D>().reshape(rows)));
+        vec![reshaped(vectors, 3, call.output).into()]
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        call.forward()
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 4], "{ op = 'embedding', count = 9, out = 5 }", &[2, 3, 4, 5]);
+    assert_refused(
+        &[2, 3],
+        "{ op = 'embedding', count = 9, out = 3 }, { op = 'relu', from = 'input' }",
+        "holds tokens",
+    );
+}

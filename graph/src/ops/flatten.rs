@@ -1,0 +1,50 @@
+//! Makes one axis of all from `start` on.
+
+use super::prelude::*;
+
+inventory::submit!(Kind { names: "flatten", parse });
+
+#[derive(Debug)]
+struct Flatten {
+    start: usize,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    Arc::new(Flatten { start: layer.axis(&["start", "start_dim"]).unwrap_or(1) })
+}
+
+impl Op for Flatten {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let x = inputs[0].dims;
+        require(self.start < x.len(), || {
+            format!("its input {} has no axis {}", show(x), self.start)
+        })?;
+        floats(wide(&[&x[..self.start], &[x[self.start..].iter().product()]].concat()))
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        vec![reshaped(call.floats(), call.input.len(), call.output).into()]
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        format!("{}.flatten({})", call.inputs[0], self.start)
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 4, 5, 1, 2], "{ op = 'flatten', start = 2 }", &[2, 3, 40]);
+}

@@ -1,0 +1,49 @@
+//! The mean over all spatial axes.
+
+use super::prelude::*;
+
+inventory::submit!(Kind { names: "global_avg_pool", parse: |_| Arc::new(GlobalAverage) });
+
+#[derive(Debug)]
+struct GlobalAverage;
+
+impl Op for GlobalAverage {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        require_spatial(inputs[0].dims)?;
+        floats(wide(&inputs[0].dims[..2]))
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let (x, rank) = (call.floats(), call.input.len());
+        let means = ranked!(rank, D => cast::<1, D>(x).mean_dims(&Vec::from_iter(2..rank)));
+        vec![reshaped(means, rank, call.output).into()]
+    }
+
+    fn lean(&self, rank: usize) -> Lean<'_> {
+        if rank > 5 {
+            return Lean::Stock;
+        }
+        Lean::Own(Box::new(
+            move |mut call, _| ranked!(rank, D in [3 4 5] => burn_lean::global_avg_pool::<D>(cast(call.floats()))),
+        ))
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        format!("{}.mean({:?})", call.inputs[0], Vec::from_iter(2..call.rank))
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 4, 5], "{ op = 'global_avg_pool' }", &[2, 3]);
+    assert_runs(&[2, 3, 2, 2, 2, 2], "{ op = 'global_avg_pool' }", &[2, 3]);
+}

@@ -1,0 +1,57 @@
+//! Puts the axes in another order.
+
+use super::prelude::*;
+
+inventory::submit!(Kind { names: "permute", parse });
+
+#[derive(Debug)]
+struct Permute {
+    axes: Vec<usize>,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    let (rank, keys) = (layer.rank, &mut layer.keys);
+    let expected = format!("a list, each an axis from 0 to {}", rank - 1);
+    let axes = keys.read(&["axes", "dims", "order"], &expected, |keys, value| {
+        value.as_array()?.iter().map(|item| keys.axis(item, rank)).collect()
+    });
+    Arc::new(Permute { axes: keys.need("axes", axes) })
+}
+
+impl Op for Permute {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let (x, axes) = (inputs[0].dims, &self.axes);
+        let is_permutation = axes.len() == x.len() && (0..x.len()).all(|axis| axes.contains(&axis));
+        require(is_permutation, || {
+            format!("{} must name each axis of {} once", show(axes), show(x))
+        })?;
+        floats(axes.iter().map(|axis| x[*axis] as i128))
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        vec![ranked!(call.input.len(), D => cast::<1, D>(call.floats()).permute(array::<_, D>(&self.axes))).into()]
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        format!("{}.permute({:?})", call.inputs[0], self.axes)
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 4], "{ op = 'permute', axes = [0, -1, 1] }", &[2, 4, 3]);
+    assert_refused(&[2, 3], "{ op = 'permute', axes = [0, 0] }", "each axis");
+}

@@ -1,0 +1,109 @@
+//! The largest or the mean value in each window, over one to three axes.
+
+use super::planes::by_planes;
+use super::prelude::*;
+use burn::tensor::module::{avg_pool2d, max_pool2d};
+use burn::tensor::ops::{AvgPoolOptions, MaxPoolOptions};
+
+inventory::submit!(Kind { names: "max_pool1d", parse: |layer| parse(1, true, layer) });
+inventory::submit!(Kind { names: "max_pool2d", parse: |layer| parse(2, true, layer) });
+inventory::submit!(Kind { names: "max_pool3d", parse: |layer| parse(3, true, layer) });
+inventory::submit!(Kind { names: "avg_pool1d", parse: |layer| parse(1, false, layer) });
+inventory::submit!(Kind { names: "avg_pool2d", parse: |layer| parse(2, false, layer) });
+inventory::submit!(Kind { names: "avg_pool3d", parse: |layer| parse(3, false, layer) });
+
+#[derive(Debug)]
+struct Pool {
+    is_max: bool,
+    kernel: Vec<usize>,
+    stride: Vec<usize>,
+    padding: Vec<usize>,
+}
+
+fn parse(axes: usize, is_max: bool, Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
+    let kernel = keys.per_axis(&["kernel", "kernel_size"], axes, 1);
+    let kernel: Vec<usize> = keys.need("kernel", kernel);
+    let stride = keys.per_axis(&["stride"], axes, 1).unwrap_or_else(|| kernel.clone());
+    let padding = keys.per_axis(&["padding"], axes, 0).unwrap_or(vec![0; axes]);
+    Arc::new(Pool { is_max, kernel, stride, padding })
+}
+
+impl Op for Pool {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let x = inputs[0].dims;
+        require_axes(x, self.kernel.len())?;
+        let mut y = wide(x);
+        for (axis, size) in y[2..].iter_mut().enumerate() {
+            let [kernel, stride, padding] =
+                [&self.kernel, &self.stride, &self.padding].map(|values| values[axis] as i128);
+            require(2 * padding <= kernel, || "`padding` may be at most half the kernel".into())?;
+            require(kernel <= *size + 2 * padding, || {
+                format!("the kernel {} is longer than its input {}", show(&self.kernel), show(x))
+            })?;
+            *size = (*size + 2 * padding - kernel) / stride + 1;
+        }
+        floats(y)
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn stock(&self, call: Call) -> Vec<Any> {
+        let pooled = by_planes(call, |x, axes, _| {
+            let along = |values: &[usize], flat: usize| {
+                axes.map(|axis| axis.map_or(flat, |axis| values[axis]))
+            };
+            let (kernel, stride, padding) =
+                (along(&self.kernel, 1), along(&self.stride, 1), along(&self.padding, 0));
+            match self.is_max {
+                _ if [kernel, stride] == [[1, 1]; 2] => x,
+                true => max_pool2d(
+                    x,
+                    MaxPoolOptions::new(kernel).with_stride(stride).with_padding(padding),
+                ),
+                false => avg_pool2d(
+                    x,
+                    AvgPoolOptions::new(kernel)
+                        .with_stride(stride)
+                        .with_padding(padding)
+                        .with_count_include_pad(true),
+                ),
+            }
+        });
+        vec![pooled.into()]
+    }
+
+    fn lean(&self, rank: usize) -> Lean<'_> {
+        let window = [&self.kernel, &self.stride, &self.padding].map(Vec::as_slice);
+        match rank {
+            _ if self.is_max => Lean::Fused(Part::MaxPool(window)),
+            5 => Lean::Own(Box::new(move |mut call, _| {
+                let [kernel, stride, padding] = window.map(array);
+                cast(burn_lean::avg_pool3d(cast(call.floats()), kernel, stride, padding))
+            })),
+            _ => Lean::Stock,
+        }
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        let (Self { is_max, kernel, stride, padding }, x) = (self, &call.inputs[0]);
+        let kind = if *is_max { "max" } else { "avg" };
+        format!("F.{kind}_pool{}d({x}, {kernel:?}, {stride:?}, {padding:?})", kernel.len())
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 3, 9],
+        "{ op = 'max_pool1d', kernel = 3, stride = 2, padding = 1 }",
+        &[2, 3, 5],
+    );
+    assert_runs(&[2, 3, 4, 6, 5], "{ op = 'avg_pool3d', kernel = [2, 3, 1] }", &[2, 3, 2, 2, 5]);
+}

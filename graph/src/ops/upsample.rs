@@ -1,0 +1,73 @@
+//! Enlarges the spatial axes by whole factors.
+
+use super::planes::by_planes;
+use super::prelude::*;
+use burn::tensor::module::interpolate;
+use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
+
+inventory::submit!(Kind { names: "upsample", parse });
+
+#[derive(Debug)]
+struct Upsample {
+    scale: Vec<usize>,
+    is_linear: bool,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    let (axes, keys) = (layer.rank.saturating_sub(2), &mut layer.keys);
+    let scale = keys.per_axis(&["scale", "scale_factor"], axes, 1).unwrap_or(vec![2; axes]);
+    let modes = [("nearest", false), ("linear bilinear trilinear", true)];
+    Arc::new(Upsample { scale, is_linear: keys.choice("mode", &modes).unwrap_or(false) })
+}
+
+impl Op for Upsample {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let x = inputs[0].dims;
+        require_spatial(x)?;
+        require_axes(x, self.scale.len().min(3))?;
+        require_axes(x, self.scale.len())?;
+        let mut y = wide(x);
+        y[2..].iter_mut().zip(&self.scale).for_each(|(size, scale)| *size *= *scale as i128);
+        floats(y)
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn stock(&self, call: Call) -> Vec<Any> {
+        let mode =
+            || if self.is_linear { InterpolateMode::Bilinear } else { InterpolateMode::Nearest };
+        let resize = |x, _, size| {
+            interpolate(
+                x,
+                InterpolateOptions::new(mode()).with_align_corners(false).with_output_size(size),
+            )
+        };
+        vec![by_planes(call, resize).into()]
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        let mode = if self.is_linear {
+            ["linear", "bilinear", "trilinear"][call.rank - 3]
+        } else {
+            "nearest"
+        };
+        format!("F.interpolate({}, {}[2:], mode='{mode}')", call.inputs[0], call.output)
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 2, 3, 4], "{ op = 'upsample', scale = [1, 2, 3] }", &[2, 3, 2, 6, 12]);
+    assert_refused(&[1; 6], "{ op = 'upsample' }", "3 more");
+}

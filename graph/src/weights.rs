@@ -1,0 +1,207 @@
+//! A net's weights. Each op has a module of its own type, and no list here names those types.
+
+use crate::types::MAX_RANK;
+use burn::module::{
+    Content, Devices, Flag, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper,
+    ModuleVisitor, Param,
+};
+use burn::prelude::*;
+use std::any::Any;
+use std::fmt::Debug;
+
+#[derive(Module, Debug)]
+pub struct Network {
+    pub layers: Vec<Weights>,
+}
+
+/// Any module whose tensors are floats.
+#[derive(Debug)]
+pub struct Weights(Box<dyn Erased>);
+
+impl Weights {
+    pub(crate) fn new(module: impl Module + 'static) -> Self {
+        Self(Box::new(module))
+    }
+
+    pub(crate) fn get<M: 'static>(&self) -> &M {
+        (&*self.0 as &dyn Any).downcast_ref().expect("an op gets the module that it made")
+    }
+}
+
+/// `Module`, without its generic methods.
+trait Erased: Any + Debug + Send {
+    fn copy(&self) -> Weights;
+    fn find_devices(&self, devices: Devices) -> Devices;
+    fn change(self: Box<Self>, change: Change) -> Weights;
+    fn without_autodiff(&self) -> Weights;
+    fn show(&self, visitor: &mut dyn FnMut(Visit));
+}
+
+enum Change<'a> {
+    Fork(&'a Device),
+    Move(&'a Device),
+    Materialize,
+    Train,
+    Map(&'a mut dyn FnMut(Mapping)),
+}
+
+/// A parameter comes as a `Param<Tensor<D>>` or a `Param<Flag>`.
+enum Step<'a, P> {
+    Enter(&'a str, &'a str),
+    Exit(&'a str, &'a str),
+    Param(P),
+}
+
+type Visit<'a> = Step<'a, &'a dyn Any>;
+/// The parameter lies in an `Option`, to be taken out and put back.
+type Mapping<'a> = Step<'a, &'a mut dyn Any>;
+
+impl<M: Module + 'static> Erased for M {
+    fn copy(&self) -> Weights {
+        Weights::new(self.clone())
+    }
+
+    fn find_devices(&self, devices: Devices) -> Devices {
+        self.collect_devices(devices)
+    }
+
+    fn change(self: Box<Self>, change: Change) -> Weights {
+        Weights::new(match change {
+            Change::Fork(device) => self.fork(device),
+            Change::Move(device) => self.to_device(device),
+            Change::Materialize => self.materialize(),
+            Change::Train => self.train(),
+            Change::Map(mapper) => self.map(&mut Mapper(mapper)),
+        })
+    }
+
+    fn without_autodiff(&self) -> Weights {
+        Weights::new(self.valid())
+    }
+
+    fn show(&self, visitor: &mut dyn FnMut(Visit)) {
+        self.visit(&mut Visitor(visitor));
+    }
+}
+
+struct Visitor<'a>(&'a mut dyn FnMut(Visit));
+
+impl ModuleVisitor for Visitor<'_> {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.0(Step::Enter(name, container));
+    }
+
+    fn exit_module(&mut self, name: &str, container: &str) {
+        self.0(Step::Exit(name, container));
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        const { assert!(D <= MAX_RANK) };
+        self.0(Step::Param(param));
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        self.0(Step::Param(flag));
+    }
+}
+
+struct Mapper<'a>(&'a mut dyn FnMut(Mapping));
+
+impl Mapper<'_> {
+    fn pass<P: 'static>(&mut self, param: P) -> P {
+        let mut slot = Some(param);
+        self.0(Step::Param(&mut slot));
+        slot.expect("it was put back")
+    }
+}
+
+impl ModuleMapper for Mapper<'_> {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.0(Step::Enter(name, container));
+    }
+
+    fn exit_module(&mut self, name: &str, container: &str) {
+        self.0(Step::Exit(name, container));
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.pass(param)
+    }
+
+    fn map_flag(&mut self, flag: Param<Flag>) -> Param<Flag> {
+        self.pass(flag)
+    }
+}
+
+macro_rules! for_each_rank {
+    ($D:ident => $body:expr) => { for_each_rank!($D in [1 2 3 4 5 6] => $body) };
+    ($D:ident in [$($d:literal)*] => $body:expr) => { $({ const $D: usize = $d; $body; })* };
+}
+
+fn replace<P: 'static>(slot: &mut dyn Any, change: impl FnOnce(P) -> P) {
+    if let Some(slot) = slot.downcast_mut::<Option<P>>() {
+        *slot = slot.take().map(change);
+    }
+}
+
+impl Module for Weights {
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        self.0.find_devices(devices)
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        self.0.change(Change::Fork(device))
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        self.0.change(Change::Move(device))
+    }
+
+    fn materialize(self) -> Self {
+        self.0.change(Change::Materialize)
+    }
+
+    fn train(self) -> Self {
+        self.0.change(Change::Train)
+    }
+
+    fn valid(&self) -> Self {
+        self.0.without_autodiff()
+    }
+
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        self.0.show(&mut |step| match step {
+            Step::Enter(name, container) => visitor.enter_module(name, container),
+            Step::Exit(name, container) => visitor.exit_module(name, container),
+            Step::Param(param) => {
+                for_each_rank!(D => param.downcast_ref().inspect(|param| visitor.visit_float::<D>(param)));
+                param.downcast_ref().inspect(|flag| visitor.visit_flag(flag));
+            }
+        });
+    }
+
+    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        self.0.change(Change::Map(&mut |step| match step {
+            Step::Enter(name, container) => mapper.enter_module(name, container),
+            Step::Exit(name, container) => mapper.exit_module(name, container),
+            Step::Param(slot) => {
+                for_each_rank!(D => replace(slot, |param| mapper.map_float::<D>(param)));
+                replace(slot, |flag| mapper.map_flag(flag));
+            }
+        }))
+    }
+}
+
+impl Clone for Weights {
+    fn clone(&self) -> Self {
+        self.0.copy()
+    }
+}
+
+impl ModuleDisplayDefault for Weights {
+    fn content(&self, content: Content) -> Option<Content> {
+        content.add_formatted(&format!("{:?}", self.0)).optional()
+    }
+}
+
+impl ModuleDisplay for Weights {}
