@@ -28,6 +28,7 @@ table! {
     "sigmoid", sigmoid, "torch.sigmoid", 1, None;
     "silu swish", silu, "F.silu", 2, None;
     "gelu", gelu, "F.gelu", 1, None;
+    "tanh", tanh, "torch.tanh", 1, None;
 }
 
 #[derive(Debug)]
