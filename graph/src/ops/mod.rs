@@ -10,6 +10,7 @@ mod elementwise;
 mod embedding;
 mod flatten;
 mod global_avg_pool;
+mod group_norm;
 mod layer_norm;
 mod linear;
 mod permute;
