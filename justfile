@@ -55,14 +55,20 @@ new *args:
 test *args:
     cargo test --release --workspace "$@"
 
-# rustfmt, clippy, ruff and mypy. DOCS_RS lets the CUDA build type-check without its LLVM download.
+# rustfmt, clippy, ruff, mypy and import cycles. DOCS_RS lets the CUDA build type-check without its LLVM download.
 lint:
     cargo fmt --all --check
     cargo clippy --locked --workspace --all-targets -- -D warnings
     DOCS_RS=1 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
     ruff format --check .
     ruff check .
-    mypy runner/python/*.py models/*/src/*.py
+    mypy runner/python/*.py models/*/src/*.py scripts/*.py scripts/survey/*.py
+    python3 scripts/check_imports.py
+
+# The CPU kernels' tests under Valgrind, which sees a stray access or a value that was never written
+memcheck *args:
+    export "CARGO_TARGET_$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER=valgrind -q --error-exitcode=1 --fair-sched=yes"; \
+        cargo test --release --workspace --test ops -- "$@"
 
 # The table of docs/performance.md: every scenario on flex and PyTorch, interleaved, at full size
 bench *args:

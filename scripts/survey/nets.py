@@ -8,7 +8,7 @@ from random import Random
 Shape = list[int]
 Layer = dict[str, object]
 
-ACTIVATIONS = ("relu", "relu", "sigmoid", "silu", "gelu")
+ACTIVATIONS = ("relu", "relu", "sigmoid", "silu", "gelu", "tanh")
 # Bounds a layer's multiply-adds and tensors, so that a net runs in about a second.
 MOST_WORK = 60
 MOST_GROWTH = 3
@@ -98,6 +98,11 @@ class Net:
     def layer_norm(self) -> None:
         self.add(self.shape, op="layer_norm", axes=self.rng.randrange(1, len(self.shape)))
 
+    def group_norm(self) -> None:
+        groups = self.rng.choice([n for n in (1, 2, 3, 4) if self.shape[1] % n == 0])
+        if math.prod(self.shape) > 8:
+            self.add(self.shape, op="group_norm", groups=groups)
+
     def activation(self) -> None:
         self.add(self.shape, op=self.rng.choice(ACTIVATIONS))
 
@@ -171,7 +176,7 @@ def random_net(seed: int, elements: int) -> str:
     net = Net(rng, elements)
     steps: list[Callable[[], None]] = [net.conv] * 6 + [net.activation, net.linear, net.join] * 3
     steps += [net.batch_norm, net.pool, net.resize] * 2
-    steps += [net.layer_norm, net.dropout, net.rearrange, net.repeated, net.branch]
+    steps += [net.layer_norm, net.group_norm, net.dropout, net.rearrange, net.repeated, net.branch]
     count = rng.randint(1, 10)
     while len(net.layers) < count:
         rng.choice(steps)()

@@ -8,3 +8,4 @@ mod conv;
 mod fused;
 mod optimizer;
 mod recompute;
+mod refusals;

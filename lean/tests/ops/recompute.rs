@@ -89,6 +89,19 @@ fn dropout_draws_the_same_mask_again_and_a_new_one_next_time() {
 }
 
 #[test]
+fn a_later_seed_is_followed() {
+    for_each_case(1, |_, device| {
+        let mask = |seed| {
+            device.seed(seed);
+            let (dropout, x) = (DropoutConfig::new(0.5).init(), Tensor::<1>::ones([200], device));
+            values(checkpoint(&dropout, x, |dropout, x| dropout.forward(x)).unwrap())
+        };
+        let [first, other, again] = [1, 2, 1].map(mask);
+        assert!(first == again && first != other);
+    });
+}
+
+#[test]
 fn what_cannot_be_exact_is_refused() {
     for_each_case(1, |_, device| {
         let module = (LinearConfig::new(3, 3).init(device), BatchNormConfig::new(3).init(device));
