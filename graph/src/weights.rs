@@ -96,7 +96,7 @@ impl ModuleVisitor for Visitor<'_> {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        const { assert!(D <= MAX_RANK) };
+        assert!(D <= MAX_RANK, "a weight has {D} axes");
         self.0(Step::Param(param));
     }
 
