@@ -78,9 +78,13 @@ bench *args:
     done
     cargo run --release -- compare pixelcnn3d --backends flex,pytorch --relative-to pytorch --steps 30 "$@"
 
+# The tool's claims against measurements on random nets: just survey plan|budget|cures|verify [flags]
+survey *args:
+    cargo build --profile {{ profile }} --features '{{ features }}'
+    python3 scripts/survey/survey.py "{{ target }}/{{ profile }}/burn-repro" "$@"
+
 # Predicted against measured peaks, on a hundred random nets
-plan-check:
-    cargo test --release --workspace --test predictions -- --ignored --nocapture
+plan-check: (survey "plan")
 
 # Every scenario and the libraries' tests on a real card; `just gpu-check parts` lists the parts
 gpu-check *args:

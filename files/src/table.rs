@@ -28,6 +28,8 @@ pub struct Column {
     pub name: String,
     pub kind: Kind,
     pub is_required: bool,
+    /// Whether a cell that ends the file is only the start of a value.
+    pub is_cut: fn(&str) -> bool,
 }
 
 /// A column, and its position in the file.
@@ -118,7 +120,10 @@ pub fn rows<R: DeserializeOwned>(
         let start = raw.position().map_or(0, |position| position.byte() as usize);
         let is_last = reader.position().byte() as usize == body.len();
         let is_short = raw.len() < width;
-        if is_last && is_torn(&body[start..], is_short || raw[width - 1].is_empty()) {
+        let is_cut = |(column, at): &Placed| at + 1 == raw.len() && (column.is_cut)(&raw[*at]);
+        let lacks_last_cell =
+            || is_short || raw[width - 1].is_empty() || columns.iter().any(is_cut);
+        if is_last && is_torn(&body[start..], lacks_last_cell()) {
             break;
         }
         if is_short || raw.iter().skip(header.names.len()).any(|cell| !cell.trim().is_empty()) {

@@ -1,7 +1,7 @@
 //! Reads a scenario file's network and loop. Every message points at a line.
 
 use crate::builder::Builder;
-use crate::keys::{Keys, Mistake};
+use crate::keys::{Keys, MAX_NUMBER, Mistake, whole_number};
 use crate::net::{Keep, Loss, Mode, Net};
 use crate::types::{checked, show};
 use burn_repro_model::{Precision, Rule, Settings};
@@ -13,7 +13,11 @@ use toml::{Spanned, Table, Value};
 const MAX_INPUTS: usize = 1000;
 /// Read by the scenario around the network.
 const SCENARIO_KEYS: [&str; 6] = ["title", "reported", "problem", "against", "sizes", "quick"];
+const TOP_KEYS: [&str; 5] = ["input", "layers", "loss", "optimizer", "dtype"];
+const HABIT_KEYS: [&str; 7] =
+    ["steps", "mode", "keep", "inputs", "accumulate", "rebuild", "cleanup"];
 
+type Lines = BTreeMap<String, usize>;
 type SpannedKeys = BTreeMap<Spanned<String>, Value>;
 
 #[derive(Deserialize)]
@@ -29,7 +33,12 @@ pub struct File {
     top: Table,
     habits: Table,
     layers: Vec<(usize, Table)>,
-    lines: BTreeMap<String, usize>,
+    lines: Lines,
+    habit_lines: Lines,
+}
+
+fn at_line(lines: &Lines, (key, cause): Mistake) -> String {
+    lines.get(&key).map_or_else(|| cause.clone(), |line| format!("line {line}: {cause}"))
 }
 
 impl File {
@@ -39,11 +48,10 @@ impl File {
             (toml::from_str(source).map_err(syntax)?, toml::from_str(source).map_err(syntax)?);
         let breaks: Vec<usize> = source.match_indices('\n').map(|(at, _)| at).collect();
         let line = |span: std::ops::Range<usize>| breaks.partition_point(|at| *at < span.start) + 1;
-        let lines = top
-            .keys()
-            .chain(spans.habits.keys())
-            .map(|key| (key.get_ref().clone(), line(key.span())))
-            .collect();
+        let lines_of = |keys: &SpannedKeys| {
+            keys.keys().map(|key| (key.get_ref().clone(), line(key.span()))).collect()
+        };
+        let (lines, habit_lines) = (lines_of(&top), lines_of(&spans.habits));
         let table = |keys: SpannedKeys| {
             keys.into_iter().map(|(key, value)| (key.into_inner(), value)).collect()
         };
@@ -52,30 +60,51 @@ impl File {
             .into_iter()
             .map(|layer| (line(layer.span()), layer.into_inner()))
             .collect();
-        Ok(Self { top: table(top), habits: table(spans.habits), layers, lines })
+        Ok(Self { top: table(top), habits: table(spans.habits), layers, lines, habit_lines })
     }
 
     /// The first number of the input, where it is written as one.
     pub fn batch(&self) -> Option<u64> {
         let shape =
             self.habits.get("inputs").and_then(|all| all.get(0)).or(self.top.get("input"))?;
-        u64::try_from(shape.get(0)?.as_integer()?).ok().filter(|batch| *batch > 0)
+        whole_number(shape.get(0)?)
+            .and_then(|batch| u64::try_from(batch).ok())
+            .filter(|batch| *batch > 0)
     }
 
-    fn at_key(&self, (key, cause): Mistake) -> String {
-        self.lines.get(&key).map_or_else(|| cause.clone(), |line| format!("line {line}: {cause}"))
+    fn at_key(&self, mistake: Mistake) -> String {
+        at_line(&self.lines, mistake)
+    }
+
+    /// TOML puts a key into the table above it, wherever its writer meant it.
+    fn check_places(&self) -> Result<(), String> {
+        let find = |table: &Table, keys: &[&str]| {
+            table.keys().find(|key| keys.contains(&key.as_str())).cloned()
+        };
+        if let Some(key) = find(&self.habits, &TOP_KEYS) {
+            let cause = format!("`{key}` belongs at the top of the file, above [loop]");
+            return Err(at_line(&self.habit_lines, (key, cause)));
+        }
+        find(&self.top, &HABIT_KEYS).map_or(Ok(()), |key| {
+            Err(self.at_key((key.clone(), format!("`{key}` belongs under [loop]"))))
+        })
     }
 
     pub fn resolve(&self, sizes: &Settings) -> Result<Net, String> {
+        self.check_places()?;
         let (mut top, mut habits) = (Keys::new(&self.top, sizes), Keys::new(&self.habits, sizes));
         for key in SCENARIO_KEYS.into_iter().chain(["layers", "loop"]) {
             top.take(&[key]);
         }
         let shape = |keys: &Keys, value: &Value| keys.integers(value, 1);
-        let input = top.read(&["input"], "a list of positive sizes, batch first", shape);
+        let input = top.read(
+            &["input"],
+            &format!("a list of whole numbers from 1 to {MAX_NUMBER}, batch first"),
+            shape,
+        );
         let inputs = habits.read(
             &["inputs"],
-            &format!("a list of 1 to {MAX_INPUTS} shapes"),
+            &format!("a list of 1 to {MAX_INPUTS} shapes, of whole numbers from 1 to {MAX_NUMBER}"),
             |keys, value| {
                 value
                     .as_array()
@@ -114,6 +143,7 @@ impl File {
         let dtype = top.choice("dtype", &dtypes).unwrap_or_default();
         let steps =
             habits.read(&["steps"], "a number from 1 to 1000000", count).map(|steps| steps as u32);
+        let steps = steps.or_else(|| self.steps_among_sizes(sizes));
         let modes = [("train", Mode::Train), ("forward", Mode::Forward), ("eval", Mode::Eval)];
         let mode = habits.choice("mode", &modes).unwrap_or(Mode::Train);
         let keep = habits.choice("keep", &keeps).unwrap_or(Keep::Nothing);
@@ -121,7 +151,8 @@ impl File {
             habits.read(&["accumulate"], "a number from 1 to 1000000", count).unwrap_or(1) as usize;
         let [rebuild, cleanup] =
             ["rebuild", "cleanup"].map(|key| habits.flag(key).unwrap_or(false));
-        habits.finish().and(top.finish()).map_err(|mistake| self.at_key(mistake))?;
+        habits.finish().map_err(|mistake| at_line(&self.habit_lines, mistake))?;
+        top.finish().map_err(|mistake| self.at_key(mistake))?;
 
         let builder = self.layers(inputs, sizes)?;
         let (graph, tokens) = builder.finish(loss).map_err(|mistake| self.at_key(mistake))?;
@@ -133,6 +164,17 @@ impl File {
                 show(output)
             );
             return Err(self.at_key(("loss".into(), cause)));
+        }
+        let mut warnings = Vec::new();
+        if let output @ [_, classes, .., last] = &graph.types[0][graph.output].dims[..]
+            && loss == Loss::CrossEntropy
+            && graph.ends_in_a_matrix()
+        {
+            warnings.push(format!(
+                "cross_entropy takes the {classes} of {} as the classes, as PyTorch does; if they are the \
+                 {last}, end with {{ op = \"reshape\", shape = [-1, {last}] }}",
+                show(output)
+            ));
         }
         let (tracks_input, graph) =
             (!graph.output_has_weights() && tokens.is_none(), Arc::new(graph));
@@ -149,7 +191,21 @@ impl File {
             cleanup,
             tokens,
             tracks_input,
+            warnings,
         })
+    }
+
+    /// A size called `steps` that nothing names can mean only the loop's.
+    fn steps_among_sizes(&self, sizes: &Settings) -> Option<u32> {
+        fn names_it(value: &Value) -> bool {
+            match value {
+                Value::Array(items) => items.iter().any(names_it),
+                Value::Table(table) => table.values().any(names_it),
+                _ => value.as_str() == Some("steps"),
+            }
+        }
+        let steps = sizes.0.get("steps").filter(|_| !self.top.values().any(names_it))?;
+        Some((*steps).min(1_000_000) as u32)
     }
 
     fn layers(&self, inputs: Vec<Vec<i64>>, sizes: &Settings) -> Result<Builder, String> {
@@ -159,8 +215,13 @@ impl File {
             let sizes = input.iter().enumerate().map(|(axis, size)| {
                 batch.filter(|_| axis == 0).map_or(i128::from(*size), i128::from)
             });
-            let key = if self.habits.contains_key("inputs") { "inputs" } else { "input" };
-            checked(sizes).map_err(|cause| self.at_key((key.into(), format!("the input {cause}"))))
+            let (lines, key) = if self.habits.contains_key("inputs") {
+                (&self.habit_lines, "inputs")
+            } else {
+                (&self.lines, "input")
+            };
+            checked(sizes)
+                .map_err(|cause| at_line(lines, (key.into(), format!("the input {cause}"))))
         };
         let mut builder = Builder::new(inputs.into_iter().map(shape).collect::<Result<_, _>>()?);
         for (number, (line, layer)) in (1..).zip(&self.layers) {

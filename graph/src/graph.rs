@@ -1,6 +1,6 @@
 //! Nodes in the order in which they run, and the type of every tensor between them.
 
-use crate::op::{Op, Operand, WeightSpec};
+use crate::op::{Lean, Op, Operand, WeightSpec};
 use crate::types::{Shape, Type, show};
 use crate::weights::Network;
 use burn::tensor::Device;
@@ -29,6 +29,13 @@ impl Node {
     pub fn new(op: Arc<dyn Op>, inputs: Vec<Value>, name: String) -> Self {
         Self { op, inputs, like: Vec::new(), outputs: 0..0, weights: None, name }
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Substitute {
+    Conv,
+    Fused,
+    Other,
 }
 
 pub struct Graph {
@@ -130,6 +137,33 @@ impl Graph {
             has_weights.resize(node.outputs.end, has);
         }
         has_weights[self.output]
+    }
+
+    pub fn layer_names(&self) -> Vec<&str> {
+        self.nodes.iter().map(|node| node.name.as_str()).collect()
+    }
+
+    /// The names of the layers for which `lean` has this.
+    pub fn substituted(&self, wanted: Substitute) -> Vec<&str> {
+        let has = |node: &&Node| match node.op.lean(self.rank(node)) {
+            Lean::Stock => false,
+            Lean::Fused(_) => wanted == Substitute::Fused,
+            Lean::Own(_) if node.op.traits().has_workspace => wanted == Substitute::Conv,
+            Lean::Own(_) => wanted == Substitute::Other,
+        };
+        self.nodes.iter().filter(has).map(|node| node.name.as_str()).collect()
+    }
+
+    /// Whether the last weights on the way to the output are a matrix that made its last axis.
+    pub(crate) fn ends_in_a_matrix(&self) -> bool {
+        let last = self
+            .nodes
+            .iter()
+            .rev()
+            .filter(|node| node.outputs.start <= self.output)
+            .find_map(|node| node.weights);
+        let width = self.types[0][self.output].dims.last();
+        last.is_some_and(|at| matches!(&self.weights[at].0[..], [_, out] if Some(out) == width))
     }
 
     pub fn differs_in_training(&self) -> bool {

@@ -4,7 +4,7 @@ use burn_repro_model::{Settings, text};
 use toml::{Table, Value};
 
 /// No real layer comes near it, and two such numbers multiply without overflow.
-const MAX_NUMBER: i64 = 1 << 31;
+pub const MAX_NUMBER: i64 = 1 << 31;
 
 pub struct Keys<'a> {
     table: Table,
@@ -21,6 +21,13 @@ pub type Mistake = (String, String);
 pub fn plain(name: &str) -> String {
     let name = name.trim().trim_start_matches("torch.").trim_start_matches("nn.");
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+/// Also `4.0` and `1e2`.
+pub fn whole_number(value: &Value) -> Option<i64> {
+    value
+        .as_integer()
+        .or(value.as_float().filter(|number| number.fract() == 0.0).map(|number| number as i64))
 }
 
 impl<'a> Keys<'a> {
@@ -71,10 +78,8 @@ impl<'a> Keys<'a> {
     /// A whole number from `least` on, or the name of one of the scenario's sizes.
     pub fn integer(&self, value: &Value, least: i64) -> Option<i64> {
         let number = match value {
-            Value::Integer(number) => *number,
-            Value::Float(number) if number.fract() == 0.0 => *number as i64,
             Value::String(name) => i64::try_from(*self.sizes.0.get(name)?).ok()?,
-            _ => return None,
+            _ => whole_number(value)?,
         };
         (least..=MAX_NUMBER).contains(&number).then_some(number)
     }

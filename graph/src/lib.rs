@@ -20,7 +20,7 @@ mod weights;
 
 pub use file::File;
 pub use forward::{Forward, Style};
-pub use graph::Graph;
+pub use graph::{Graph, Substitute};
 pub use net::{Keep, Loss, Mode, Net};
 pub use pytorch::pytorch_source;
 pub use segments::Cuts;

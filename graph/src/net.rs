@@ -47,4 +47,5 @@ pub struct Net {
     pub tokens: Option<usize>,
     /// Without any weight on the way to the loss, the input gets the gradient.
     pub tracks_input: bool,
+    pub warnings: Vec<String>,
 }

@@ -14,6 +14,8 @@ mod verdict;
 mod verifying;
 mod weights;
 
+#[doc(hidden)]
+pub use dry::notes;
 pub use dry::{settle_statistics, values_of};
 pub use exchange::Exchange;
 pub use job::{Job, Knob, Precision, Variant};
@@ -21,7 +23,7 @@ pub use optimizer::{Gradients, Optimizer, Rule};
 pub use pool::max_pool3d;
 pub use session::Session;
 pub use settings::{MAX_ELEMENTS, Settings};
-pub use verdict::{Evidence, Outcome, Table, Verdict};
+pub use verdict::{Evidence, Outcome, Remedy, Table, Verdict};
 pub use weights::trainable;
 
 /// A memory problem: the network, its variants, its verdict and its PyTorch twin.
@@ -42,7 +44,8 @@ pub trait Model: Send + Sync {
         None
     }
 
-    /// How many steps pass before the loop repeats itself.
+    /// How many steps pass before the loop repeats itself. A prediction stops there, so a loop
+    /// that abridges itself with [`Session::rounds`] gives `u32::MAX`.
     fn distinct_steps(&self, _settings: &Settings) -> u32 {
         1
     }
@@ -63,6 +66,16 @@ pub trait Model: Send + Sync {
     /// Why this job would never finish on a GPU build with autotune, if that is so.
     fn defeats_autotune(&self, _job: &Job) -> Option<String> {
         None
+    }
+
+    /// What the sizes leave in doubt, though they can be run.
+    fn warnings(&self, _settings: &Settings) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// What `lean` changes in this job, for a user who would make the same changes.
+    fn remedy(&self, _job: &Job) -> Remedy {
+        Remedy::default()
     }
 
     fn train(&self, session: &Session);

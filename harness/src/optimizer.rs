@@ -37,19 +37,23 @@ pub enum Gradients {
 
 impl Optimizer {
     pub(crate) fn stock(rule: Rule, is_dry: bool) -> Self {
-        fn of<O: burn::optim::Optimizer + 'static>(optimizer: O, is_dry: bool) -> Optimizer {
+        fn of<O: burn::optim::Optimizer + 'static>(
+            optimizer: O,
+            moments: usize,
+            is_dry: bool,
+        ) -> Optimizer {
             match is_dry {
-                true => Optimizer::Dry(dry::update_by(optimizer, LEARNING_RATE)),
+                true => Optimizer::Dry(dry::Update::new(optimizer, LEARNING_RATE, moments)),
                 false => Optimizer::Stock(Box::new(ModuleOptimizer::from(optimizer))),
             }
         }
         let momentum = MomentumConfig::new().with_momentum(MOMENTUM).with_dampening(0.0);
         let adamw = AdamWConfig::new().with_epsilon(EPSILON).with_weight_decay(WEIGHT_DECAY as f32);
         match rule {
-            Rule::Sgd => of(SgdConfig::new().build(), is_dry),
-            Rule::Momentum => of(SgdConfig::new().with_momentum(Some(momentum)).build(), is_dry),
-            Rule::Adam => of(AdamConfig::new().with_epsilon(EPSILON).build(), is_dry),
-            Rule::AdamW => of(adamw.build(), is_dry),
+            Rule::Sgd => of(SgdConfig::new().build(), 0, is_dry),
+            Rule::Momentum => of(SgdConfig::new().with_momentum(Some(momentum)).build(), 1, is_dry),
+            Rule::Adam => of(AdamConfig::new().with_epsilon(EPSILON).build(), 2, is_dry),
+            Rule::AdamW => of(adamw.build(), 2, is_dry),
         }
     }
 
@@ -70,7 +74,7 @@ impl Optimizer {
             }
             (Self::Dry(update), gradients) => {
                 let gradients = gradients.into_whole(&model);
-                dry::step(update, model, gradients)
+                update.apply(model, gradients)
             }
             (Self::Lean(optimizer), Gradients::Stock(gradients)) => {
                 optimizer.step(LEARNING_RATE, model, gradients)

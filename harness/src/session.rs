@@ -10,6 +10,7 @@ use burn::module::Module;
 use burn::tensor::{Device, Distribution, Int, Tensor};
 use burn_meter::ledger::{Mark, mark};
 use burn_meter::{Meter, Phase};
+use std::collections::BTreeSet;
 
 /// One job on one device.
 pub struct Session<'a> {
@@ -41,6 +42,22 @@ impl<'a> Session<'a> {
     /// Of rounds that leave nothing behind, those to run: a prediction needs only the largest.
     pub fn independent_rounds<T: Ord>(&self, rounds: Vec<T>) -> Vec<T> {
         if self.purpose.has_values() { rounds } else { Vec::from_iter(rounds.into_iter().max()) }
+    }
+
+    /// Runs `work` for each of `count` rounds. A prediction runs the first two and those of `telling`,
+    /// and takes each of the others to leave behind what an earlier one did, in proportion to `keeps`.
+    pub fn rounds(
+        &self,
+        count: usize,
+        telling: &[usize],
+        keeps: &dyn Fn(usize) -> f64,
+        mut work: impl FnMut(usize),
+    ) {
+        let Some(recording) = self.purpose.recording() else { return (0..count).for_each(work) };
+        let played = BTreeSet::from_iter(
+            [0, 1].iter().chain(telling).copied().filter(|round| *round < count),
+        );
+        recording.rounds(&self.device, &Vec::from_iter(played), keeps, &mut work);
     }
 
     pub fn size(&self, key: &str) -> usize {
@@ -130,8 +147,9 @@ impl<'a> Session<'a> {
 
     pub fn forward(&self, loss: impl FnOnce() -> Tensor<1>) -> Tensor<1> {
         let loss = self.phase(Phase::Forward, loss);
-        if self.purpose.has_values() {
-            self.meter.loss(&loss);
+        match self.purpose.recording() {
+            Some(recording) => recording.read(&loss),
+            None => self.meter.loss(&loss),
         }
         if let Some(verifying) = self.purpose.verifying() {
             verifying.report_loss(&loss);
@@ -179,6 +197,7 @@ impl<'a> Session<'a> {
             Some(optimizer) => optimizer.step(model, gradients),
             None => model,
         });
+        self.purpose.recording().inspect(|recording| recording.hold(&model));
         self.confirm(|| weights(&model).into_iter().map(|weight| weight.value).collect());
         model
     }

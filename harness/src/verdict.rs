@@ -23,11 +23,11 @@ impl Evidence<'_> {
 
     /// Bytes that the first forward pass left behind for the backward pass.
     pub fn kept_for_backward(record: &Record) -> Option<u64> {
-        Some(Self::live(record, 1, Phase::Forward)?.saturating_sub(Self::live(
-            record,
-            0,
-            Phase::Setup,
-        )?))
+        let tensors = |step, phase| {
+            let pooled = record.phase(step, phase)?.pooled_bytes.unwrap_or(0);
+            Some(Self::live(record, step, phase)?.saturating_sub(pooled))
+        };
+        Some(tensors(1, Phase::Forward)?.saturating_sub(tensors(0, Phase::Setup)?))
     }
 
     /// Live bytes at the end of a phase that finished.
@@ -71,4 +71,33 @@ pub struct Verdict {
     pub table: Option<Table>,
     /// What happened here, in whole sentences.
     pub findings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Remedy {
+    /// Each names the layers that it is about.
+    pub changes: Vec<String>,
+    /// The layers that run twice, by their names in `stock`. A name stands for those inside it too.
+    pub recomputed: Vec<String>,
+}
+
+impl Remedy {
+    pub const IN_PLACE: &str = "update the weights in place with `burn_lean::Optimizer`";
+
+    pub fn of(changes: &[&str]) -> Self {
+        Self {
+            changes: changes.iter().map(|change| (*change).to_owned()).collect(),
+            recomputed: Vec::new(),
+        }
+    }
+
+    pub fn with_checkpoints(mut self, layers: Vec<String>) -> Self {
+        if !layers.is_empty() {
+            self.changes.insert(
+                0,
+                format!("recompute {} with `burn_lean::checkpoint`", crate::text::some_of(&layers)),
+            );
+        }
+        Self { recomputed: layers, ..self }
+    }
 }

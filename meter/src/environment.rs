@@ -25,6 +25,17 @@ pub(crate) fn time_of_id(id: &str) -> Option<String> {
     Some(TimeZone::UTC.to_timestamp(time).ok()?.to_string())
 }
 
+/// Whether this is the start of an identifier from [`new_id`], and not all of it.
+pub(crate) fn is_cut_id(text: &str) -> bool {
+    const FORM: &str = "00000000T000000Z-00000000";
+    let fits = |(found, wanted): (char, char)| {
+        if wanted == '0' { found.is_ascii_hexdigit() } else { found == wanted }
+    };
+    text.len() < FORM.len()
+        && "20".starts_with(text.get(..2).unwrap_or(text))
+        && text.chars().zip(FORM.chars()).all(fits)
+}
+
 /// A row for a run that starts now on this machine.
 pub fn blank_run() -> RunRow {
     let cpus = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());

@@ -26,6 +26,8 @@ pub struct Reading {
     pub process_peak_bytes: Option<u64>,
     pub launches: Option<u64>,
     pub compiles: Option<u64>,
+    pub pooled_bytes: Option<u64>,
+    pub cpu_ms: Option<f64>,
     /// Since the meter started.
     pub tuning_bytes: Option<u64>,
 }
@@ -90,6 +92,10 @@ pub enum Event {
     },
     Warning {
         text: String,
+    },
+    /// What a worker that does not train was asked for.
+    Answer {
+        json: serde_json::Value,
     },
     Failed(Failure),
     Finished,

@@ -42,7 +42,13 @@ impl Fold {
             Event::PhaseEnded { time_ms, reading } => self.measure(*time_ms, reading),
             Event::PhaseCut { reading } => self.measure(None, reading),
             Event::Mark { mark, level } => self.ledger.apply(mark, level),
-            Event::Loss { value } => self.record.run.loss = value.parse().ok(),
+            Event::Loss { value } => {
+                let run = &mut self.record.run;
+                run.loss = value.parse().ok();
+                if run.loss.is_some_and(|loss| !loss.is_finite()) {
+                    run.warn("a loss was NaN or infinite; the memory holds, but the model did not train and the times may differ");
+                }
+            }
             Event::StepEnded { step } => self.record.run.steps_done = Some(*step),
             Event::Setting { text } => {
                 let config = &mut self.record.run.runtime_config;
@@ -50,7 +56,7 @@ impl Fold {
             }
             Event::Warning { text } => self.record.run.warn(&scrub(text)),
             Event::Failed(failure) => self.fail(failure),
-            Event::Loaded | Event::Idle { .. } | Event::Finished => {}
+            Event::Loaded | Event::Answer { .. } | Event::Idle { .. } | Event::Finished => {}
         }
     }
 
@@ -60,8 +66,8 @@ impl Fold {
             timed.record.phases.iter().map(|row| ((row.step, row.phase), row)).collect();
         for row in self.record.phases.iter_mut().filter(|row| steps.contains(&row.step)) {
             let other = rows.get(&(row.step, row.phase));
-            (row.time_ms, row.compiles) =
-                other.map_or((None, None), |row| (row.time_ms, row.compiles));
+            (row.time_ms, row.cpu_ms, row.compiles) =
+                other.map_or((None, None, None), |row| (row.time_ms, row.cpu_ms, row.compiles));
         }
     }
 
@@ -92,7 +98,7 @@ impl Fold {
         run.breakdown = breakdown.unwrap_or_default();
         for row in &mut phases {
             row.run_id.clone_from(&run.run_id);
-            row.time_ms = row.time_ms.map(to_microseconds);
+            [row.time_ms, row.cpu_ms] = [row.time_ms, row.cpu_ms].map(|ms| ms.map(to_microseconds));
         }
         find_peak(&mut run, &phases);
         run.reserved_bytes = phases.iter().filter_map(|row| row.reserved_bytes).max();
@@ -119,6 +125,7 @@ impl Fold {
         {
             run.warn("tuning took more than the limit; a card of that size would probe with less, and pass over the kernels that do not fit");
         }
+        warn_of_a_busy_machine(&mut run, &phases);
         run.step_ms_min = later.iter().copied().reduce(f64::min);
         run.step_ms_max = later.iter().copied().reduce(f64::max);
         run.step_ms = median(later).map(to_microseconds);
@@ -162,7 +169,10 @@ impl Fold {
         if let Some(compiles) = reading.compiles {
             *row.compiles.get_or_insert(0) += compiles;
         }
-        row.live_bytes = reading.live_bytes;
+        if let Some(time) = reading.cpu_ms.filter(|_| time_ms.is_some()) {
+            *row.cpu_ms.get_or_insert(0.0) += time;
+        }
+        (row.live_bytes, row.pooled_bytes) = (reading.live_bytes, reading.pooled_bytes);
         row.process_bytes = reading.process_bytes;
         row.peak_bytes = row.peak_bytes.max(reading.peak_bytes);
         row.reserved_bytes = row.reserved_bytes.max(reading.reserved_bytes);
@@ -187,6 +197,18 @@ impl Fold {
             run.failed_step = Some(row.map_or(0, |row| row.step));
             run.failed_phase = Some(row.map_or(Phase::Setup, |row| row.phase));
         }
+    }
+}
+
+/// A CPU backend never waits, so time in which none of its threads ran went to other programs.
+fn warn_of_a_busy_machine(run: &mut RunRow, phases: &[PhaseRow]) {
+    const LEAST_MS: f64 = 100.0;
+    let in_steps = phases.iter().filter(|row| !matches!(row.phase, Phase::Setup | Phase::Teardown));
+    let timed = in_steps.filter_map(|row| row.time_ms.zip(row.cpu_ms));
+    let (wall, cpu) = timed.fold((0.0, 0.0), |sums, row| (sums.0 + row.0, sums.1 + row.1));
+    if matches!(run.backend.as_str(), "flex" | "pytorch") && wall > LEAST_MS && cpu < 0.8 * wall {
+        let share = 100.0 * cpu / wall;
+        run.warn(&format!("the machine was busy: the steps had a processor for {share:.0}% of their time, so the times are too long"));
     }
 }
 
@@ -296,6 +318,22 @@ mod tests {
         );
         let run = compiling_in_step_2(&[100.0, 60.0]);
         assert!(run.step_ms.is_none() && run.warnings.contains("none was steady"));
+    }
+
+    #[test]
+    fn a_busy_machine_and_a_nan_are_named() {
+        let warnings = |share: f64, loss: &str| {
+            let mut fold = with_steps(&[400.0, 400.0]);
+            fold.record.run.backend = "flex".into();
+            fold.record
+                .phases
+                .iter_mut()
+                .for_each(|row| row.cpu_ms = row.time_ms.map(|ms| ms * share));
+            fold.apply(&Event::Loss { value: loss.into() });
+            fold.finish().run.warnings
+        };
+        assert_eq!(warnings(1.0, "0.5"), "");
+        assert!(warnings(0.25, "0.5").contains("25%") && warnings(1.9, "NaN").contains("NaN"));
     }
 
     #[test]

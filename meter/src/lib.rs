@@ -47,6 +47,7 @@ pub mod events {
     pub use crate::event::{Event, Pass, Platform, Reading};
     pub use crate::failure::Failure;
     pub use crate::fold::Fold;
+    pub use crate::gauge::heap::limit_heap;
     pub use crate::gauge::limit::{Barrier, Exhausted, on_exhausted};
     pub use crate::meter::Options;
 }

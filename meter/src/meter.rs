@@ -10,6 +10,7 @@ use crate::trace::{self, Level, Mark, mark};
 use crate::{Phase, Record, ResultsError};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
+use cpu_time::ProcessTime;
 use std::cell::Cell;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -154,14 +155,18 @@ impl Meter {
         self.output.emit(Event::PhaseStarted { step, phase });
         self.gauge.open();
         mark(|| Mark::PhaseStart { step, phase });
+        let cpu_before = ProcessTime::try_now();
         let ((output, time), compiles) = self.compiles.during(|| {
             let (started, output) = (Instant::now(), work());
             self.output.sync(&self.device);
             (output, started.elapsed())
         });
         let time_ms = (self.options.pass != Pass::Memory).then_some(time.as_secs_f64() * 1e3);
+        let cpu_time =
+            cpu_before.and_then(|before| before.try_elapsed()).ok().filter(|_| time_ms.is_some());
+        let cpu_ms = cpu_time.map(|time| time.as_secs_f64() * 1e3);
         mark(|| Mark::PhaseEnd);
-        let reading = Reading { compiles, ..self.gauge.close() };
+        let reading = Reading { compiles, cpu_ms, ..self.gauge.close() };
         self.output.emit(Event::PhaseEnded { time_ms, reading });
         for text in self.gauge.take_warnings() {
             self.output.emit(Event::Warning { text });

@@ -154,7 +154,8 @@ pub struct RunRow {
 }
 
 impl RunRow {
-    pub(crate) fn warn(&mut self, text: &str) {
+    #[doc(hidden)]
+    pub fn warn(&mut self, text: &str) {
         if !self.warnings.lines().any(|line| line == text) {
             self.warnings += if self.warnings.is_empty() { "" } else { "\n" };
             self.warnings += text;
@@ -187,6 +188,10 @@ pub struct PhaseRow {
     pub launches: Option<u64>,
     /// Kernels that were launched for the first time within `time_ms`.
     pub compiles: Option<u64>,
+    /// The part of `live_bytes` that is buffers which kernels keep for reuse.
+    pub pooled_bytes: Option<u64>,
+    /// The processor time of all threads within `time_ms`.
+    pub cpu_ms: Option<f64>,
     /// The version of the file format. It comes last, so that a cut-off row shows.
     pub schema: u32,
 }

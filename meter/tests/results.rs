@@ -54,11 +54,15 @@ fn a_kill_at_any_byte_spoils_no_other_row() {
         fs::write(folder.path().join("runs.csv"), &text.as_bytes()[..cut]).unwrap();
         fs::write(folder.path().join("phases.csv"), "").unwrap();
         if cut >= first_ends {
-            assert_eq!(read(&folder).unwrap()[0].run, first.run, "cut at {cut}");
+            let found = read(&folder).unwrap();
+            assert_eq!(found[0].run, first.run, "cut at {cut}");
+            assert!(found.iter().all(|found| found.run.invocation_id == found.run.run_id));
         }
         append(&folder, &later).unwrap();
         let records = read(&folder).unwrap();
         assert_eq!(records.last(), Some(&later), "cut at {cut}");
+        let is_whole = |Record { run, .. }: &Record| run.invocation_id == run.run_id;
+        assert!(records.iter().all(is_whole), "cut at {cut}");
         assert!(cut < first_ends || records[0].run == first.run, "cut at {cut}");
         assert!(records.iter().all(|record| record.run.peak_bytes == first.run.peak_bytes));
     }

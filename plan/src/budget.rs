@@ -1,13 +1,12 @@
 //! Finds what fits into a given number of bytes.
 
-use crate::{Target, choose_form, predict};
-use burn_meter::ledger::Breakdown;
+use crate::{Prediction, Target, predict_best};
 use burn_repro_model::{Job, Model, Variant};
 
 /// A way to run the job, as flags for `run`.
 pub struct Choice {
     pub assignments: Vec<String>,
-    pub breakdown: Breakdown,
+    pub prediction: Prediction,
 }
 
 /// The job of a variant with further `KEY=VALUE`s, or why there is none.
@@ -21,15 +20,15 @@ pub struct Search<'a> {
 }
 
 /// A predicted peak with room for the prediction's error.
-pub fn with_margin(breakdown: &Breakdown) -> u64 {
-    let peak = breakdown.by_kind.total();
-    peak.saturating_add((peak / 50).clamp(1 << 20, 64 << 20))
+pub fn with_margin(prediction: &Prediction) -> u64 {
+    let peak = prediction.peak();
+    peak.saturating_add((peak / 32).clamp(3 << 19, 256 << 20))
 }
 
 impl Search<'_> {
-    fn predict(&self, variant: &str, assignments: &[String]) -> Result<Breakdown, String> {
-        let job = choose_form(self.model, &(self.job)(variant, assignments)?, self.target);
-        predict(self.model, &job, self.target).map_err(|error| error.to_string())
+    fn predict(&self, variant: &str, assignments: &[String]) -> Result<Prediction, String> {
+        predict_best(self.model, &(self.job)(variant, assignments)?, self.target)
+            .map_err(|error| error.to_string())
     }
 
     /// `None` if the scenario has no batch, or none fits.
@@ -37,7 +36,7 @@ impl Search<'_> {
         let need = |batch: u64| {
             self.predict(variant, &[format!("batch={batch}")])
                 .ok()
-                .map(|breakdown| with_margin(&breakdown))
+                .map(|prediction| with_margin(&prediction))
         };
         // Some nets cannot run on a single sample.
         let (mut fits, mut at_fit) = [1, 2]
@@ -68,9 +67,8 @@ impl Search<'_> {
         Some(fits)
     }
 
-    /// The quickest setting of lean's knobs that fits, or else the one that needs least.
-    /// Each choice passed over needs more than the budget, so a smaller budget never gets a larger peak.
-    pub fn cheapest(&self) -> Result<Result<Choice, Choice>, String> {
+    /// Every setting of lean's knobs, the quickest first.
+    pub fn choices(&self) -> Result<impl Iterator<Item = Result<Choice, String>>, String> {
         let settings = (self.job)(Variant::LEAN.name, &[])?.settings;
         let mut combinations: Vec<(usize, Vec<String>)> = vec![(0, Vec::new())];
         for knob in self.model.knobs(&settings) {
@@ -85,16 +83,22 @@ impl Search<'_> {
             combinations = combinations.into_iter().flat_map(with).collect();
         }
         combinations.sort_by_key(|(cost, _)| *cost);
+        Ok(combinations.into_iter().map(|(_, assignments)| {
+            Ok(Choice { prediction: self.predict(Variant::LEAN.name, &assignments)?, assignments })
+        }))
+    }
+
+    /// The quickest setting of lean's knobs that fits, or else the one that needs least.
+    /// Each choice passed over needs more than the budget, so a smaller budget never gets a larger peak.
+    pub fn cheapest(&self) -> Result<Result<Choice, Choice>, String> {
         let mut least: Option<Choice> = None;
-        for (_, assignments) in combinations {
-            let choice =
-                Choice { breakdown: self.predict(Variant::LEAN.name, &assignments)?, assignments };
-            if with_margin(&choice.breakdown) <= self.budget {
+        for choice in self.choices()? {
+            let choice = choice?;
+            if with_margin(&choice.prediction) <= self.budget {
                 return Ok(Ok(choice));
             }
-            if least.as_ref().is_none_or(|least| {
-                choice.breakdown.by_kind.total() < least.breakdown.by_kind.total()
-            }) {
+            if least.as_ref().is_none_or(|least| choice.prediction.peak() < least.prediction.peak())
+            {
                 least = Some(choice);
             }
         }

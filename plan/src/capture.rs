@@ -2,7 +2,7 @@
 
 use burn::tensor::FloatDType;
 use burn_ir::{CustomOpIr, OperationIr, ScalarIr};
-use burn_lean::capture::{KERNEL, Needs, Recorder, record};
+use burn_lean::capture::{KERNEL, Needs, Recorder, clock};
 use burn_meter::Meter;
 use burn_meter::events::{Options, Pass};
 use burn_meter::ledger::{Mark, listen};
@@ -10,13 +10,18 @@ use burn_repro_model::{Job, Model, Session};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 
-const MARK: &str = "mark";
-
 /// Every op of the forward passes, the backward passes and the optimizer, with the marks between them.
 pub struct Recording {
-    pub ops: Vec<OperationIr>,
-    marks: Vec<Mark>,
+    ops: Vec<OperationIr>,
+    /// Each with the clock of tensor ids at its moment. As an op, a mark would take many times the room.
+    marks: Vec<(u64, Mark)>,
     kernels: Vec<Needs>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Item<'a> {
+    Mark(&'a Mark),
+    Op(&'a OperationIr),
 }
 
 impl Recording {
@@ -25,11 +30,8 @@ impl Recording {
         let (recorder, dtype) =
             (Recorder::new(gpu_buffer), FloatDType::from(model.precision(&job.settings)));
         let device = recorder.device().clone();
-        let ((sender, marks), mut count, marked) = (mpsc::channel(), 0, device.clone());
-        let sink = move |mark| {
-            record(&marked, MARK, Some(count), Vec::new(), &[]);
-            count += u64::from(sender.send(mark).is_ok());
-        };
+        let ((sender, marks), marked) = (mpsc::channel(), device.clone());
+        let sink = move |mark| drop(sender.send((clock(&marked), mark)));
         let train = || {
             device.capture_scope(|scope| {
                 device.clone().configure(dtype).expect("a new device can be configured");
@@ -48,26 +50,33 @@ impl Recording {
         })
     }
 
-    pub fn mark(&self, op: &OperationIr) -> Option<&Mark> {
-        self.marks.get(place_of(op, MARK)?)
+    pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
+        let (mut ops, mut marks) = (self.ops.iter().peekable(), self.marks.iter().peekable());
+        std::iter::from_fn(move || {
+            let next_id = ops
+                .peek()
+                .map_or(u64::MAX, |op| op.outputs().next().map_or(0, |out| out.id.value()));
+            let mark = marks.next_if(|(clock, _)| *clock < next_id);
+            mark.map(|(_, mark)| Item::Mark(mark)).or_else(|| ops.next().map(Item::Op))
+        })
     }
 
     /// What a kernel of `burn-lean` needs.
     pub fn kernel(&self, op: &OperationIr) -> Option<&Needs> {
-        self.kernels.get(place_of(op, KERNEL)?)
+        let (KERNEL, [place, ..]) = custom(op)? else { return None };
+        self.kernels.get(place as usize)
     }
 }
 
-fn place_of(op: &OperationIr, kind: &str) -> Option<usize> {
+/// The id and the scalars of an op that is not Burn's own.
+pub fn custom(op: &OperationIr) -> Option<(&str, [u64; 3])> {
     let OperationIr::Custom(CustomOpIr { id, scalars, .. }) = op else { return None };
-    match scalars[..] {
-        [ScalarIr::UInt(place)] if id == kind => Some(place as usize),
-        _ => None,
-    }
+    let scalar = |at| if let Some(ScalarIr::UInt(value)) = scalars.get(at) { *value } else { 0 };
+    Some((id, std::array::from_fn(scalar)))
 }
 
 /// Turns a panic into its message, without printing it.
-pub fn quietly<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+fn quietly<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     let hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(|_| {}));
     let outcome = catch_unwind(AssertUnwindSafe(work));

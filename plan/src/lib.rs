@@ -5,6 +5,7 @@
 
 pub mod budget;
 mod capture;
+mod lifetimes;
 mod memory;
 mod replay;
 mod rules;
@@ -13,6 +14,8 @@ pub mod work;
 use burn_meter::ledger::{Breakdown, Kind};
 use burn_repro_model::{Job, Model};
 use capture::Recording;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 /// Steps that are played. From the second on, a loop repeats itself or grows evenly.
 const PLAYED_STEPS: u32 = 3;
@@ -36,21 +39,56 @@ pub enum Error {
     NoMemory,
 }
 
-/// The job, cut to the steps that differ from each other.
-pub fn played(model: &dyn Model, job: &Job) -> Job {
-    let distinct = PLAYED_STEPS.max(model.distinct_steps(&job.settings));
-    Job { steps: job.steps.min(distinct), ..job.clone() }
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Prediction {
+    /// In the form that was predicted.
+    pub job: Job,
+    pub breakdown: Breakdown,
+    /// Only their results are counted.
+    pub ops_without_rule: BTreeSet<String>,
 }
 
-pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Breakdown, Error> {
+impl Prediction {
+    pub fn peak(&self) -> u64 {
+        self.breakdown.by_kind.total()
+    }
+
+    /// What to know before trusting it.
+    pub fn warnings(&self) -> Vec<String> {
+        let names = Vec::from_iter(self.ops_without_rule.iter().map(String::as_str)).join(", ");
+        let unknown = (!names.is_empty()).then(|| format!("there is no rule for {names}, so the predicted peak counts the results and no scratch"));
+        let plain = self.job.is_plain.then(|| {
+            "lean keeps Burn's own layers here, since the library's would not lower the peak"
+                .to_owned()
+        });
+        plain.into_iter().chain(unknown).collect()
+    }
+}
+
+/// Predicts the job as it is to be run: `lean` keeps Burn's own ops where the library's would not
+/// lower the peak.
+pub fn predict_best(model: &dyn Model, job: &Job, target: Target) -> Result<Prediction, Error> {
+    let own = predict(model, job, target)?;
+    if !job.is_lean() || !model.has_plain_form() {
+        return Ok(own);
+    }
+    let plain = predict(model, &Job { is_plain: true, ..job.clone() }, target)?;
+    // At about the same peak, a prediction's error could hide that the library's is the higher.
+    let is_clearly_lower = own.peak().saturating_add(own.peak() / 50 + (64 << 10)) <= plain.peak();
+    Ok(if is_clearly_lower { own } else { plain })
+}
+
+pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Prediction, Error> {
     let (rules, gpu_buffer): (&dyn rules::Rules, _) = match target {
         Target::Flex => (&rules::Flex::new(rayon::current_num_threads()), None),
         Target::Wgpu { is_fused } => (&rules::Gpu::wgpu(is_fused), Some(WGPU_BUFFER)),
         Target::Cuda { is_fused } => (&rules::Gpu::cuda(is_fused), Some(CUDA_BUFFER)),
     };
-    let played = played(model, job);
-    let recording = Recording::of(model, &played, gpu_buffer).map_err(Error::NotCaptured)?;
-    let (steps, ledger) = (played.steps, replay::replay(&recording, rules));
+    let steps = job.steps.min(PLAYED_STEPS.max(model.distinct_steps(&job.settings)));
+    let recording = Recording::of(model, &Job { steps, ..job.clone() }, gpu_buffer)
+        .map_err(Error::NotCaptured)?;
+    let (ledger, ops_without_rule) = replay::replay(&recording, rules);
+    drop(recording);
     let mut breakdown = ledger.breakdown().ok_or(Error::NoMemory)?;
     if model.fixed_steps(&job.variant, &job.settings).is_none() && steps < job.steps {
         let at_end = |step: u32| {
@@ -66,22 +104,5 @@ pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Breakdown
         }
     }
     breakdown.timeline.clear();
-    Ok(breakdown)
-}
-
-pub fn peak(model: &dyn Model, job: &Job, target: Target) -> Option<u64> {
-    // Even a panic in the prediction must not keep the run from being measured.
-    let predicted = capture::quietly(|| predict(model, job, target)).ok()?;
-    predicted.ok().map(|breakdown| breakdown.by_kind.total())
-}
-
-/// Has `lean` keep Burn's own ops where the library's would not lower the peak.
-pub fn choose_form(model: &dyn Model, job: &Job, target: Target) -> Job {
-    let plain = Job { is_plain: true, ..job.clone() };
-    let is_better = || {
-        let [own, plain] = [job, &plain].map(|job| peak(model, job, target));
-        // At about the same peak, a prediction's error could hide that the library's is the higher.
-        own.zip(plain).is_some_and(|(own, plain)| own + own / 50 + (64 << 10) > plain)
-    };
-    if job.is_lean() && model.has_plain_form() && is_better() { plain } else { job.clone() }
+    Ok(Prediction { job: job.clone(), breakdown, ops_without_rule })
 }

@@ -11,10 +11,13 @@ pub struct Memory {
     live: Cell<u64>,
     peak: Cell<u64>,
     pooled: Cell<u64>,
+    blocks: Cell<u64>,
 }
 
 pub struct Block {
-    bytes: u64,
+    pub bytes: u64,
+    /// How many blocks came before it.
+    pub number: u64,
     memory: Rc<Memory>,
 }
 
@@ -26,7 +29,17 @@ impl Drop for Block {
 
 impl Memory {
     pub fn new(alignment: u64) -> Rc<Self> {
-        Rc::new(Self { alignment, live: 0.into(), peak: 0.into(), pooled: 0.into() })
+        Rc::new(Self {
+            alignment,
+            live: 0.into(),
+            peak: 0.into(),
+            pooled: 0.into(),
+            blocks: 0.into(),
+        })
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.blocks.get()
     }
 
     fn aligned(&self, bytes: u64) -> u64 {
@@ -36,7 +49,7 @@ impl Memory {
     pub fn allocate(self: &Rc<Self>, bytes: u64) -> Block {
         self.live.update(|live| live.saturating_add(self.aligned(bytes)));
         self.peak.update(|peak| peak.max(self.live.get()));
-        Block { bytes, memory: self.clone() }
+        Block { bytes, number: self.blocks.replace(self.blocks.get() + 1), memory: self.clone() }
     }
 
     /// Grows the buffers that kernels keep for good to at least `bytes`.

@@ -1,133 +1,238 @@
 //! Plays a recording on counted memory, and books it as a measured run would be.
 
-use super::capture::Recording;
-use super::memory::{Memory, Tensor};
-use super::rules::{Rules, lean};
-use burn_ir::{BaseOperationIr, OperationIr, TensorId, TensorIr, TensorStatus};
+use crate::capture::{Item, Recording, custom};
+use crate::lifetimes::Lifetimes;
+use crate::memory::{Block, Memory, Tensor};
+use crate::rules::{Rules, lean};
+use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_meter::Phase;
 use burn_meter::ledger::{Ledger, Mark};
-use std::collections::{HashMap, HashSet};
+use burn_repro_model::notes;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
-pub fn replay(recording: &Recording, rules: &dyn Rules) -> Ledger {
-    let (ops, mut ledger) = (rules.spell_out(&recording.ops), Ledger::default());
-    let (memory, mut player) = (Memory::new(rules.alignment()), Player::default());
-    for (at, op) in ops.iter().enumerate() {
-        player.last_uses.extend(op.inputs().map(|input| (input.id, at)));
+/// Far above the ids that a capture gives.
+const FIRST_OWN_ID: u64 = 1 << 62;
+
+/// The ledger, and the names of the ops that have no rule.
+pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<String>) {
+    let mut next_id = FIRST_OWN_ID;
+    let spell_out =
+        |item| if let Item::Op(op) = item { rules.spell_out(op, &mut next_id) } else { None };
+    let spelled: Vec<Option<Vec<OperationIr>>> = recording.items().map(spell_out).collect();
+    let mut items = Vec::with_capacity(spelled.len());
+    for (item, parts) in recording.items().zip(&spelled) {
+        match parts {
+            Some(parts) => items.extend(parts.iter().map(Item::Op)),
+            None => items.push(item),
+        }
     }
+
+    let mut player = Player {
+        recording,
+        rules,
+        memory: Memory::new(rules.alignment()),
+        lifetimes: Lifetimes::of(&items),
+        ledger: Ledger::default(),
+        phase: None,
+        is_playing: true,
+        tensors: Tensors::default(),
+        round_starts: HashMap::new(),
+        without_rule: BTreeSet::new(),
+    };
     // The ops of the kernel that is being gathered, and how many it will have.
     let (mut kernel, mut fused_len) = (Vec::new(), 0);
-    for (at, op) in ops.iter().enumerate() {
-        if let Some(mark) = recording.mark(op) {
-            ledger.apply(mark, &memory.lap());
-            match mark {
-                Mark::PhaseStart { phase: Phase::Teardown, .. } => break,
-                Mark::PhaseStart { phase, step } => {
-                    player.phase = Some(*phase);
-                    player.spent.retain(|_| *phase != Phase::Setup || *step == 0);
-                }
-                Mark::Weights { tensors, .. } => {
-                    player.weight_sizes.extend(tensors.iter().map(|(_, len)| *len as usize))
-                }
-                _ => {}
+    for (at, item) in items.iter().enumerate().take(player.lifetimes.teardown + 1) {
+        let op = match *item {
+            Item::Mark(mark) => {
+                player.mark(mark);
+                continue;
             }
-            continue;
-        }
+            Item::Op(op) => op,
+        };
         if kernel.is_empty() {
-            let in_phase = |op: &&OperationIr| {
-                !matches!(recording.mark(op), Some(Mark::PhaseEnd | Mark::PhaseStart { .. }))
+            let in_phase = |item: &&Item| {
+                !matches!(item, Item::Mark(Mark::PhaseEnd | Mark::PhaseStart { .. }))
             };
-            let mut ahead =
-                ops[at..].iter().take_while(in_phase).filter(|op| recording.mark(op).is_none());
-            fused_len = rules.fused_len(&mut ahead);
+            let ahead = items[at..].iter().take_while(in_phase);
+            fused_len = rules.fused_len(
+                &mut ahead
+                    .filter_map(|item| if let Item::Op(op) = item { Some(*op) } else { None }),
+            );
         }
         kernel.push(op);
         if kernel.len() >= fused_len {
-            player.run(recording, &std::mem::take(&mut kernel), fused_len > 0, at, rules, &memory);
+            player.run(&std::mem::take(&mut kernel), fused_len > 0, at);
         }
     }
-    ledger
+    (player.ledger, player.without_rule)
 }
 
-/// A recording shows no drops, so a tensor goes after its last use. Data, weights and optimizer
-/// state that no op consumes are the loop's to hold: they go when the next set-up replaces them.
+/// Every tensor that takes memory, by who holds it.
 #[derive(Default)]
-struct Player {
-    phase: Option<Phase>,
-    last_uses: HashMap<TensorId, usize>,
-    weight_sizes: HashSet<usize>,
+struct Tensors {
+    /// A later op reads these.
     alive: HashMap<TensorId, Tensor>,
-    /// Those of `alive` that the loop holds.
+    /// Those of `alive` that the loop holds: data and weights.
     held: HashSet<TensorId>,
-    /// What the loop holds after its last use.
+    /// What the loop holds after its last use. It goes when the next set-up replaces it.
     spent: Vec<Tensor>,
+    /// Until the end of a backward pass.
+    orphaned: Vec<Tensor>,
+    /// A batch norm's statistic, and its update that waits for the next forward pass.
+    statistics: HashMap<u64, Vec<Tensor>>,
+    /// What rounds that were left out have kept.
+    skipped: Vec<Rc<Block>>,
 }
 
-impl Player {
-    /// Runs one op or a fused chain, which ends at `at` in the recording.
-    fn run(
-        &mut self,
-        recording: &Recording,
-        kernel: &[&OperationIr],
-        is_fusable: bool,
-        at: usize,
-        rules: &dyn Rules,
-        memory: &Rc<Memory>,
-    ) {
-        let new = |tensor: &TensorIr| rules.allocate(memory, tensor);
+struct Player<'a> {
+    recording: &'a Recording,
+    rules: &'a dyn Rules,
+    memory: Rc<Memory>,
+    lifetimes: Lifetimes,
+    ledger: Ledger,
+    phase: Option<Phase>,
+    is_playing: bool,
+    tensors: Tensors,
+    /// For each depth of loop, the number of its latest round's first block.
+    round_starts: HashMap<u64, u64>,
+    without_rule: BTreeSet<String>,
+}
+
+impl Player<'_> {
+    fn mark(&mut self, mark: &Mark) {
+        if *mark == Mark::PhaseEnd && self.phase.take() == Some(Phase::Backward) {
+            self.tensors.orphaned.clear();
+        }
+        self.ledger.apply(mark, &self.memory.lap());
+        match mark {
+            Mark::PhaseStart { phase, step } => {
+                self.phase = Some(*phase);
+                self.tensors.spent.retain(|_| *phase != Phase::Setup || *step == 0);
+            }
+            Mark::Weights { .. } => self.tensors.statistics.clear(),
+            _ => {}
+        }
+    }
+
+    /// Runs one op or a fused chain, which ends at `at` among the items.
+    fn run(&mut self, kernel: &[&OperationIr], is_fusable: bool, at: usize) {
+        let (rules, memory, note) = (self.rules, self.memory.clone(), custom(kernel[0]));
+        let new = |tensor: &TensorIr| rules.allocate(&memory, tensor);
+        let all_read = || kernel.iter().flat_map(|op| op.inputs());
+        match note {
+            Some((notes::UNPLAYED, [is_start, ..])) => self.is_playing = is_start == 0,
+            Some((notes::HELD, _)) => self.tensors.held.extend(all_read().map(|input| input.id)),
+            Some((notes::ROUND, [depth, ..])) => {
+                _ = self.round_starts.insert(depth, memory.next_number())
+            }
+            Some((notes::SKIPPED, [depth, rounds, share])) => {
+                self.skip(depth, rounds, f64::from_bits(share))
+            }
+            _ => {}
+        }
+        if !self.is_playing {
+            all_read().for_each(|input| drop(self.tensors.alive.remove(&input.id)));
+            return;
+        }
+        let (last_uses, tensors) = (&self.lifetimes.last_uses, &mut self.tensors);
         // One op is fused too, with the drop of an input that follows it.
         let is_dropped = |input: &TensorIr| {
             input.status == TensorStatus::ReadOnly
-                && self.last_uses[&input.id] <= at
-                && !self.held.contains(&input.id)
+                && last_uses[&input.id] <= at
+                && !tensors.held.contains(&input.id)
         };
-        let is_fused = is_fusable && (kernel.len() > 1 || kernel[0].inputs().any(is_dropped));
+        let is_fused = is_fusable && (kernel.len() > 1 || all_read().any(is_dropped));
         let mut written: Vec<&TensorIr> = kernel.iter().flat_map(|op| op.outputs()).collect();
-        let mut seen: HashSet<TensorId> = written.iter().map(|output| output.id).collect();
-        let all_read = || kernel.iter().flat_map(|op| op.inputs());
+        let mut seen: HashSet<TensorId> =
+            written.iter().filter(|_| is_fused).map(|output| output.id).collect();
         let read: Vec<&TensorIr> =
             all_read().filter(|input| !is_fused || seen.insert(input.id)).collect();
-        let consumed: HashSet<TensorId> = all_read()
-            .filter(|input| input.status == TensorStatus::ReadWrite)
-            .map(|input| input.id)
-            .collect();
-        let reads_held = read.iter().any(|input| self.held.contains(&input.id));
+        let is_consumed = |id: TensorId| {
+            all_read().any(|input| input.id == id && input.status == TensorStatus::ReadWrite)
+        };
         let inputs: Vec<Tensor> = read
             .iter()
-            .map(|input| self.alive.entry(input.id).or_insert_with(|| new(input)).clone())
+            .map(|input| tensors.alive.entry(input.id).or_insert_with(|| new(input)).clone())
             .collect();
 
         // Where the op was not the last owner, another one held the tensor while it ran.
         let mut lent = Vec::new();
-        for input in read.iter().filter(|input| self.last_uses[&input.id] <= at) {
-            let tensor = self.alive.remove(&input.id).filter(|_| !consumed.contains(&input.id));
-            if self.held.remove(&input.id) {
-                self.spent.extend(tensor);
+        for input in read.iter().filter(|input| last_uses[&input.id] <= at) {
+            let is_gone =
+                input.status == TensorStatus::ReadWrite || note.is_none() && is_consumed(input.id);
+            let tensor = tensors.alive.remove(&input.id).filter(|_| !is_gone);
+            if tensors.held.remove(&input.id) {
+                tensors.spent.extend(tensor);
+            } else if self.lifetimes.orphaned.contains(&input.id) {
+                tensors.orphaned.extend(tensor);
             } else if !is_fused {
                 lent.extend(tensor);
             }
         }
-        let is_reshape = matches!(kernel[0], OperationIr::BaseFloat(BaseOperationIr::Reshape(_)));
-        let outputs = if is_fused {
-            written.retain(|output| self.last_uses.get(&output.id).is_none_or(|last| *last > at));
-            rules.fuse(memory, kernel, read.into_iter().zip(inputs).collect(), &written)
-        } else if let Some(needs) = recording.kernel(kernel[0]) {
-            lean::apply(needs, inputs)
-        } else {
-            rules.apply(kernel[0], inputs, &new)
+        let outputs = match (note, self.recording.kernel(kernel[0])) {
+            _ if is_fused => {
+                let is_saved = |id| self.lifetimes.orphaned.contains(id);
+                written.retain(|output| {
+                    is_saved(&output.id) || last_uses.get(&output.id).is_none_or(|last| *last > at)
+                });
+                rules.fuse(&memory, kernel, read.into_iter().zip(inputs).collect(), &written)
+            }
+            (_, Some(needs)) => lean::apply(needs, inputs),
+            (Some((notes::STATISTIC, [which, ..])), _) => {
+                let copies = tensors.statistics.entry(which).or_default();
+                copies.retain(|copy| !Rc::ptr_eq(&copy.storage, &inputs[0].storage));
+                copies.drain(..copies.len().saturating_sub(1));
+                copies.extend(inputs);
+                Vec::new()
+            }
+            (Some((notes::UPDATE, _)), _) => {
+                drop((inputs, std::mem::take(&mut lent)));
+                written.iter().map(|output| new(output)).collect()
+            }
+            (Some(_), _) => Vec::new(),
+            (None, _) => rules.apply(kernel[0], inputs, &new).unwrap_or_else(|| {
+                self.without_rule.insert(name_of(kernel[0]));
+                written.iter().map(|output| new(output)).collect()
+            }),
         };
 
+        let is_held = self.phase == Some(Phase::Setup);
         for (output, tensor) in written.into_iter().zip(outputs) {
-            let is_state = self.phase == Some(Phase::Optimizer)
-                && self.weight_sizes.contains(&tensor.len())
-                && (reads_held || !is_reshape);
-            let is_held = self.phase == Some(Phase::Setup) || is_state;
-            if self.last_uses.contains_key(&output.id) {
-                self.held.extend(is_held.then_some(output.id));
-                self.alive.insert(output.id, tensor);
+            if last_uses.get(&output.id).is_some_and(|last| *last > at) {
+                tensors.held.extend(is_held.then_some(output.id));
+                tensors.alive.insert(output.id, tensor);
             } else if is_held {
-                self.spent.push(tensor);
+                tensors.spent.push(tensor);
+            } else if self.lifetimes.orphaned.contains(&output.id) {
+                tensors.orphaned.push(tensor);
             }
         }
     }
+
+    /// Adds `share` times what the last round has left until the teardown.
+    fn skip(&mut self, depth: u64, rounds: u64, share: f64) {
+        let (Tensors { alive, orphaned, skipped, .. }, lifetimes) =
+            (&self.tensors, &self.lifetimes);
+        let lasting = alive.iter().filter(|(id, _)| lifetimes.last_uses[id] > lifetimes.teardown);
+        let blocks = lasting
+            .map(|(_, tensor)| tensor)
+            .chain(orphaned)
+            .map(|tensor| &tensor.storage)
+            .chain(skipped);
+        let own = blocks.filter(|block| block.number >= self.round_starts[&depth]);
+        let sizes: HashMap<u64, u64> = own.map(|block| (block.number, block.bytes)).collect();
+        let bytes = sizes.values().map(|bytes| *bytes as f64).sum::<f64>() * share;
+        self.tensors
+            .skipped
+            .push(Rc::new(self.memory.allocate(bytes.min(u64::MAX as f64 / 16.0) as u64)));
+        self.mark(&Mark::Skipped { steps: if depth == 0 { rounds as u32 } else { 0 } });
+    }
+}
+
+/// The innermost variant in the op's debug form, such as `CumSum`.
+fn name_of(op: &OperationIr) -> String {
+    let text = format!("{op:?}");
+    let head = text.split_once(" {").map_or(&text[..], |(head, _)| head);
+    head.rsplit(['(', ' ']).nth(1).unwrap_or(head).to_owned()
 }

@@ -1,6 +1,6 @@
 //! How much a job asks of a machine, counted from its captured forward ops.
 
-use crate::capture::Recording;
+use crate::capture::{Item, Recording};
 use burn_ir::{FloatOperationIr, ModuleOperationIr as Module, OperationIr, TensorIr};
 use burn_meter::{Phase, ledger::Mark};
 use burn_repro_model::{Job, Model, Settings, Variant};
@@ -20,13 +20,12 @@ pub fn of(model: &dyn Model, settings: Settings) -> Option<Work> {
     let size = |tensor: &TensorIr| tensor.shape.iter().map(|len| *len as f64).product::<f64>();
     let per_output = |weight: &TensorIr| size(weight) / weight.shape[0] as f64;
     let mut work = Work::default();
-    let ends_forward = |op: &&OperationIr| {
-        matches!(
-            recording.mark(op),
-            Some(Mark::PhaseStart { phase: Phase::Backward | Phase::Teardown, .. })
-        )
-    };
-    for op in recording.ops.iter().take_while(|op| !ends_forward(op)) {
+    for item in recording.items() {
+        let op = match item {
+            Item::Mark(Mark::PhaseStart { phase: Phase::Backward | Phase::Teardown, .. }) => break,
+            Item::Mark(_) => continue,
+            Item::Op(op) => op,
+        };
         let terms = match op {
             OperationIr::Module(Module::Conv1d(conv)) => per_output(&conv.weight),
             OperationIr::Module(Module::Conv2d(conv)) => per_output(&conv.weight),

@@ -94,10 +94,11 @@ class Meter:
         probe = self._allocator if self.is_cuda else self._profiled
         try:
             with probe(reading) if self.is_probed else nullcontext():
-                started = time.perf_counter()
+                started, cpu_before = time.perf_counter(), time.process_time()
                 yield
                 self._synchronize()
                 time_ms = (time.perf_counter() - started) * 1e3
+                reading["cpu_ms"] = (time.process_time() - cpu_before) * 1e3
         except Exception:
             emit("phase_cut", reading=reading)
             raise

@@ -303,13 +303,8 @@ pub fn shareable_command(args: impl Iterator<Item = String>) -> String {
                 .file_name()
                 .filter(|_| path.is_file())
                 .map_or(arg.as_str().into(), |name| name.to_string_lossy());
-            let is_plain = word.chars().all(|c| c.is_alphanumeric() || "-_=,./%".contains(c));
-            words.push(if is_plain {
-                word.to_string()
-            } else {
-                shlex::try_quote(&word).unwrap_or_default().to_string()
-            });
+            words.push(word.to_string());
         }
     }
-    burn_meter::rows::scrub(&words.join(" "))
+    burn_meter::rows::scrub(&crate::shell::line(words))
 }

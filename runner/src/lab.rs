@@ -2,16 +2,15 @@
 
 use crate::backend::Backend;
 use crate::cli::{self, Logging, Machine, Workload};
-use crate::machine::Purpose;
+use crate::machine::{Purpose, ask};
 use crate::views::progress::{Progress, tell};
+use crate::worker::Topic;
 use crate::{Exit, Fallible, worker};
 use burn_meter::ledger::Ledger;
 use burn_meter::{Record, RunRow, Status};
 use burn_repro_model::{Job, Settings, text::bytes};
-use burn_repro_plan as plan;
+use burn_repro_plan::Prediction;
 use burn_repro_scenarios::Scenario;
-
-const DEFAULT_STEPS: u32 = 3;
 
 /// One job for each variant that the flags ask for.
 pub fn jobs(scenario: &Scenario, workload: &Workload) -> Fallible<Vec<Job>> {
@@ -34,23 +33,17 @@ pub fn single_job(scenario: &Scenario, workload: &Workload) -> Fallible<Job> {
 }
 
 pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &Workload) -> Job {
-    let steps = scenario
-        .model
-        .fixed_steps(variant, settings)
-        .or(workload.steps)
-        .or_else(|| scenario.model.default_steps(settings));
-    Job::new(variant, settings.clone(), steps.unwrap_or(DEFAULT_STEPS), workload.seed)
+    Job::new(
+        variant,
+        settings.clone(),
+        scenario.steps(variant, settings, workload.steps),
+        workload.seed,
+    )
 }
 
-/// The job as it will be run on this backend.
-pub fn in_best_form(scenario: &Scenario, job: &Job, backend: Backend) -> Job {
-    backend
-        .target()
-        .map_or_else(|| job.clone(), |target| plan::choose_form(&*scenario.model, job, target))
-}
-
-pub fn predicted_peak(scenario: &Scenario, job: &Job, backend: Backend) -> Option<u64> {
-    plan::peak(&*scenario.model, job, backend.target()?)
+/// The job in the form in which it is run, and its peak. `None` for a backend that has no rules.
+pub fn predict(scenario: &Scenario, job: &Job, backend: Backend) -> Option<Fallible<Prediction>> {
+    backend.target().map(|_| ask(Topic::Peak, scenario, job, backend))
 }
 
 /// The runs of one invocation, each stored as soon as it ends.
@@ -133,9 +126,17 @@ impl<'a> Lab<'a> {
             self.exit = self.exit.max(Exit::Failed);
             return Ledger::default();
         }
-        let (job, mut row) =
-            (in_best_form(scenario, job, backend), self.blank_row(scenario, job, backend));
-        row.predicted_bytes = predicted_peak(scenario, &job, backend);
+        let (mut job, mut row) = (job.clone(), self.blank_row(scenario, job, backend));
+        let mut warnings = scenario.model.warnings(&job.settings);
+        match predict(scenario, &job, backend) {
+            Some(Ok(prediction)) => {
+                warnings.extend(prediction.warnings());
+                (row.predicted_bytes, job) = (Some(prediction.peak()), prediction.job);
+            }
+            Some(Err(cause)) => warnings.push(format!("the peak was not predicted: {cause}")),
+            None => {}
+        }
+        warnings.iter().for_each(|text| row.warn(text));
         self.warn_unless_it_fits(&row, backend);
         let fold = self.machine.measure(
             scenario,

@@ -5,7 +5,7 @@ use crate::backend::Backend;
 use crate::cli::Machine;
 use crate::exchange::ExchangeOrder;
 use crate::views::progress::{Progress, tell};
-use crate::worker::{Order, Round, Supervisor, Work};
+use crate::worker::{Order, Question, Round, Supervisor, Topic, Work};
 use burn_meter::events::{Event, Failure, Fold, Pass, Platform};
 use burn_meter::{RunRow, Status};
 use burn_repro_model::{Job, Precision};
@@ -13,6 +13,7 @@ use burn_repro_scenarios::Scenario;
 use std::time::{Duration, Instant};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(180);
+const PREDICTION_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What a run is for, beyond its figures.
 #[derive(Clone, Default)]
@@ -29,7 +30,40 @@ pub struct Probed {
     pub warnings: Vec<String>,
 }
 
+/// Has a worker predict something about a job.
+pub fn ask<T: serde::de::DeserializeOwned>(
+    topic: Topic,
+    scenario: &Scenario,
+    job: &Job,
+    backend: Backend,
+) -> Fallible<T> {
+    let question =
+        Question { topic, scenario_source: scenario.source.clone(), job: job.clone(), backend };
+    let machine = Machine::unlimited(PREDICTION_TIMEOUT);
+    let order =
+        Order { question: Some(question), ..machine.order(Backend::Flex, Precision::F32, None) };
+    let supervisor =
+        Supervisor { python: None, twin: "", started: Instant::now(), timeout: machine.timeout };
+    let mut answer = Err("its worker reported nothing".to_owned());
+    supervisor.run(&order, &mut |event| match event {
+        Event::Answer { json } => answer = T::deserialize(json).map_err(|error| error.to_string()),
+        Event::Failed(Failure { status: Status::Timeout, .. }) => {
+            answer = Err(format!("predicting took more than {} s", machine.timeout.as_secs()));
+        }
+        Event::Failed(Failure { status: Status::Oom, .. }) => {
+            answer = Err("predicting took too much memory".into())
+        }
+        Event::Failed(failure) => answer = Err(burn_meter::rows::scrub(&failure.error)),
+        _ => {}
+    });
+    answer
+}
+
 impl Machine {
+    pub fn unlimited(timeout: Duration) -> Self {
+        Self { device: None, memory_limit: None, timeout, python: None }
+    }
+
     fn order(&self, backend: Backend, precision: Precision, work: Option<Work>) -> Order {
         // A little is left, so that the machine stays responsive.
         let host_available =
@@ -41,6 +75,7 @@ impl Machine {
             memory_limit: self.memory_limit,
             host_available,
             work,
+            question: None,
         }
     }
 

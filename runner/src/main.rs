@@ -4,11 +4,13 @@ mod analysis;
 mod backend;
 mod cli;
 mod commands;
+mod cures;
 mod exchange;
 mod host;
 mod lab;
 mod machine;
 mod rehearsal;
+mod shell;
 mod verify;
 mod views;
 mod worker;
@@ -36,5 +38,6 @@ fn main() -> ExitCode {
         views::progress::tell(format_args!("error: {message}"));
         Exit::BadInput
     });
-    ExitCode::from(exit as u8)
+    let of_output = if views::output_failed() { Exit::Failed } else { Exit::Measured };
+    ExitCode::from(exit.max(of_output) as u8)
 }

@@ -12,6 +12,8 @@ use burn_repro_scenarios::Scenario;
 use std::time::Duration;
 
 const TIMEOUT: Duration = Duration::from_secs(300);
+/// What later steps add is left to the rules.
+const STEPS: u32 = 3;
 
 /// Autotune would run its candidates for real, and need the memory for them.
 pub fn is_possible(backend: Backend) -> bool {
@@ -20,12 +22,18 @@ pub fn is_possible(backend: Backend) -> bool {
 
 /// How many bytes the backend needs beyond what the rules say, or why it could not be asked.
 pub fn excess(scenario: &Scenario, job: &Job, backend: Backend, target: Target) -> Fallible<i64> {
-    let job = plan::played(&*scenario.model, job);
-    let machine = Machine { device: None, memory_limit: None, timeout: TIMEOUT, python: None };
+    let job = Job {
+        steps: scenario
+            .model
+            .fixed_steps(&job.variant, &job.settings)
+            .unwrap_or(job.steps.min(STEPS)),
+        ..job.clone()
+    };
+    let machine = Machine::unlimited(TIMEOUT);
     let purpose = Purpose { skips_kernels: true, ..Default::default() };
     let run = machine.measure(scenario, &job, backend, purpose, RunRow::default()).finish().run;
     let peak = run.peak_bytes.filter(|_| run.status == Status::Ok).ok_or(run.error)?;
     let by_rules =
         plan::predict(&*scenario.model, &job, target).map_err(|error| error.to_string())?;
-    Ok(peak.wrapping_sub(by_rules.by_kind.total()) as i64)
+    Ok(peak.wrapping_sub(by_rules.peak()) as i64)
 }

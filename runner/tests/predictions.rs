@@ -1,124 +1,101 @@
-//! `plan` against measurements, on seeded random nets. `just plan-check` prints every figure.
+//! `plan` and the cures against measurements. `just survey` does the same on random nets.
 
 mod common;
 
 use common::Sandbox;
-use fastrand::Rng;
 
-/// A net of up to a dozen layers with branches, whose peak is tens of MiB.
-fn random_net(rng: &mut Rng) -> String {
-    let axes = [1, 2, 2, 3][rng.usize(..4)];
-    let (mut side, mut channels) = ([4096, 64, 16][axes - 1], rng.usize(1..24));
-    let input = [vec![rng.usize(2..12), channels], vec![side; axes]].concat();
-    let mut layers = Vec::new();
-    for index in 0..rng.usize(1..9) {
-        let (out, kernel) =
-            (rng.usize(8..48), [1, 3, 3, 5][rng.usize(..if axes == 3 { 3 } else { 4 })]);
-        let conv = |out: usize| {
-            format!(
-                "op = \"conv{axes}d\", out = {out}, kernel = {kernel}, padding = {}",
-                kernel / 2
-            )
-        };
-        let activation = format!(
-            "op = \"{}\"",
-            ["relu", "relu", "silu", "gelu", "sigmoid", "dropout"][rng.usize(..6)]
-        );
-        match rng.usize(..10) {
-            0 | 1 => layers.push(activation),
-            2 => layers.push(format!(
-                "op = \"{}\"",
-                if rng.usize(..3) > 0 { "batch_norm" } else { "layer_norm" }
-            )),
-            3 if side >= 8 => {
-                layers.push(format!(
-                    "op = \"{}_pool{axes}d\", kernel = 2",
-                    if rng.bool() { "max" } else { "avg" }
-                ));
-                side /= 2;
-            }
-            4 if side.pow(axes as u32) < 4096 => {
-                let transposed = format!(
-                    "op = \"conv_transpose{axes}d\", out = {channels}, kernel = 2, stride = 2"
-                );
-                layers.push(if rng.bool() { transposed } else { "op = \"upsample\"".into() });
-                side *= 2;
-            }
-            5 | 6 => {
-                let join = if rng.bool() { "add" } else { "concat" };
-                layers.extend([
-                    format!("{}, name = \"fork{index}\"", conv(out)),
-                    activation,
-                    conv(out),
-                    format!("op = \"{join}\", with = \"fork{index}\""),
-                ]);
-                channels = if join == "add" { out } else { 2 * out };
-            }
-            7 => {
-                layers.extend([conv(out), "op = \"batch_norm\"".into(), "op = \"relu\"".into()]);
-                channels = out;
-            }
-            _ => {
-                layers.push(conv(out));
-                channels = out;
-            }
-        }
-    }
-    let loss = ["mse", "mean", "cross_entropy"][rng.usize(..3)];
-    if loss == "cross_entropy" {
-        layers.extend([
-            format!("op = \"{}\"", if rng.bool() { "global_avg_pool" } else { "flatten" }),
-            "op = \"linear\", out = 10".into(),
-        ]);
-    }
-    let (optimizer, mode) = (
-        ["sgd", "momentum", "adam"][rng.usize(..3)],
-        ["eval", "forward"].get(rng.usize(..10)).unwrap_or(&"train"),
-    );
-    let layers: String = layers.iter().map(|layer| format!("  {{ {layer} }},\n")).collect();
-    format!(
-        "input = {input:?}\nloss = \"{loss}\"\noptimizer = \"{optimizer}\"\nlayers = [\n{layers}]\n[loop]\nmode = \"{mode}\"\nsteps = 2\n"
-    )
+const MIB: f64 = 1048576.0;
+
+/// One for each kind of net that is easy to get wrong.
+const NETS: [&str; 8] = [
+    "input = [2, 2048]\noptimizer = 'adamw'\nlayers = [{ op = 'linear', out = 2048 }]",
+    "input = [1, 1, 4000000]\nloss = 'mean'\noptimizer = 'sgd'\nlayers = [{ op = 'conv1d', out = 1, kernel = 3 }]",
+    "input = [2, 9]\nlayers = [{ op = 'embedding', count = 30000, out = 256 }]",
+    "input = [170, 8, 9000]\ndtype = 'bf16'\nlayers = [{ op = 'conv1d', out = 8, kernel = 1, stride = 2 }]",
+    "input = [95, 1, 25, 9, 9]\nlayers = [{ op = 'conv3d', out = 32, kernel = [4, 5, 5], stride = 3, padding = [2, 2, 4], bias = false }]",
+    "input = [4, 32, 97, 128]\nlayers = [{ op = 'batch_norm', name = 't' }, { op = 'relu', from = 't' }, { op = 'relu', from = 't' }]",
+    "input = [2, 500000]\nlayers = [{ op = 'batch_norm' }]",
+    "input = [64, 4096]\nlayers = [{ op = 'layer_norm' }, { op = 'tanh' }]\n[loop]\nmode = 'forward'\nsteps = 12",
+];
+
+fn with_net(net: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("net.toml", net);
+    sandbox
 }
 
-/// Counts the nets whose stock and lean predictions are both within `tolerance` or 1 MiB, and those
-/// where lean needs more than stock.
-fn survey(nets: u64, tolerance: f64) -> (u64, u64) {
-    let (mut near, mut worse) = (0, 0);
-    for seed in 0..nets {
-        let (sandbox, net) = (Sandbox::new(), random_net(&mut Rng::with_seed(seed)));
-        sandbox.write("net.toml", &net);
+#[test]
+fn predictions_hold_and_lean_is_never_above_stock() {
+    for net in NETS {
+        let sandbox = with_net(net);
         sandbox.run("run net.toml --backend flex").exits(0);
-        let peaks: Vec<[f64; 2]> = sandbox
-            .records()
-            .iter()
-            .map(|r| {
-                [r.run.peak_bytes, r.run.predicted_bytes].map(|b| b.expect(&net) as f64 / 1048576.0)
-            })
-            .collect();
-        let is_near = peaks.iter().all(|[measured, predicted]| {
-            (measured - predicted).abs() <= (tolerance * measured).max(1.0)
-        });
-        // The same ops give the same peak only to within the threads' timing and some bookkeeping.
-        let is_worse = peaks[1][0] > peaks[0][0] * 1.01 + 0.0625;
-        println!(
-            "net {seed}: measured and predicted MiB, stock and lean: {peaks:.1?}\n{}",
-            if is_near && !is_worse { "" } else { &net }
+        let peaks = |record: &burn_meter::Record| {
+            [record.run.peak_bytes, record.run.predicted_bytes]
+                .map(|bytes| bytes.expect(net) as f64 / MIB)
+        };
+        let peaks = Vec::from_iter(sandbox.records().iter().map(peaks));
+        let is_near = |[measured, predicted]: &[f64; 2]| {
+            (measured - predicted).abs() <= (0.03 * measured).max(1.0)
+        };
+        assert!(
+            peaks.iter().all(is_near) && peaks[1][0] <= peaks[0][0] + 1.0,
+            "{peaks:.1?} for\n{net}"
         );
-        (near, worse) = (near + u64::from(is_near), worse + u64::from(is_worse));
     }
-    println!("{near} of {nets} within {}%; lean above stock in {worse}", tolerance * 100.0);
-    (near, worse)
 }
 
 #[test]
-fn a_few_random_nets() {
-    assert_eq!(survey(6, 0.1), (6, 0));
+fn repeats_of_a_step_cost_the_prediction_nothing() {
+    let sandbox = with_net(
+        "input = [2, 4]\nlayers = [{ op = 'linear', out = 4, repeat = 10 }]\n[loop]\naccumulate = 10000",
+    );
+    sandbox
+        .run("run net.toml --backend flex --variant stock --timeout 300ms --memory-limit 100MiB");
+    let run = sandbox.records().remove(0).run;
+    assert!(run.predicted_bytes.is_some_and(|bytes| bytes < 1 << 20), "{run:?}");
 }
 
 #[test]
-#[ignore = "takes a minute"]
-fn a_hundred_random_nets() {
-    let (near, worse) = survey(100, 0.03);
-    assert!(near >= 95 && worse == 0);
+fn a_fallback_is_in_the_row_and_is_verified() {
+    let sandbox =
+        with_net("input = [2, 8]\nlayers = [{ op = 'batch_norm' }, { op = 'linear', out = 2 }]");
+    sandbox
+        .run("run net.toml --backend flex --variant lean")
+        .exits(0)
+        .says("keeps Burn's own layers");
+    let checks = sandbox.run("verify net.toml --json").exits(0).json();
+    assert_eq!((checks.as_array().unwrap().len(), &checks[0]["is_plain"]), (1, &true.into()));
+}
+
+#[test]
+fn a_cure_names_this_nets_layers_and_saves_what_it_says() {
+    let block = "{ op = 'layer_norm' }, { op = 'linear', out = 256 }, { op = 'gelu' },";
+    let sandbox = with_net(&format!("input = [2048, 256]\nlayers = [{}]", block.repeat(6)));
+    let found = sandbox.run("explain net.toml --backend flex --json").exits(0).json();
+    let cures = found["cures"].as_array().unwrap();
+    let number = |value: &serde_json::Value| value.as_f64().unwrap();
+    assert!(
+        cures.is_sorted_by_key(|cure| cure["peak_bytes"].as_u64())
+            && number(&cures[0]["extra_ms"]) > 0.0
+    );
+    for cure in cures {
+        let changes = cure["changes"].to_string();
+        assert!(changes.contains(":gelu") && !changes.contains("Conv"), "{changes}");
+        let ran = sandbox
+            .run(&format!("run net.toml --backend flex --json {}", cure["flags"].as_str().unwrap()))
+            .json();
+        let saved = number(&found["peak_bytes"]) - number(&ran[0]["peak_bytes"]);
+        assert!((saved / number(&cure["saving_bytes"]) - 1.0).abs() < 0.05, "{saved} for {cure}");
+    }
+}
+
+#[test]
+fn where_nothing_exact_helps_it_names_what_would() {
+    let sandbox =
+        with_net("input = [4096, 1024]\nloss = 'mean'\nlayers = [{ op = 'linear', out = 2 }]");
+    sandbox
+        .run("explain net.toml --backend flex")
+        .exits(0)
+        .says("No exact cure")
+        .says("--set batch=2048");
 }

@@ -9,6 +9,8 @@ use sizes::Sizes;
 use std::path::Path;
 use std::sync::Arc;
 
+const DEFAULT_STEPS: u32 = 3;
+
 #[derive(Clone)]
 pub struct Scenario {
     pub name: String,
@@ -69,6 +71,19 @@ impl Scenario {
         let settings = self.sizes.resolve(is_quick, assignments, &knobs.collect::<Vec<_>>())?;
         self.model.check(&settings).map_err(in_file)?;
         Ok(settings)
+    }
+
+    /// The steps of a run: what the sizes decide, or else what was asked for, or else the default.
+    pub fn steps(&self, variant: &str, settings: &Settings, asked: Option<u32>) -> u32 {
+        let steps = self.model.fixed_steps(variant, settings).or(asked);
+        steps.or_else(|| self.model.default_steps(settings)).unwrap_or(DEFAULT_STEPS)
+    }
+
+    /// With `dtype = "bf16"`, if it is a described net.
+    pub fn in_half_precision(&self) -> Option<Self> {
+        let mut table: toml::Table = self.source.parse().ok()?;
+        table.insert("dtype".into(), "bf16".into());
+        Self::parse(&self.name, &table.to_string()).ok()
     }
 
     /// The `settings` cell of a stored run, checked like any input since it may have been edited.

@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 )]
 pub enum Size {
     Number(u64),
+    /// `1e2` and `4.0`.
+    Written(f64),
     Follows(String),
 }
 
@@ -54,6 +56,7 @@ impl Sizes {
             let size = if let Size::Follows(other) = size { sizes.get(other) } else { Some(size) };
             match size {
                 Some(Size::Number(value)) => Ok((key.clone(), number(key, &value.to_string())?)),
+                Some(Size::Written(value)) => Ok((key.clone(), number(key, &value.to_string())?)),
                 _ => Err(format!("`{key}` must be a number, or the name of a key that is one")),
             }
         };

@@ -65,6 +65,10 @@ pub fn is_capture(device: &Device) -> bool {
     matches!(device.clone().inner().as_dispatch(), DispatchDevice::Capture(_))
 }
 
+pub(super) fn is_recording(device: &Device) -> bool {
+    is_capture(device) && notes_of(device).is_some()
+}
+
 pub(super) fn gpu_buffer(device: &Device) -> Option<u64> {
     notes_of(device)?.gpu_buffer
 }
@@ -76,27 +80,41 @@ pub(super) fn record_kernel(device: &Device, inputs: Vec<Raw>, needs: Needs) -> 
         kernels.push(needs);
         kernels.len() as u64 - 1
     });
-    record(device, KERNEL, place, inputs, &outputs)
+    record(device, KERNEL, place.as_slice(), inputs, &outputs)
 }
 
 /// A recording shows no drops, so a tensor that outlives its last use is read once more.
 pub fn read(tensor: Tensor<1>) {
-    record(&tensor.device(), READ, None, vec![tensor.into_dispatch()], &[]);
+    note(&tensor.device(), READ, &[], vec![tensor.into_dispatch()]);
+}
+
+/// Records an op that computes nothing. Its empty output tells when it came.
+pub fn note(device: &Device, id: &'static str, scalars: &[u64], inputs: Vec<Raw>) {
+    record(device, id, scalars, inputs, &[vec![0]]);
+}
+
+/// Above the id of every tensor so far, and below that of every later one.
+pub fn clock(device: &Device) -> u64 {
+    client(device).create_empty_handle().value()
+}
+
+fn client(device: &Device) -> burn_router::Client<<Capture as Routed>::Channel> {
+    let device = device.clone().inner();
+    let DispatchDevice::Capture(capture) = device.as_dispatch() else {
+        unreachable!("only a capture device records")
+    };
+    burn_router::get_client::<<Capture as Routed>::Channel>(capture)
 }
 
 /// Records an op of the caller's own.
 pub fn record(
     device: &Device,
     id: &'static str,
-    scalar: Option<u64>,
+    scalars: &[u64],
     inputs: Vec<Raw>,
     outputs: &[Vec<usize>],
 ) -> Vec<Raw> {
-    let device = device.clone().inner();
-    let DispatchDevice::Capture(capture) = device.as_dispatch() else {
-        unreachable!("only a capture device records")
-    };
-    let (client, dtype) = (client_of::<Capture>(capture), device.settings().float_dtype);
+    let (client, dtype) = (client(device), device.settings().float_dtype);
     let to_ir = |raw| match inner(any_rank(raw)).into_dispatch().kind {
         Kind::Capture(tensor) => tensor.float().into_ir(),
         _ => unreachable!("tensors of one op share a device"),
@@ -106,8 +124,12 @@ pub fn record(
         TensorIr::uninit(client.create_empty_handle(), dims.clone().into(), dtype.into())
     };
     let outputs: Vec<TensorIr> = outputs.iter().map(new).collect();
-    let op =
-        CustomOpIr::with_scalars(id, &inputs, &outputs, Vec::from_iter(scalar.map(ScalarIr::UInt)));
+    let op = CustomOpIr::with_scalars(
+        id,
+        &inputs,
+        &outputs,
+        scalars.iter().copied().map(ScalarIr::UInt).collect(),
+    );
     client.register(OperationIr::Custom(op)).into_iter().map(plain).collect()
 }
 
@@ -118,10 +140,4 @@ trait Routed {
 
 impl<C: burn_router::RouterChannel> Routed for burn_router::BackendRouter<C> {
     type Channel = C;
-}
-
-fn client_of<B: Routed>(
-    device: &<B::Channel as burn_router::RouterChannel>::Device,
-) -> burn_router::Client<B::Channel> {
-    burn_router::get_client::<B::Channel>(device)
 }

@@ -80,7 +80,7 @@ pub(crate) fn rounds<I: Iterator>(device: &Device, all: I) -> std::iter::Take<I>
 /// Drops a tensor here, and not before.
 pub(crate) fn release(tensor: Raw) {
     let tensor = any_rank(tensor);
-    if is_capture(&tensor.device()) {
+    if !std::thread::panicking() && capture::is_recording(&tensor.device()) {
         capture::read(tensor);
     }
 }

@@ -49,6 +49,12 @@ struct State {
     moments: Vec<Tensor<1>>,
 }
 
+impl Drop for State {
+    fn drop(&mut self) {
+        self.moments.drain(..).for_each(|moment| device::release(moment.into_dispatch()));
+    }
+}
+
 impl Optimizer {
     /// SGD. With a `momentum` of 0 it keeps no state.
     pub fn sgd(momentum: f64) -> Self {
@@ -66,18 +72,26 @@ impl Optimizer {
         Self { rule, states: HashMap::new() }
     }
 
-    /// Sets Adam's decay rates. SGD has none.
+    /// Sets Adam's decay rates. SGD has none, and says so on standard error.
     pub fn with_betas(mut self, first: f64, second: f64) -> Self {
         if let Rule::Adam { betas, .. } = &mut self.rule {
             *betas = [first, second];
+        } else {
+            eprintln!(
+                "warning: burn_lean::Optimizer::sgd has no betas, so with_betas does nothing"
+            );
         }
         self
     }
 
-    /// Sets Adam's epsilon. SGD has none.
+    /// Sets Adam's epsilon. SGD has none, and says so on standard error.
     pub fn with_epsilon(mut self, value: f64) -> Self {
         if let Rule::Adam { epsilon, .. } = &mut self.rule {
             *epsilon = value;
+        } else {
+            eprintln!(
+                "warning: burn_lean::Optimizer::sgd has no epsilon, so with_epsilon does nothing"
+            );
         }
         self
     }
@@ -98,12 +112,15 @@ impl Optimizer {
         let dtype = DType::from(device.settings().float_dtype);
         let elements: usize = weights.iter().sum();
         let largest = weights.iter().copied().max().unwrap_or(0);
-        let block =
-            if device::is_tuned(device, dtype) { 0 } else { block_len(device).min(largest) };
+        let block = if device::is_tuned(device, dtype) {
+            0
+        } else {
+            block_len(device, dtype, largest).min(largest)
+        };
         Footprint {
             kept: (self.rule.moments() * elements * dtype.size()) as u64,
             forward: 0,
-            backward: (BLOCK_COPIES * block * dtype.size()) as u64,
+            backward: (BLOCK_COPIES * block * dtype.size().max(size_of::<f32>())) as u64,
         }
     }
 }

@@ -2,14 +2,17 @@
 
 use super::rule::Update;
 use crate::device::default_workspace;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 
 /// Temporaries of a block's size that the portable update makes.
 pub(super) const BLOCK_COPIES: usize = 6;
 
 /// A round number, since a GPU slices without copying only at aligned offsets.
-pub(super) fn block_len(device: &Device) -> usize {
-    (default_workspace(device) / (BLOCK_COPIES * size_of::<f32>())).next_multiple_of(1 << 10)
+pub(super) fn block_len(device: &Device, dtype: DType, len: usize) -> usize {
+    let within_workspace = default_workspace(device) / (BLOCK_COPIES * size_of::<f32>());
+    // Half precision is updated in `f32`, and those copies must not outweigh Burn's own temporaries.
+    let most = if dtype.size() < size_of::<f32>() { (len / 12).max(1 << 14) } else { usize::MAX };
+    within_workspace.min(most).next_multiple_of(1 << 10)
 }
 
 impl Update {
@@ -20,7 +23,10 @@ impl Update {
         offset: usize,
         gradient: Tensor<1>,
     ) -> Vec<Tensor<1>> {
-        let ([len], block) = (gradient.dims(), block_len(&gradient.device()));
+        let ([len], block) = (
+            gradient.dims(),
+            block_len(&gradient.device(), gradient.dtype(), tensors[0].dims()[0]),
+        );
         if len <= block && tensors[0].dims() == [len] {
             return self.of_block(tensors, gradient);
         }
@@ -38,7 +44,24 @@ impl Update {
         tensors
     }
 
-    fn of_block(self, mut tensors: Vec<Tensor<1>>, gradient: Tensor<1>) -> Vec<Tensor<1>> {
+    /// Epsilon and a squared gradient are 0 in `f16`. So half precision computes in `f32`, and
+    /// stores the root of Adam's second moment, which has the gradient's own range.
+    fn of_block(self, tensors: Vec<Tensor<1>>, gradient: Tensor<1>) -> Vec<Tensor<1>> {
+        let dtype = gradient.dtype();
+        if dtype.size() >= size_of::<f32>() || matches!(self, Self::Sgd { .. }) {
+            return self.arithmetic(tensors, gradient);
+        }
+        let mut wide: Vec<_> = tensors.into_iter().map(|tensor| tensor.cast(DType::F32)).collect();
+        let second = wide.pop().map(|root| root.square());
+        wide.extend(second);
+        let mut wide = self.arithmetic(wide, gradient.cast(DType::F32));
+        // A root that rounds to 0 beside a first moment that does not would make a huge step.
+        let least = if dtype == DType::F16 { 2f32.powi(-24) } else { 0.0 };
+        let root = wide.pop().map(|second| second.sqrt().clamp_min(least));
+        wide.into_iter().chain(root).map(|tensor| tensor.cast(dtype)).collect()
+    }
+
+    fn arithmetic(self, mut tensors: Vec<Tensor<1>>, gradient: Tensor<1>) -> Vec<Tensor<1>> {
         let weight = tensors.remove(0);
         match (self, tensors.pop(), tensors.pop()) {
             (Self::Adam { rate, betas: [b1, b2], epsilon, shrink }, Some(second), Some(first)) => {

@@ -64,3 +64,24 @@ fn three_steps_match_burns() {
         assert_close(&flat(found), &flat(expected), "weights");
     });
 }
+
+#[test]
+fn a_zero_or_tiny_gradient_is_no_nan_in_half_precision() {
+    use burn::module::Param;
+    use burn::tensor::FloatDType;
+    let device = Device::flex().autodiff();
+    for (dtype, size) in [(FloatDType::F16, 1.0), (FloatDType::F16, 1e-4), (FloatDType::BF16, 1.0)]
+    {
+        let mut weight =
+            Param::from_tensor(Tensor::<2>::ones([2, 2], &device).cast(dtype).detach());
+        let loss =
+            Tensor::<2>::from_floats([[size, 0.0]], &device).cast(dtype).matmul(weight.val()).sum();
+        let gradients = burn_lean::backward(loss, &weight);
+        weight = burn_lean::Optimizer::adamw(0.01).step(1e-2, weight, gradients);
+        let found = values(weight.val().cast(FloatDType::F32));
+        assert!(
+            found.iter().zip([0.99, 0.99, 1.0, 1.0]).all(|(a, b)| (a - b).abs() < 2e-3),
+            "{found:?}"
+        );
+    }
+}

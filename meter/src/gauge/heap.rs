@@ -81,7 +81,7 @@ unsafe impl GlobalAlloc for CountingAllocator {
 }
 
 /// Refuses allocations that would take the live bytes above `bytes`.
-pub(crate) fn limit_heap(bytes: u64) {
+pub fn limit_heap(bytes: u64) {
     HEAP_LIMIT.store(usize::try_from(bytes).unwrap_or(usize::MAX), Relaxed);
 }
 
@@ -122,6 +122,15 @@ impl Gauge for HeapGauge {
         let peak_bytes =
             is_installed().then(|| above_baseline(&PEAK).max(above_baseline(&EARLIER_LAPS)));
         let (process_bytes, process_peak_bytes) = resident::now_and_most();
-        Reading { live_bytes, peak_bytes, process_bytes, process_peak_bytes, ..Default::default() }
+        let pooled_bytes =
+            is_installed().then(|| POOLED.load(Relaxed).saturating_sub(self.pooled_before) as u64);
+        Reading {
+            live_bytes,
+            peak_bytes,
+            pooled_bytes,
+            process_bytes,
+            process_peak_bytes,
+            ..Default::default()
+        }
     }
 }

@@ -146,7 +146,7 @@ impl Gauge for PoolGauge {
             tuning_bytes: marks.tuning,
             process_bytes,
             process_peak_bytes,
-            compiles: None,
+            ..Default::default()
         }
     }
 

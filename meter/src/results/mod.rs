@@ -57,7 +57,7 @@ impl Row for RunRow {
 impl Row for PhaseRow {
     const FILE: &str = "phases.csv";
     const REQUIRED: &[&str] = &["run_id", "step", "phase"];
-    const ADDED: &[&str] = &["compiles"];
+    const ADDED: &[&str] = &["compiles", "pooled_bytes", "cpu_ms"];
 }
 
 fn newer_schema(found: u64) -> Option<String> {

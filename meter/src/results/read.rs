@@ -1,7 +1,7 @@
 //! Reads results, as they were written or as a spreadsheet saved them.
 
 use super::{ResultsError, Row, newer_schema};
-use crate::environment::time_of_id;
+use crate::environment::{is_cut_id, time_of_id};
 use crate::record::{PhaseRow, Record, RunRow};
 use burn_repro_files::{self as files, Column, Kind};
 use std::collections::HashMap;
@@ -51,7 +51,8 @@ fn read_rows<R: Row>(path: &Path) -> Result<Vec<R>, ResultsError> {
             _ if default.is_string() => Kind::Text,
             _ => Kind::Count(|_| None),
         };
-        Column { is_required: R::REQUIRED.contains(&name.as_str()), name, kind }
+        let is_cut: fn(&str) -> bool = if name.ends_with("_id") { is_cut_id } else { |_| false };
+        Column { is_required: R::REQUIRED.contains(&name.as_str()), name, kind, is_cut }
     };
     let columns: Vec<Column> = R::default().fields().into_iter().map(column).collect();
     files::rows(&files::text(&bytes), R::FILE, "run_id", &columns)

@@ -1,6 +1,7 @@
 //! Appends whole rows, under a lock, and never damages what is there.
 
 use super::{Fallible, ResultsError, Row, migrate, newer_schema};
+use crate::environment::is_cut_id;
 use crate::{PhaseRow, Record, RunRow};
 use same_file::Handle;
 use serde::Serialize;
@@ -144,7 +145,10 @@ fn whole_rows(content: &[u8], columns: &[String]) -> Fallible<usize> {
             return Err(refusal.into());
         }
         last_start = row.position().map_or(0, |position| position.byte() as usize);
-        last_is_full = row.len() == columns.len() && !row[row.len() - 1].is_empty();
+        last_is_full = row.len() == columns.len() && {
+            let last = String::from_utf8_lossy(&row[row.len() - 1]);
+            !(last.is_empty() || columns[row.len() - 1].ends_with("_id") && is_cut_id(&last))
+        };
     }
     if !found.iter().eq(columns.iter().map(String::as_bytes)) {
         return Err(foreign_columns(&found, columns).into());

@@ -22,6 +22,7 @@ pub struct Span {
 pub struct Ledger {
     held: Kinds,
     step: u32,
+    skipped_steps: u32,
     phase: Option<Phase>,
     now_ms: f64,
     /// Rows of the layers that are running, the outermost first.
@@ -107,6 +108,7 @@ impl Ledger {
     fn book(&mut self, change: i128, mark: &Mark) {
         let held = &mut self.held;
         match self.phase {
+            _ if matches!(mark, Mark::Skipped { .. }) => held.adjust(change, &[EarlierGraphs]),
             _ if !self.open.is_empty() || self.recomputing > 0 => {
                 held.adjust(change, &[Activations, Inputs, EarlierGraphs])
             }
@@ -177,7 +179,8 @@ impl Ledger {
     fn follow(&mut self, mark: &Mark) {
         match mark {
             Mark::PhaseStart { step, phase } => {
-                (self.step, self.phase, self.declared) = (*step, Some(*phase), [None; 2]);
+                (self.step, self.phase, self.declared) =
+                    (step + self.skipped_steps, Some(*phase), [None; 2]);
                 let own_graph =
                     if *phase == Phase::Backward { self.graphs.pop_front() } else { Some(0) };
                 self.base = own_graph.map_or(0, |kept| self.held[Activations].saturating_sub(kept));
@@ -234,6 +237,7 @@ impl Ledger {
                 self.held[Activations] -= moved;
                 self.held[EarlierGraphs] += moved;
             }
+            Mark::Skipped { steps } => self.skipped_steps += steps,
             Mark::Inputs { .. } => {}
         }
     }

@@ -46,6 +46,10 @@ pub enum Mark {
     Inputs {
         bytes: u64,
     },
+    /// In a prediction: rounds were left out, and what they would have kept has been added.
+    Skipped {
+        steps: u32,
+    },
     /// A tensor that the loop keeps beyond its step.
     Kept {
         bytes: u64,

@@ -5,7 +5,9 @@ mod variants;
 mod verdict;
 
 use burn::nn::loss::CrossEntropyLossConfig;
-use burn_repro_model::{Evidence, Knob, Model, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{
+    Evidence, Job, Knob, Model, Remedy, Rule, Session, Settings, Variant, Verdict,
+};
 
 const IM2COL: Variant =
     Variant::equivalent("im2col", "each convolution through its whole unfolded matrix");
@@ -38,6 +40,18 @@ impl Model for C3d {
 
     fn knobs(&self, _: &Settings) -> Vec<Knob> {
         vec![Knob { key: CHECKPOINTS, values: vec![0, 1, 2, 4] }, Knob::workspace()]
+    }
+
+    fn remedy(&self, job: &Job) -> Remedy {
+        let recomputed = Vec::from_iter(
+            (0..job.knob(CHECKPOINTS).unwrap_or(0).min(5)).map(|index| format!("blocks.{index}")),
+        );
+        Remedy::of(&[
+            "run each block's conv through `burn_lean::Conv`",
+            "run each block's norm, pool and relu through `burn_lean::Fused`",
+            Remedy::IN_PLACE,
+        ])
+        .with_checkpoints(recomputed)
     }
 
     fn train(&self, session: &Session) {

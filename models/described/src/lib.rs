@@ -1,5 +1,7 @@
 //! Trains the network that a scenario file describes.
 
+mod remedy;
+mod steps;
 mod training;
 mod verdict;
 
@@ -7,21 +9,31 @@ pub use verdict::Problem;
 
 use burn_repro_graph::{Cuts, File, Mode, Net, Type, pytorch_source};
 use burn_repro_model::{
-    Evidence, Job, Knob, Model, Precision, Session, Settings, Variant, Verdict,
+    Evidence, Job, Knob, Model, Precision, Remedy, Session, Settings, Variant, Verdict,
 };
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 const CHECKPOINTS: &str = "checkpoints";
 
 pub struct Described {
     file: File,
     problem: Option<Problem>,
+    /// Every question about a job needs its net, and a large one is slow to build.
+    latest: Mutex<Option<(Settings, Net)>>,
 }
 
 impl Described {
     /// Checks the syntax. The rest depends on the sizes, and is left to [`Model::check`].
     pub fn parse(source: &str, problem: Option<Problem>) -> Result<Self, String> {
-        Ok(Self { file: File::parse(source)?, problem })
+        Ok(Self { file: File::parse(source)?, problem, latest: Mutex::default() })
+    }
+
+    fn resolve(&self, settings: &Settings) -> Result<Net, String> {
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = latest.take().filter(|(known, _)| known == settings).map(|(_, net)| net);
+        let net = known.map_or_else(|| self.file.resolve(settings), Ok)?;
+        Ok(latest.insert((settings.clone(), net)).1.clone())
     }
 
     /// The first number of the input, where it is written as one.
@@ -36,24 +48,34 @@ impl Model for Described {
     }
 
     fn check(&self, settings: &Settings) -> Result<(), String> {
-        self.file.resolve(settings).map(drop)
+        self.resolve(settings).map(drop)
     }
 
     fn default_steps(&self, settings: &Settings) -> Option<u32> {
-        let net = self.file.resolve(settings).ok()?;
+        let net = self.resolve(settings).ok()?;
         net.steps.or((net.graph.types.len() > 3).then_some(net.graph.types.len() as u32))
     }
 
-    fn distinct_steps(&self, settings: &Settings) -> u32 {
-        self.file.resolve(settings).map_or(1, |net| net.graph.types.len() as u32 + 1)
+    fn distinct_steps(&self, _: &Settings) -> u32 {
+        u32::MAX
+    }
+
+    fn warnings(&self, settings: &Settings) -> Vec<String> {
+        self.resolve(settings).map(|net| net.warnings).unwrap_or_default()
+    }
+
+    fn remedy(&self, job: &Job) -> Remedy {
+        self.resolve(&job.settings)
+            .map(|net| remedy::of(&net, job, &segments(&net, job)))
+            .unwrap_or_default()
     }
 
     fn precision(&self, settings: &Settings) -> Precision {
-        self.file.resolve(settings).map(|net| net.dtype).unwrap_or_default()
+        self.resolve(settings).map(|net| net.dtype).unwrap_or_default()
     }
 
     fn knobs(&self, settings: &Settings) -> Vec<Knob> {
-        let Ok(net) = self.file.resolve(settings) else { return Vec::new() };
+        let Ok(net) = self.resolve(settings) else { return Vec::new() };
         let most =
             if net.mode == Mode::Train { Cuts::new(&net.graph).most_useful() as u64 } else { 0 };
         let counts = (0..=most).filter(|count| *count <= 8 || count % most.div_ceil(8) == 0);
@@ -70,7 +92,7 @@ impl Model for Described {
     fn train(&self, session: &Session) {
         training::run(
             session,
-            self.file.resolve(&session.job.settings).expect("the sizes were checked"),
+            self.resolve(&session.job.settings).expect("the sizes were checked"),
         );
     }
 
@@ -83,7 +105,7 @@ impl Model for Described {
     }
 
     fn for_twin(&self, job: &Job) -> serde_json::Value {
-        let Ok(net) = self.file.resolve(&job.settings) else { return Default::default() };
+        let Ok(net) = self.resolve(&job.settings) else { return Default::default() };
         let ends = |types: &Vec<Type>| [0, net.graph.output].map(|value| types[value].dims.clone());
         serde_json::json!({
             "net": net,

@@ -1,5 +1,6 @@
 //! The loop, with the habits that the file asks for. `lean` runs each habit corrected.
 
+use crate::steps::Sizes;
 use burn::nn::loss::{BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, MseLoss};
 use burn::prelude::*;
 use burn_meter::{Phase, layer};
@@ -132,7 +133,8 @@ impl Loop<'_> {
         // Blocks cached for one shape rarely fit the next.
         let cleans_up = net.cleanup || (session.job.is_lean() && net.graph.types.len() > 1);
 
-        for step in 0..session.job.steps as usize {
+        let (count, sizes) = (session.job.steps as usize, Sizes::new(net, self.is_tracked));
+        session.rounds(count, &sizes.telling_steps(count), &|step| sizes.kept(step), |step| {
             session.about(format!("step{}.", step + 1));
             session.step(|| {
                 if step > 0 && (net.rebuild || renews_batch || cleans_up) {
@@ -150,7 +152,7 @@ impl Loop<'_> {
                     .zip(batch.as_ref())
                     .map(|(learner, batch)| self.step(learner, batch, &mut kept));
             });
-        }
+        });
         session.finish(net.optimizer.filter(|_| net.mode == Mode::Train), (learner, batch, kept));
     }
 
@@ -162,7 +164,7 @@ impl Loop<'_> {
     ) -> Learner {
         let (session, net) = (self.session, &self.net);
         let mut total: Option<Gradients> = None;
-        for _ in 0..net.accumulate {
+        session.rounds(net.accumulate, &[net.accumulate - 1], &|_| 1.0, |_| {
             let loss = session.forward(|| {
                 let input = match batch.input.clone() {
                     Any::Float(x) if net.tracks_input && self.is_tracked => {
@@ -190,7 +192,7 @@ impl Loop<'_> {
                 Mode::Train => total = Some(session.backward_onto(total.take(), loss, &model)),
                 _ => session.abandon(loss),
             }
-        }
+        });
         let model = match total {
             Some(gradients) => session.update(optimizer.as_mut(), model, gradients),
             None => model,

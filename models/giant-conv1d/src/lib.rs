@@ -8,7 +8,7 @@ use burn::nn::loss::BinaryCrossEntropyLossConfig;
 use burn::prelude::*;
 use burn_meter::layer;
 use burn_repro_model::text::count;
-use burn_repro_model::{Evidence, Job, Model, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{Evidence, Job, Model, Remedy, Rule, Session, Settings, Variant, Verdict};
 use stock::GiantFilter;
 
 const MATMUL: Variant =
@@ -43,6 +43,14 @@ impl Model for GiantConv1d {
                 count(taps as u64)
             )
         })
+    }
+
+    fn remedy(&self, _: &Job) -> Remedy {
+        Remedy::of(&[
+            "run conv through `burn_lean::conv`",
+            "take the gradients from `burn_lean::backward`, which leaves the filter's to the optimizer",
+            Remedy::IN_PLACE,
+        ])
     }
 
     fn train(&self, session: &Session) {

@@ -7,7 +7,7 @@ mod verdict;
 
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::prelude::*;
-use burn_repro_model::{Evidence, Model, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{Evidence, Job, Model, Remedy, Rule, Session, Settings, Variant, Verdict};
 use stock::{CLASSES, Candidate, IMAGE};
 
 const KEPT: Variant = Variant::different(
@@ -49,6 +49,12 @@ fn check_batch(settings: &Settings) -> Result<(), String> {
     settings.check_tensor(32 * 32 * 32, &["batch"])
 }
 
+const LEAN_CHANGES: [&str; 3] = [
+    "run each block's conv through `burn_lean::conv`",
+    "run each block's norm, pool and relu through `burn_lean::Fused`",
+    Remedy::IN_PLACE,
+];
+
 pub struct Search;
 
 impl Model for Search {
@@ -65,6 +71,10 @@ impl Model for Search {
 
     fn fixed_steps(&self, variant: &str, settings: &Settings) -> Option<u32> {
         Some(search::generations(variant, settings).len() as u32)
+    }
+
+    fn remedy(&self, _: &Job) -> Remedy {
+        Remedy::of(&LEAN_CHANGES)
     }
 
     fn train(&self, session: &Session) {
@@ -90,6 +100,10 @@ impl Model for OneCandidate {
     fn check(&self, settings: &Settings) -> Result<(), String> {
         settings.check_at_most("blocks", MOST_BLOCKS, "for one network")?;
         check_batch(settings)
+    }
+
+    fn remedy(&self, _: &Job) -> Remedy {
+        Remedy::of(&LEAN_CHANGES)
     }
 
     fn train(&self, session: &Session) {

@@ -8,7 +8,7 @@ use burn_meter::layer;
 
 /// A stage keeps six tensors the size of a stack. While those fit in a megabyte, running it twice
 /// costs a quarter more time and saves next to nothing.
-const LEAST_RECOMPUTED_STACK: usize = (1 << 20) / 6 / size_of::<f32>();
+pub const LEAST_RECOMPUTED_STACK: usize = (1 << 20) / 6 / size_of::<f32>();
 
 impl PixelCnn {
     pub fn forward_lean(&self, volume: Tensor<5>) -> Tensor<5> {

@@ -7,7 +7,7 @@ mod verdict;
 
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::prelude::*;
-use burn_repro_model::{Evidence, Model, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{Evidence, Job, Model, Remedy, Rule, Session, Settings, Variant, Verdict};
 use stock::{CLASSES, PixelCnn};
 
 pub struct PixelCnn3d;
@@ -22,6 +22,20 @@ impl Model for PixelCnn3d {
         settings.check_at_most("blocks", 1000, "for one network")?;
         settings.check_tensor(3, &["batch", "channels", "side", "side", "side"])?;
         settings.check_tensor(18, &["channels", "channels"])
+    }
+
+    fn remedy(&self, job: &Job) -> Remedy {
+        let [batch, side, channels, blocks] =
+            ["batch", "side", "channels", "blocks"].map(|key| job.settings.get(key));
+        let stages = ["stem".to_owned()]
+            .into_iter()
+            .chain((0..blocks).map(|index| format!("blocks.{index}")));
+        let is_large = batch * side.pow(3) * channels >= lean::LEAST_RECOMPUTED_STACK;
+        Remedy::of(&[
+            "pad each stage's convolutions on one side in place of cropping, and run them through `burn_lean::Conv`",
+            "run norm and relu through `burn_lean::Fused`",
+            Remedy::IN_PLACE,
+        ]).with_checkpoints(stages.filter(|_| is_large).collect())
     }
 
     fn train(&self, session: &Session) {

@@ -5,7 +5,9 @@ mod variants;
 mod verdict;
 
 use burn::nn::loss::{MseLoss, Reduction};
-use burn_repro_model::{Evidence, Knob, Model, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{
+    Evidence, Job, Knob, Model, Remedy, Rule, Session, Settings, Variant, Verdict,
+};
 
 const FORWARD_LOOP: Variant =
     Variant::equivalent("forward-loop", "the poster's attempt: chunks inside one graph");
@@ -28,6 +30,20 @@ impl Model for SplitRegressor {
 
     fn knobs(&self, _: &Settings) -> Vec<Knob> {
         vec![Knob { key: "chunk", values: vec![512, 128, 32] }]
+    }
+
+    fn remedy(&self, job: &Job) -> Remedy {
+        let in_chunks = format!(
+            "run temporal {} signals at a time with `burn_lean::chunked`",
+            job.settings.get("chunk")
+        );
+        let changes = [
+            &in_chunks,
+            "run the convolutions through `burn_lean::conv`",
+            "run each norm or pool with its relu through `burn_lean::Fused`",
+            Remedy::IN_PLACE,
+        ];
+        Remedy { recomputed: vec!["temporal".into()], ..Remedy::of(&changes) }
     }
 
     fn train(&self, session: &Session) {

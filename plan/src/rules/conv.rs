@@ -20,7 +20,8 @@ pub enum Pass {
 pub struct Options {
     pub stride: [usize; 3],
     pub dilation: [usize; 3],
-    pub is_padded: [bool; 3],
+    /// Before and after together.
+    pub padding: [usize; 3],
     pub groups: usize,
 }
 
@@ -33,13 +34,13 @@ pub fn classify(op: &Module) -> Option<(Pass, Options)> {
     macro_rules! with_options {
         ($pass:ident, $op:ident) => {{
             let options = &$op.options;
-            let is_padded = three(&options.padding.map(is_set), false);
+            let padding = three(&options.padding.map(Padding::total), 0);
             (
                 Pass::$pass,
                 Options {
                     stride: three(&options.stride, 1),
                     dilation: three(&options.dilation, 1),
-                    is_padded,
+                    padding,
                     groups: options.groups,
                 },
             )
@@ -66,14 +67,25 @@ pub fn classify(op: &Module) -> Option<(Pass, Options)> {
         | Module::ConvTranspose3dBiasBackward(_)
         | Module::Conv1dBiasBackward(_)
         | Module::Conv2dBiasBackward(_)
-        | Module::Conv3dBiasBackward(_) => (
-            Pass::OfBias,
-            Options { stride: [1; 3], dilation: [1; 3], is_padded: [false; 3], groups: 1 },
-        ),
+        | Module::Conv3dBiasBackward(_) => {
+            (Pass::OfBias, Options { stride: [1; 3], dilation: [1; 3], padding: [0; 3], groups: 1 })
+        }
         _ => return None,
     })
 }
 
-fn is_set<T: Default + PartialEq>(padding: T) -> bool {
-    padding != T::default()
+trait Padding {
+    fn total(self) -> usize;
+}
+
+impl Padding for usize {
+    fn total(self) -> usize {
+        2 * self
+    }
+}
+
+impl Padding for (usize, usize) {
+    fn total(self) -> usize {
+        self.0 + self.1
+    }
 }

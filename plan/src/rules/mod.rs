@@ -2,7 +2,6 @@
 
 mod conv;
 mod flex;
-mod gemm;
 mod gpu;
 pub mod lean;
 
@@ -12,8 +11,8 @@ pub use gpu::Gpu;
 use super::memory::{Memory, Tensor};
 use burn::backend::flex::Layout;
 use burn::tensor::{DType, Shape, Slice};
-use burn_ir::{BaseOperationIr as Base, OperationIr, TensorIr};
-use std::borrow::Cow;
+use burn_ir::{BaseOperationIr as Base, FloatOperationIr as Float, OperationIr, TensorIr};
+use burn_std::tensor::{MatmulTransformAction, MatmulTransformAnalysis, MatmulTransformPolicy};
 use std::rc::Rc;
 
 /// Makes a new row-major tensor.
@@ -21,22 +20,23 @@ pub type New<'a> = &'a dyn Fn(&TensorIr) -> Tensor;
 
 pub trait Rules {
     /// An op that is neither a view nor a kernel of `burn-lean`. It owns its inputs.
+    /// `None` if there is no rule for it.
     fn compute(
         &self,
         op: &OperationIr,
         inputs: Vec<Tensor>,
         out: &TensorIr,
         new: New,
-    ) -> Vec<Tensor>;
+    ) -> Option<Vec<Tensor>>;
 
     /// Every allocation is a multiple of this many bytes.
     fn alignment(&self) -> u64 {
         1
     }
 
-    /// The recorded ops, as the ops that the backend runs.
-    fn spell_out<'a>(&self, ops: &'a [OperationIr]) -> Cow<'a, [OperationIr]> {
-        Cow::Borrowed(ops)
+    /// The simpler ops that the backend runs in place of this one, with new ids from `next_id`.
+    fn spell_out(&self, _op: &OperationIr, _next_id: &mut u64) -> Option<Vec<OperationIr>> {
+        None
     }
 
     fn allocate(&self, memory: &Rc<Memory>, tensor: &TensorIr) -> Tensor {
@@ -71,8 +71,8 @@ pub trait Rules {
         outputs.iter().map(|out| self.allocate(memory, out)).collect()
     }
 
-    fn apply(&self, op: &OperationIr, mut inputs: Vec<Tensor>, new: New) -> Vec<Tensor> {
-        let Some(out) = op.outputs().next() else { return Vec::new() };
+    fn apply(&self, op: &OperationIr, mut inputs: Vec<Tensor>, new: New) -> Option<Vec<Tensor>> {
+        let Some(out) = op.outputs().next() else { return Some(Vec::new()) };
         let dims = &out.shape[..];
         let view = match base(op) {
             Some(Base::Reshape(_)) => self.reshape(&inputs[0], dims),
@@ -91,7 +91,7 @@ pub trait Rules {
             }),
             _ => return self.compute(op, inputs, out, new),
         };
-        vec![view]
+        Some(vec![view])
     }
 }
 
@@ -123,22 +123,29 @@ fn expanded(layout: &Layout, dims: &[usize]) -> Layout {
     )
 }
 
-/// The first input of the output's shape and type that `is_writable`, or else a new tensor.
-fn in_place_or_new(
-    inputs: &[Tensor],
-    out: &TensorIr,
-    new: New,
-    is_writable: impl Fn(&Tensor) -> bool,
-) -> Tensor {
-    let fits = |input: &&Tensor| {
-        input.dims() == out.shape[..]
-            && input.element_size == out.dtype.size() as u64
-            && !out.dtype.is_bool()
-    };
-    inputs
-        .iter()
-        .filter(fits)
-        .find(|input| input.is_unique() && is_writable(input))
-        .cloned()
-        .unwrap_or_else(|| new(out))
+fn is_function_of_one(op: &Float) -> bool {
+    use Float::*;
+    matches!(
+        op,
+        Exp(_)
+            | Log(_)
+            | Log1p(_)
+            | Erf(_)
+            | Sqrt(_)
+            | Recip(_)
+            | Sin(_)
+            | Cos(_)
+            | Tanh(_)
+            | Round(_)
+            | Floor(_)
+            | Ceil(_)
+    )
+}
+
+/// Whether a linear layer runs as one product over all rows of its input.
+fn merges_batches(x: &[usize], weight: &[usize]) -> bool {
+    let [x, weight] = [x, weight].map(|dims| Shape::from(dims.to_vec()));
+    let action =
+        MatmulTransformPolicy::default().action(&MatmulTransformAnalysis::from_shapes(&x, &weight));
+    matches!(action, MatmulTransformAction::MergeBatches { .. })
 }

@@ -10,7 +10,8 @@ const LEAST_BYTES: u64 = 4 << 20;
 pub struct Cause {
     pub name: &'static str,
     pub evidence: String,
-    pub cure: &'static str,
+    /// What holds for any model. The cures that fit this one are predicted apart.
+    pub advice: &'static str,
     /// The lines to change.
     pub code: &'static str,
 }
@@ -27,7 +28,7 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
         causes.push(Cause {
             name: "graph-retained",
             evidence: format!("Earlier steps still hold {}.", share(held[Kind::EarlierGraphs])),
-            cure: "Burn frees a graph only in a backward pass. Build none where no backward pass follows, and keep values in place of tracked tensors.",
+            advice: "Burn frees a graph only in a backward pass. Build none where no backward pass follows, and keep values in place of tracked tensors.",
             code: "let output = model.valid().forward(input.inner());\nkept.push(loss.inner());",
         });
     }
@@ -37,7 +38,6 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
         || format!("The {} phase", breakdown.at.phase),
         |layer| format!("The layer {layer}"),
     );
-    let in_optimizer = breakdown.at.phase == burn_meter::Phase::Optimizer;
     let mut by_size = vec![
         (
             held[Kind::Activations],
@@ -49,8 +49,8 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
                     share(held[Kind::Activations]),
                     heaviest_part(breakdown)
                 ),
-                cure: "Recompute in place of keeping: a per-sample part in chunks, a deep one in segments. Fuse batch norm, pool and ReLU.",
-                code: "let y = burn_lean::chunked(&self.part, x, 512, Part::forward)?;\nlet y = burn_lean::checkpoint(&self.block, x, Block::forward)?;\nlet y = burn_lean::Fused::new().norm(&self.norm).relu().forward(x);",
+                advice: "",
+                code: "",
             },
         ),
         (
@@ -59,16 +59,8 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
             Cause {
                 name: "workspace",
                 evidence: format!("{place} borrows {}, for copies and scratch.", share(scratch)),
-                cure: if in_optimizer {
-                    "Update the weights in place."
-                } else {
-                    "Use ops that work within a limit."
-                },
-                code: if in_optimizer {
-                    OPTIMIZER
-                } else {
-                    "let y = burn_lean::Conv::new().workspace(16 << 20).forward(&self.conv, x);"
-                },
+                advice: "",
+                code: "",
             },
         ),
         (
@@ -80,8 +72,8 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
                     "The optimizer's moments take {}.",
                     share(held[Kind::OptimizerState])
                 ),
-                cure: "The moments are the price of this optimizer: momentum needs half of Adam's, and plain SGD none. Its temporaries and the whole gradient can go.",
-                code: OPTIMIZER,
+                advice: "The moments are the price of this optimizer: momentum needs half of Adam's, and plain SGD none.",
+                code: "",
             },
         ),
         (
@@ -90,8 +82,8 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
             Cause {
                 name: "parameters",
                 evidence: format!("The weights take {}.", share(weights)),
-                cure: "Only a smaller model or a smaller `dtype` shrinks the weights. The gradient of a large convolution need not exist beside them.",
-                code: OPTIMIZER,
+                advice: "Only a smaller model or a smaller `dtype` shrinks the weights.",
+                code: "",
             },
         ),
     ];
@@ -111,12 +103,10 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
             "The peak is {}, and no part of it is both large and out of proportion.",
             bytes(total)
         );
-        causes.push(Cause { name: "nothing-unusual", evidence, cure: "", code: "" });
+        causes.push(Cause { name: "nothing-unusual", evidence, advice: "", code: "" });
     }
     causes
 }
-
-const OPTIMIZER: &str = "let gradients = burn_lean::backward(loss, &model);\nmodel = optimizer.step(rate, model, gradients); // a burn_lean::Optimizer";
 
 /// The top-level part of the model that keeps more than half, if there is one.
 fn heaviest_part(breakdown: &Breakdown) -> String {
@@ -142,8 +132,8 @@ fn buffer_limit(Record { run, .. }: &Record) -> Option<Cause> {
     Failure::of(run).is_some_and(|failure| failure.is_buffer_limit()).then(|| Cause {
         name: "buffer-limit",
         evidence: format!("The device refused a single buffer, whatever else was free: {}", run.error),
-        cure: "Make the largest tensor smaller: lower the batch, or run its part of the net in chunks.",
-        code: "let y = burn_lean::chunked(&self.part, x, 512, Part::forward)?;",
+        advice: "Make the largest tensor smaller: lower the batch, or narrow the layer that makes it.",
+        code: "",
     })
 }
 
@@ -167,7 +157,7 @@ fn autotune(record: &Record) -> Option<Cause> {
     (tuning > own.saturating_add(own / 2) && tuning - own >= LEAST_BYTES).then(|| Cause {
         name: "autotune",
         evidence: format!("The step needs {}, and tuning took {}: autotune probes the card, and runs its candidates for real.", bytes(own), bytes(tuning)),
-        cure: "Build without the `autotune` feature, or give the pages back once the first step has tuned.",
+        advice: "Build without the `autotune` feature, or give the pages back once the first step has tuned.",
         code: "device.memory_cleanup();",
     })
 }
@@ -178,7 +168,7 @@ fn allocator_cache(Record { run, .. }: &Record) -> Option<Cause> {
     (reserved > needed.saturating_mul(2) && reserved - needed > 64 << 20).then(|| Cause {
         name: "allocator-cache",
         evidence: format!("The allocator holds {} for a peak of {}.", bytes(reserved), bytes(peak)),
-        cure: "Pad inputs to a few shapes, start with the largest, or release the cache when the shape changes.",
+        advice: "Pad inputs to a few shapes, start with the largest, or release the cache when the shape changes.",
         code: "device.memory_cleanup();",
     })
 }

@@ -1,9 +1,11 @@
 use crate::analysis::causes;
 use crate::cli::ExplainArgs;
+use crate::cures::Outlook;
 use crate::lab::{self, Lab};
+use crate::machine::ask;
 use crate::views::{self, breakdown, document::Document, print, progress::tell};
+use crate::worker::Topic;
 use crate::{Exit, Fallible};
-use burn_repro_model::{Variant, text::bytes};
 use burn_repro_scenarios::Scenario;
 
 pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
@@ -32,12 +34,7 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
     }
 
     let causes = causes::find(&found, Some(record));
-    let lean = lab::job(&scenario, Variant::LEAN.name, &job.settings, &args.workload);
-    let cured = (!job.is_lean())
-        .then(|| {
-            lab::predicted_peak(&scenario, &lab::in_best_form(&scenario, &lean, backend), backend)
-        })
-        .flatten();
+    let outlook = ask::<Outlook>(Topic::Cures, &scenario, &job, backend);
     let run = &record.run;
     if args.logging.json {
         let mut object = breakdown::json(&found, &causes);
@@ -50,12 +47,19 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
             "settings",
             "status",
             "error",
+            "warnings",
             "reserved_bytes",
             "process_bytes",
         ] {
             object[key] = row[key].clone();
         }
-        object["lean_peak_bytes"] = cured.into();
+        let known = outlook
+            .as_ref()
+            .inspect_err(|cause| tell(format_args!("No cure was predicted: {cause}.")))
+            .ok();
+        object["lean_peak_bytes"] =
+            known.filter(|_| !job.is_lean()).map(|known| known.lean_peak_bytes).into();
+        object["cures"] = known.map(|known| views::cures::json(known, &found)).into();
         views::print_json(&object);
         return Ok(lab.exit);
     }
@@ -63,15 +67,10 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
     document
         .heading(format!("{} {}/{} ({})", run.scenario, run.backend, run.variant, run.settings));
     document.table(breakdown::by_layer(&found));
-    document.list(Vec::from_iter((!run.error.is_empty()).then(|| run.error.clone())));
+    document.list(run.error.lines().chain(run.warnings.lines()).map(str::to_owned).collect());
     breakdown::by_kind(&mut document, &found, Some(record));
     breakdown::causes(&mut document, &causes);
-    if let Some(peak) = cured {
-        document.paragraph(format!(
-            "--variant lean applies the exact cures. Expect a peak of {} there.",
-            bytes(peak)
-        ));
-    }
+    views::cures::show(&mut document, &outlook, &args.scenario, run, &found);
     print(document.to_terminal());
     Ok(lab.exit)
 }

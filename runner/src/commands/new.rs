@@ -10,6 +10,7 @@ pub fn new(args: &NewArgs) -> Fallible<Exit> {
     let written = std::fs::File::create_new(&path)
         .and_then(|mut file| file.write_all(burn_repro_scenarios::STARTER.as_bytes()));
     written.map_err(|error| format!("cannot create {}: {error}", path.display()))?;
-    print(format_args!("Wrote {0}. Edit it, then: burn-repro run {0}", path.display()));
+    let command = crate::shell::run(&path.to_string_lossy(), "");
+    print(format_args!("Wrote {}. Edit it, then: {command}", path.display()));
     Ok(Exit::Measured)
 }

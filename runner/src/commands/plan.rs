@@ -1,8 +1,8 @@
 use crate::analysis::causes;
 use crate::backend::Backend;
-use crate::cli::{PlanArgs, Workload};
+use crate::cli::PlanArgs;
 use crate::views::{self, breakdown, document::Document, print};
-use crate::{Exit, Fallible, lab, rehearsal};
+use crate::{Exit, Fallible, lab, rehearsal, shell};
 use burn_meter::ledger::Kind;
 use burn_repro_model::{
     Variant,
@@ -24,9 +24,11 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     let target = backend
         .target()
         .ok_or_else(|| format!("there are no rules for {backend}; use flex, wgpu or cuda"))?;
-    let job = lab::in_best_form(&scenario, &lab::single_job(&scenario, &args.workload)?, backend);
-    let mut predicted = burn_repro_plan::predict(&*scenario.model, &job, target)
+    let job = lab::single_job(&scenario, &args.workload)?;
+    let prediction = burn_repro_plan::predict_best(&*scenario.model, &job, target)
         .map_err(|error| error.to_string())?;
+    let warnings = [scenario.model.warnings(&job.settings), prediction.warnings()].concat();
+    let (job, mut predicted) = (prediction.job, prediction.breakdown);
     let asks_backend = rehearsal::is_possible(backend) && !args.by_rules && args.budget.is_none();
     let caveat = match asks_backend.then(|| rehearsal::excess(&scenario, &job, backend, target)) {
         Some(Ok(excess)) => {
@@ -41,7 +43,7 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     };
 
     let mut object = breakdown::json(&predicted, &causes::find(&predicted, None));
-    let about = json!({ "scenario": scenario.name, "variant": job.variant, "backend": backend, "settings": job.settings.to_string(), "caveat": caveat });
+    let about = json!({ "scenario": scenario.name, "variant": job.variant, "backend": backend, "settings": job.settings.to_string(), "caveat": caveat, "warnings": warnings });
     about.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
     let mut document = Document::default();
     document.heading(format!("{} {backend}/{} ({})", scenario.name, job.variant, job.settings));
@@ -56,9 +58,9 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
             Ok(lab::job(&scenario, variant, &settings, &args.workload))
         };
         let search = Search { model: &*scenario.model, job: &job, target, budget };
-        object["budget"] = within(&mut document, &search, &scenario, &args.workload, backend)?;
+        object["budget"] = within(&mut document, &search, &scenario, args, backend)?;
     }
-    document.list(Vec::from_iter((!caveat.is_empty()).then_some(caveat)));
+    document.list(warnings.into_iter().chain((!caveat.is_empty()).then_some(caveat)).collect());
     if args.json {
         views::print_json(&object)
     } else {
@@ -71,9 +73,10 @@ fn within(
     document: &mut Document,
     search: &Search,
     scenario: &Scenario,
-    workload: &Workload,
+    args: &PlanArgs,
     backend: Backend,
 ) -> Fallible<Value> {
+    let workload = &args.workload;
     document.subheading(format!("Within {}", bytes(search.budget)));
     let batches = [Variant::STOCK, Variant::LEAN]
         .map(|variant| (variant.name, search.largest_batch(variant.name)));
@@ -86,7 +89,7 @@ fn within(
     }
 
     let cheapest = search.cheapest()?;
-    let (Ok(Choice { assignments, breakdown }) | Err(Choice { assignments, breakdown })) =
+    let (Ok(Choice { assignments, prediction }) | Err(Choice { assignments, prediction })) =
         &cheapest;
     let mut flags = vec!["--variant".to_owned(), Variant::LEAN.name.to_owned()];
     flags.extend(workload.quick.then(|| "--quick".to_owned()));
@@ -100,7 +103,7 @@ fn within(
             .chain(assignments)
             .flat_map(|assignment| ["--set".to_owned(), assignment.clone()]),
     );
-    let (peak, flags) = (breakdown.by_kind.total(), flags.join(" "));
+    let (peak, breakdown, flags) = (prediction.peak(), &prediction.breakdown, shell::line(flags));
     if cheapest.is_ok() {
         document.paragraph(format!(
             "At the batch as given, the quickest that fits should peak at {}:",
@@ -109,18 +112,18 @@ fn within(
     } else {
         document.paragraph(format!(
             "Nothing fits at the batch as given. With room for error, the floor is {}.",
-            bytes(with_margin(breakdown))
+            bytes(with_margin(prediction))
         ));
         views::breakdown::by_kind(document, breakdown, None);
     }
-    document.code("sh", format!("burn-repro run {} --backend {} {flags}", scenario.name, backend));
+    document.code("sh", shell::run(&args.scenario, &format!("--backend {backend} {flags}")));
     Ok(json!({
         "bytes": search.budget,
         "largest_batch": { batches[0].0: batches[0].1, batches[1].0: batches[1].1 },
         "fits": cheapest.is_ok(),
         "flags": flags,
         "peak_bytes": peak,
-        "needs_bytes": with_margin(breakdown),
+        "needs_bytes": with_margin(prediction),
         "by_kind": breakdown.by_kind,
     }))
 }

@@ -1,21 +1,50 @@
+use crate::analysis::scenario_of;
+use crate::backend::Backend;
 use crate::cli::ReportArgs;
-use crate::views::{self, print, progress::tell};
+use crate::cures::Outlook;
+use crate::machine::ask;
+use crate::views::{self, document::Document, print, progress::tell};
+use crate::worker::Topic;
 use crate::{Exit, Fallible};
-use burn_meter::{Record, RunRow};
+use burn_meter::{Record, RunRow, ledger::Breakdown};
+use burn_repro_model::Job;
+use std::cell::Cell;
+
+/// GitHub takes 65,536 characters, and the user has something to add.
+const ISSUE_LENGTH: usize = 60_000;
+/// Predicting cures takes up to seconds for each run.
+const MOST_ADVISED: usize = 2;
 
 pub fn report(args: &ReportArgs) -> Fallible<Exit> {
     let paths = if args.from.is_empty() { std::slice::from_ref(&args.results) } else { &args.from };
     let history = super::stored(paths)?;
     let chosen = choose(&history, &args.ids)?;
-    let document = views::report::document(chosen, &history);
+    let advised = Cell::new(0);
+    let advise = |document: &mut Document, run: &RunRow, measured: &Breakdown| {
+        if let Some(outlook) =
+            (advised.replace(advised.get() + 1) < MOST_ADVISED).then(|| outlook(run)).flatten()
+        {
+            views::cures::show(document, &outlook, &run.scenario, run, measured);
+        }
+    };
+    let document = views::report::document(chosen, &history, &advise);
     if let Some(path) = &args.html {
         super::check_output(path, "--html")?;
         std::fs::write(path, document.to_html())
             .map_err(|error| format!("--html {}: {error}", path.display()))?;
         tell(format_args!("Wrote {}", path.display()));
     }
-    print(document.to_markdown());
+    print(document.to_markdown(ISSUE_LENGTH));
     Ok(Exit::Measured)
+}
+
+/// `None` where the row is not of a scenario that can be predicted.
+fn outlook(run: &RunRow) -> Option<Fallible<Outlook>> {
+    let (scenario, backend) = (scenario_of(run)?, run.backend.parse::<Backend>().ok()?);
+    let variant = scenario.variants(std::slice::from_ref(&run.variant)).ok()?[0].name;
+    let job =
+        Job::new(variant, scenario.stored_settings(&run.settings).ok()?, run.steps?.max(1), 0);
+    Some(ask(Topic::Cures, &scenario, &job, backend))
 }
 
 fn choose(history: &[Record], ids: &[String]) -> Fallible<Vec<Record>> {

@@ -4,7 +4,7 @@ use crate::verify::{Candidate, Verification};
 use crate::views::{self, print};
 use crate::{Exit, Fallible};
 use burn_meter::{RunRow, events::Failure};
-use burn_repro_model::Variant;
+use burn_repro_model::{Job, Variant};
 use burn_repro_scenarios::Scenario;
 
 pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
@@ -29,9 +29,17 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
     for &backend in &args.backends {
         let backend = args.machine.resolve(backend, Default::default())?;
         for variant in &variants {
-            let candidate = Candidate { backend, variant: variant.name };
-            if candidate != Candidate::REFERENCE && !candidates.contains(&candidate) {
-                candidates.push(candidate);
+            let candidate = Candidate { backend, variant: variant.name, is_plain: false };
+            if candidate == Candidate::REFERENCE || candidates.contains(&candidate) {
+                continue;
+            }
+            // The library's layers are checked too, since a run of other sizes would use them.
+            candidates.push(candidate);
+            let job = lab::job(&scenario, variant.name, &settings, &args.workload);
+            let prediction =
+                job.is_lean().then(|| lab::predict(&scenario, &job, backend)).flatten();
+            if matches!(prediction, Some(Ok(prediction)) if prediction.job.is_plain) {
+                candidates.push(Candidate { is_plain: true, ..candidate });
             }
         }
     }
@@ -46,7 +54,10 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
     // Later steps would start from weights that rounding has already driven apart.
     let workload = Workload { steps: Some(1), ..args.workload.clone() };
     let execute = |candidate: Candidate, exchange| {
-        let job = lab::job(&scenario, candidate.variant, &settings, &workload);
+        let job = Job {
+            is_plain: candidate.is_plain,
+            ..lab::job(&scenario, candidate.variant, &settings, &workload)
+        };
         let run = args
             .machine
             .measure(

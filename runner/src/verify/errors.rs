@@ -27,6 +27,7 @@ pub struct Reference {
     store: Store,
     /// What each tensor's error is divided by.
     scales: BTreeMap<String, f64>,
+    largest_gradient: f64,
 }
 
 impl Reference {
@@ -57,7 +58,25 @@ impl Reference {
             let scale = if size >= NEGLIGIBLE * in_layer { size } else { in_layer };
             (name.clone(), if scale > 0.0 { scale } else { overall.unwrap_or(1.0) })
         };
-        Ok(Self { scales: sizes.iter().map(scale).collect(), store })
+        Ok(Self {
+            scales: sizes.iter().map(scale).collect(),
+            largest_gradient: overall.unwrap_or(1.0),
+            store,
+        })
+    }
+
+    /// A true zero comes out smaller in a wider type, and its error no more telling.
+    pub fn no_stricter_than(mut self, other: &Self) -> Self {
+        for (name, scale) in &mut self.scales {
+            *scale = scale.max(other.scales.get(name).copied().unwrap_or(0.0));
+        }
+        self
+    }
+
+    /// How many times smaller a gradient is than the net's largest, or any other tensor than 1.
+    pub fn faintness(&self, name: &str) -> f64 {
+        let usual = if is_gradient(name) { self.largest_gradient } else { 1.0 };
+        self.scales.get(name).map_or(1.0, |scale| usual / scale)
     }
 
     pub fn store(&self) -> &Store {

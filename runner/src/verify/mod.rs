@@ -30,16 +30,20 @@ pub const FLOOR_MULTIPLE: f64 = 2.0;
 const NUDGE: f32 = 1.0 / (1 << 17) as f32;
 /// Tuned CUDA kernels round their factors to TF32.
 const TF32_NUDGE: f32 = 1.0 / (1 << 10) as f32;
+/// A sum that cancels leaves only rounding, which another order of adding makes this much larger.
+const CANCELLED_MULTIPLE: f64 = 30.0;
 const REDRAWS: u64 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Candidate {
     pub backend: Backend,
     pub variant: &'static str,
+    /// As in a [`Job`](burn_repro_model::Job).
+    pub is_plain: bool,
 }
 
 impl Candidate {
-    pub const REFERENCE: Self = Self { backend: Backend::Flex, variant: "stock" };
+    pub const REFERENCE: Self = Self { backend: Backend::Flex, variant: "stock", is_plain: false };
 }
 
 /// The tensor that comes nearest to its limit, or goes furthest past it.
@@ -89,6 +93,8 @@ impl std::fmt::Display for Method {
 pub struct Check {
     pub backend: Backend,
     pub variant: &'static str,
+    /// Whether these figures are of `lean` on Burn's own layers.
+    pub is_plain: bool,
     pub passed: bool,
     pub method: Method,
     pub tensors: usize,
@@ -169,10 +175,11 @@ impl<'a> Verification<'a> {
             dumped.map_err(|error| format!("--dump: {error}"))?;
         }
         let check = |&candidate: &Candidate| {
-            let Candidate { backend, variant } = candidate;
+            let Candidate { backend, variant, is_plain } = candidate;
             let mut check = Check {
                 backend,
                 variant,
+                is_plain,
                 passed: false,
                 method: Method::F32,
                 tensors: 0,
@@ -186,7 +193,16 @@ impl<'a> Verification<'a> {
             }
             check
         };
-        Ok(candidates.iter().map(check).collect())
+        let mut checks: Vec<Check> = candidates.iter().map(check).collect();
+        // A variant's forms make one check: the first that failed, or else the last.
+        checks.dedup_by(|later, kept| {
+            let is_same = (later.backend, later.variant) == (kept.backend, kept.variant);
+            if is_same && kept.passed {
+                std::mem::swap(later, kept);
+            }
+            is_same
+        });
+        Ok(checks)
     }
 
     fn run(
@@ -234,15 +250,13 @@ impl<'a> Verification<'a> {
         }
         check.worst = Worst::of(&errors, |_| TOLERANCE);
         if is_in_doubt(&errors) {
-            let floor = |name: &str| {
-                median(
-                    noises
-                        .iter()
-                        .filter_map(|noise| noise.get(name).copied().filter(|n| n.is_finite()))
-                        .collect(),
-                )
+            let limit = |name: &str| {
+                let moves = noises.iter().filter_map(|noise| noise.get(name).copied());
+                let moves = Vec::from_iter(moves.filter(|moved| moved.is_finite()));
+                let cancelled = CANCELLED_MULTIPLE * moves.iter().copied().fold(0.0, f64::max);
+                let cancelled = cancelled.min(TOLERANCE * self.reference.faintness(name));
+                TOLERANCE.max(FLOOR_MULTIPLE * median(moves).unwrap_or(0.0)).max(cancelled)
             };
-            let limit = |name: &str| TOLERANCE.max(FLOOR_MULTIPLE * floor(name).unwrap_or(0.0));
             (check.method, check.worst) = (Method::NoiseFloor, Worst::of(&errors, limit));
             if let Some(errors) = self.in_f64(candidate)? {
                 check.method = Method::NoiseFloorAndF64;
@@ -284,7 +298,8 @@ impl<'a> Verification<'a> {
                 false,
             )?;
             let noise = self.reference.errors(&found)?;
-            self.redrawn.insert(key, (Reference::new(found)?, noise));
+            self.redrawn
+                .insert(key, (Reference::new(found)?.no_stricter_than(&self.reference), noise));
         }
         let (reference, noise) = &self.redrawn[&key];
         Ok((reference.errors(&self.run(candidate, &nudged, "candidate", false)?)?, noise.clone()))
@@ -304,7 +319,8 @@ impl<'a> Verification<'a> {
                     &self.given,
                     "reference-f64",
                     true,
-                )?)?,
+                )?)?
+                .no_stricter_than(&self.reference),
             };
             let found = self.run(candidate, &self.given, "candidate", true);
             self.reference_in_f64.insert(reference).errors(&found?)

@@ -48,14 +48,14 @@ fn correct_code_passes_despite_a_bias_whose_gradient_is_zero() {
 }
 
 #[test]
-fn a_gradient_that_is_one_percent_short_fails() {
+fn a_gradient_that_is_a_tenth_of_a_percent_short_fails() {
     let leak = |variant: &str, x: Tensor<2>| {
-        if variant == "lean" { x.clone() * 0.99 + x.detach() * 0.01 } else { x }
+        if variant == "lean" { x.clone() * 0.999 + x.detach() * 0.001 } else { x }
     };
     let check = verify(leak, |_| Rule::Adam).unwrap();
     let worst = check.worst.unwrap();
     assert!(
-        !check.passed && worst.tensor.starts_with("gradient.") && (worst.error - 0.01).abs() < 1e-3,
+        !check.passed && worst.tensor.starts_with("gradient.") && (worst.error - 1e-3).abs() < 1e-4,
         "{worst:?}"
     );
 }

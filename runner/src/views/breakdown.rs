@@ -86,7 +86,7 @@ pub fn causes(document: &mut Document, causes: &[Cause]) {
                 if at == 0 { "Cause" } else { "Also" },
                 cause.name,
                 cause.evidence,
-                cause.cure
+                cause.advice
             )
             .trim_end(),
         );

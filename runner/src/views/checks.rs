@@ -37,6 +37,7 @@ pub fn document(title: &str, checks: &[Check]) -> Document {
             cell(check.optimizer.as_ref(), error),
             if check.passed { "passed" } else { "FAILED" }.to_owned(),
         ]);
+        remarks.extend(check.is_plain.then(|| format!("{name}: the figures are of Burn's own layers, which a run keeps here; the library's passed too")));
         remarks.extend(check.error.iter().map(|error| format!("{name}: {error}")));
         let in_f64 = check.worst_in_f64.iter().filter(|worst| worst.error > worst.limit);
         remarks.extend(in_f64.map(|worst| format!("{name}: in f64 the worst is {}", worst.tensor)));
@@ -58,7 +59,8 @@ pub fn document(title: &str, checks: &[Check]) -> Document {
     if checks.iter().any(|check| check.method >= Method::NoiseFloor) {
         document.paragraph(format!(
             "noise-floor: every draw had flips, so the limit is {FLOOR_MULTIPLE} times how far the nudges typically \
-             moved the reference from itself. +f64: also held to {F64_TOLERANCE:e} in f64."
+             moved the reference from itself; a tensor that cancels to about zero may differ by its \
+             rounding. +f64: also held to {F64_TOLERANCE:e} in f64."
         ));
     }
     document

@@ -5,6 +5,7 @@ pub mod breakdown;
 mod charts;
 pub mod checks;
 pub mod comparison;
+pub mod cures;
 pub mod document;
 pub mod perfetto;
 pub mod progress;
@@ -15,10 +16,23 @@ pub mod sweep;
 use burn_meter::{Record, RunRow, Status};
 use serde_json::Value;
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+static OUTPUT_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// To standard output. A reader that has gone, such as `head`, is no error.
 pub fn print(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{text}");
+    let mut output = std::io::stdout();
+    if let Err(error) = writeln!(output, "{text}").and_then(|()| output.flush())
+        && error.kind() != std::io::ErrorKind::BrokenPipe
+        && !OUTPUT_FAILED.swap(true, Relaxed)
+    {
+        progress::tell(format_args!("error: the output could not be written: {error}"));
+    }
+}
+
+pub fn output_failed() -> bool {
+    OUTPUT_FAILED.load(Relaxed)
 }
 
 pub fn print_json(value: &impl serde::Serialize) {

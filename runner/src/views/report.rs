@@ -5,19 +5,24 @@ use super::{breakdown, charts, comparison, ending, runs, sweep};
 use crate::analysis::growth::{self, Series};
 use crate::analysis::summary::{self, Summary, label};
 use crate::analysis::{first_and_later_launches, grouped, scenario_of};
+use burn_meter::ledger::Breakdown;
 use burn_meter::rows::scrub;
 use burn_meter::{Record, RunRow, Status};
 use burn_repro_model::Table;
 use burn_repro_model::text::{bytes, count, milliseconds};
 
-/// More phase tables than this would not fit into an issue.
+/// More scenarios, verdicts or phase tables than this would not fit into an issue.
 const MOST_DETAILED_RUNS: usize = 16;
 
-pub fn document(mut records: Vec<Record>, history: &[Record]) -> Document {
+/// Adds the cures for a run that has a breakdown.
+pub type Advise<'a> = &'a dyn Fn(&mut Document, &RunRow, &Breakdown);
+
+pub fn document(mut records: Vec<Record>, history: &[Record], advise: Advise) -> Document {
     records.iter_mut().for_each(|record| anonymise(&mut record.run));
     let by_scenario = grouped(records.clone(), |record| record.run.scenario.clone());
     let series: Vec<Vec<Series>> = by_scenario
         .iter()
+        .take(MOST_DETAILED_RUNS)
         .map(|runs| growth::series(runs, scenario_of(&runs[0].run).as_ref()))
         .collect();
     let summaries = summary::summarise(&records);
@@ -27,7 +32,13 @@ pub fn document(mut records: Vec<Record>, history: &[Record]) -> Document {
     by_scenario
         .iter()
         .zip(&series)
-        .for_each(|(runs, series)| describe(&mut document, runs, series, history));
+        .for_each(|(runs, series)| describe(&mut document, runs, series, history, advise));
+    if by_scenario.len() > series.len() {
+        document.paragraph(format!(
+            "{} more scenarios are only in the tables.",
+            by_scenario.len() - series.len()
+        ));
+    }
     document.heading("To Reproduce");
     reproduce(&mut document, &records);
     document.heading("Expected behavior");
@@ -77,7 +88,13 @@ fn distinct<'a>(records: &'a [Record], column: fn(&'a RunRow) -> &'a String) -> 
     grouped(values, |value| *value).into_iter().map(|equal| equal[0]).collect()
 }
 
-fn describe(document: &mut Document, records: &[Record], series: &[Series], history: &[Record]) {
+fn describe(
+    document: &mut Document,
+    records: &[Record],
+    series: &[Series],
+    history: &[Record],
+    advise: Advise,
+) {
     let (name, scenario) = (&records[0].run.scenario, scenario_of(&records[0].run));
     let title = scenario.as_ref().map(|scenario| &scenario.title).filter(|title| !title.is_empty());
     document.subheading(title.map_or_else(|| name.clone(), |title| format!("{name}: {title}")));
@@ -86,9 +103,17 @@ fn describe(document: &mut Document, records: &[Record], series: &[Series], hist
         .for_each(|note| document.paragraph(format!("Note: {note}")));
 
     if series.is_empty() {
-        for runs in grouped(records.iter().cloned(), |record| {
+        let alike = grouped(records.iter().cloned(), |record| {
             (record.run.backend.clone(), record.run.settings.clone())
-        }) {
+        });
+        if alike.len() > MOST_DETAILED_RUNS {
+            document.paragraph(format!(
+                "These are the first {MOST_DETAILED_RUNS} of {} sizes and backends.",
+                alike.len()
+            ));
+        }
+        for mut runs in alike.into_iter().take(MOST_DETAILED_RUNS) {
+            runs.truncate(MOST_DETAILED_RUNS);
             match &scenario {
                 Some(scenario) => runs::verdict(document, scenario, &runs, history),
                 None => runs::side_by_side(document, "", &runs),
@@ -107,6 +132,7 @@ fn describe(document: &mut Document, records: &[Record], series: &[Series], hist
             &found,
         ));
         breakdown::causes(document, &crate::analysis::causes::find(&found, Some(record)));
+        advise(document, &record.run, &found);
         document.folded("By layer".into(), breakdown::by_layer(&found));
     }
     document.list(series.iter().flat_map(Series::findings).collect());

@@ -102,7 +102,9 @@ pub fn verdict(document: &mut Document, scenario: &Scenario, runs: &[Record], st
         format!("on {}{}", first.backend, if at_other_sizes { " at these sizes" } else { "" });
     document.paragraph(match verdict.outcome {
         Outcome::Reproduces if scenario.reported.is_empty() => {
-            format!("Verdict: the problem above shows {place}.")
+            format!(
+                "Verdict: there is memory to save {place}; `explain` names the cause and the cure."
+            )
         }
         Outcome::DoesNotReproduce if scenario.reported.is_empty() => {
             format!("Verdict: nothing unusual shows {place}.")

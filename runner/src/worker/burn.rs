@@ -31,6 +31,10 @@ pub fn serve() -> ! {
 }
 
 fn execute(order: Order) -> Result<(), String> {
+    if let Some(question) = &order.question {
+        write(&Event::Answer { json: question.answer(order.host_available)? });
+        return Ok(());
+    }
     let warning = check_driver(order.backend)?;
     let mut device = order.backend.open(order.device)?;
     if !device.supports_dtype(FloatDType::from(order.precision)) {

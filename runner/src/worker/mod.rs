@@ -8,10 +8,12 @@ pub mod burn;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod python;
+mod question;
 mod report;
 mod supervise;
 mod watchdog;
 
+pub use question::{Question, Topic};
 pub use supervise::{Supervisor, is_interrupted};
 
 use crate::backend::Backend;
@@ -28,8 +30,9 @@ pub struct Order {
     /// The user's limit, on whatever memory the backend's tensors are in.
     pub memory_limit: Option<u64>,
     pub host_available: Option<u64>,
-    /// `None` only checks that the backend works.
+    /// With neither this nor a question, the worker only checks that the backend works.
     pub work: Option<Work>,
+    pub question: Option<Question>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

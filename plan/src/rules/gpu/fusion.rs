@@ -72,6 +72,10 @@ fn role(op: &Op) -> Option<Role> {
     })
 }
 
+pub fn is_element_wise(op: &Op) -> bool {
+    role(op) == Some(Role::ElementWise)
+}
+
 /// The ops that one kernel has taken so far.
 #[derive(Default)]
 struct Chain<'a> {
@@ -149,7 +153,10 @@ pub fn run(
         if let Some(view) = maker.filter(|op| role(op) == Some(Role::View)) {
             let source = inputs.iter().filter(|(ir, _)| view.inputs().any(|own| own.id == ir.id));
             let source = source.map(|(_, tensor)| tensor.clone()).collect();
-            return gpu.apply(view, source, &|out| new(out, &favourite)).remove(0);
+            return gpu
+                .apply(view, source, &|out| new(out, &favourite))
+                .expect("a view has a rule")
+                .remove(0);
         }
         let spare = inputs.iter().find(|(ir, tensor)| {
             (&ir.shape, ir.dtype) == (&out.shape, out.dtype)

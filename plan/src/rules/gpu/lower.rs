@@ -2,6 +2,7 @@
 //! with each tensor shared and consumed where Burn's own definition does so. Which arithmetic a
 //! step does makes no difference to its memory, so one op stands for each kind.
 
+use crate::rules::merges_batches;
 use burn::tensor::{BoolStore, DType, Shape};
 use burn_ir::{
     ActivationOperationIr as Activation, BaseOperationIr as Base, BinaryOpIr,
@@ -9,32 +10,19 @@ use burn_ir::{
     NumericOperationIr as Numeric, OperationIr as Op, ReduceDimOpIr, ScalarIr, ScalarOpIr,
     SelectOpIr, ShapeOpIr, SwapDimsOpIr, TensorId, TensorIr, TensorStatus, UnaryOpIr,
 };
-use burn_std::tensor::{MatmulTransformAction, MatmulTransformAnalysis, MatmulTransformPolicy};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-/// Far above the ids that a capture gives.
-const FIRST_ID: u64 = 1 << 62;
 const ZERO: ScalarIr = ScalarIr::Float(0.0);
 
-pub fn lower(ops: &[Op]) -> Vec<Op> {
-    let writer = Writer { ops: RefCell::default(), next_id: FIRST_ID.into() };
-    for op in ops {
-        let inputs = op.inputs().map(|input| Value { ir: Rc::new(input.clone()), writer: &writer });
-        match (compose(op, &mut inputs.collect::<Vec<_>>().into_iter()), op.outputs().next()) {
-            (Some(result), Some(out)) => {
-                let mut rename = Rename { from: result.ir.id, to: out.id };
-                writer
-                    .ops
-                    .borrow_mut()
-                    .last_mut()
-                    .into_iter()
-                    .for_each(|last| last.visit_mut(&mut rename));
-            }
-            _ => writer.ops.borrow_mut().push(op.clone()),
-        }
-    }
-    writer.ops.into_inner()
+pub fn lower(op: &Op, next_id: &mut u64) -> Option<Vec<Op>> {
+    let writer = Writer { ops: RefCell::default(), next_id: (*next_id).into() };
+    let inputs = op.inputs().map(|input| Value { ir: Rc::new(input.clone()), writer: &writer });
+    let from = compose(op, &mut inputs.collect::<Vec<_>>().into_iter())?.ir.id;
+    let mut ops = writer.ops.take();
+    ops.last_mut()?.visit_mut(&mut Rename { from, to: op.outputs().next()?.id });
+    *next_id = writer.next_id.get();
+    Some(ops)
 }
 
 fn compose<'w>(op: &Op, inputs: &mut dyn Iterator<Item = Value<'w>>) -> Option<Value<'w>> {
@@ -294,11 +282,7 @@ impl<'w> Value<'w> {
     fn linear(self, weight: Self, bias: Option<Self>) -> Self {
         let (mut dims, last) = (self.like().0, self.rank() - 1);
         dims[last] = weight.ir.shape[1];
-        let analysis = MatmulTransformAnalysis::from_shapes(&self.ir.shape, &weight.ir.shape);
-        let x = match MatmulTransformPolicy::default().action(&analysis) {
-            MatmulTransformAction::MergeBatches { .. } => self.rows(),
-            MatmulTransformAction::Keep => self,
-        };
+        let x = if merges_batches(&self.ir.shape, &weight.ir.shape) { self.rows() } else { self };
         let rank = x.rank();
         let matrix = [vec![1; rank - 2], weight.like().0].concat();
         let product = x.times(weight.reshape(&matrix));

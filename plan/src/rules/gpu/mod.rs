@@ -14,7 +14,6 @@ use burn_ir::{
     OperationIr as Op, TensorIr,
 };
 use burn_std::tensor::{ReshapeAction, reshape_action};
-use std::borrow::Cow;
 use std::rc::Rc;
 
 pub struct Gpu {
@@ -89,8 +88,8 @@ impl Rules for Gpu {
         self.alignment
     }
 
-    fn spell_out<'a>(&self, ops: &'a [Op]) -> Cow<'a, [Op]> {
-        Cow::Owned(lower::lower(ops))
+    fn spell_out(&self, op: &Op, next_id: &mut u64) -> Option<Vec<Op>> {
+        lower::lower(op, next_id)
     }
 
     fn allocate(&self, memory: &Rc<Memory>, tensor: &TensorIr) -> Tensor {
@@ -147,7 +146,13 @@ impl Rules for Gpu {
         fusion::run(self, memory, kernel, inputs, outputs)
     }
 
-    fn compute(&self, op: &Op, mut inputs: Vec<Tensor>, out: &TensorIr, new: New) -> Vec<Tensor> {
+    fn compute(
+        &self,
+        op: &Op,
+        mut inputs: Vec<Tensor>,
+        out: &TensorIr,
+        new: New,
+    ) -> Option<Vec<Tensor>> {
         use Numeric::{Max, MaxDim, Mean, MeanDim, Min, MinDim, Sum, SumDim, SumDims};
         let output = match (op, base(op)) {
             _ if inputs.is_empty() => new(out),
@@ -161,7 +166,9 @@ impl Rules for Gpu {
             (Op::NumericFloat(_, SumDim(_) | MeanDim(_) | MaxDim(_) | MinDim(_)), _) => {
                 inputs[0].like(&out.shape)
             }
-            (Op::NumericFloat(_, SumDims(_)), _) => inputs[0].like(&out.shape),
+            (Op::NumericFloat(_, SumDims(_) | Numeric::MaxDimWithIndices(_)), _) => {
+                inputs[0].like(&out.shape)
+            }
             (Op::Float(_, Float::Matmul(_)), _) => {
                 let product = new(out);
                 let _copies =
@@ -182,8 +189,13 @@ impl Rules for Gpu {
                 self.spare(&inputs[..1], out).unwrap_or_else(|| new(out))
             }
             _ if out.dtype.is_bool() => new(out),
+            _ if !fusion::is_element_wise(op)
+                && !matches!(op, Op::Float(_, float) if super::is_function_of_one(float)) =>
+            {
+                return None;
+            }
             _ => self.spare(&inputs, out).unwrap_or_else(|| self.in_their_order(&inputs, out)),
         };
-        [output].into_iter().chain(op.outputs().skip(1).map(new)).collect()
+        Some([output].into_iter().chain(op.outputs().skip(1).map(new)).collect())
     }
 }

@@ -127,14 +127,14 @@ impl Gpu {
         module: &Module,
         inputs: Vec<Tensor>,
         outputs: &[&TensorIr],
-    ) -> Vec<Tensor> {
+    ) -> Option<Vec<Tensor>> {
         let dims = &outputs[0].shape[..];
         if let Some((pass, options)) = conv::classify(module) {
             let mut inputs = inputs.into_iter();
             let [Some(x), Some(weight), third] = std::array::from_fn(|_| inputs.next()) else {
                 unreachable!("a convolution has an input and a weight")
             };
-            return vec![match (pass, third) {
+            return Some(vec![match (pass, third) {
                 (Pass::Transposed, _bias) => self.conv_transposed(x, weight, dims),
                 (Pass::OfInput, Some(gradient)) => {
                     drop(x);
@@ -150,10 +150,10 @@ impl Gpu {
                     .reshape(&gradient.swapped(), &[dims[0], gradient.len() / dims[0]])
                     .like(dims),
                 (_, _bias) => self.conv(x, weight, dims),
-            }];
+            }]);
         }
         let only = |mut inputs: Vec<Tensor>| inputs.remove(0);
-        vec![match module {
+        Some(vec![match module {
             Module::AdaptiveAvgPool1d(_) | Module::AdaptiveAvgPool2d(_)
                 if dims[2..].iter().all(|size| *size == 1) =>
             {
@@ -167,7 +167,21 @@ impl Gpu {
                 self.channels_last_like(&packed, dims)
             }
             Module::InterpolateBackward(_) => self.channels_last_like(&inputs[0], dims),
-            _ => return self.pool(inputs, outputs),
-        }]
+            Module::MaxPool1d(_)
+            | Module::MaxPool1dWithIndices(_)
+            | Module::MaxPool1dWithIndicesBackward(_)
+            | Module::AvgPool1d(_)
+            | Module::AvgPool1dBackward(_)
+            | Module::AdaptiveAvgPool1d(_)
+            | Module::AdaptiveAvgPool1dBackward(_)
+            | Module::MaxPool2d(_)
+            | Module::MaxPool2dWithIndices(_)
+            | Module::MaxPool2dWithIndicesBackward(_)
+            | Module::AvgPool2d(_)
+            | Module::AvgPool2dBackward(_)
+            | Module::AdaptiveAvgPool2d(_)
+            | Module::AdaptiveAvgPool2dBackward(_) => return Some(self.pool(inputs, outputs)),
+            _ => return None,
+        }])
     }
 }

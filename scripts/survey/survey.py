@@ -1,0 +1,155 @@
+"""Holds the tool's claims against measurements, on seeded random nets. It prints every miss."""
+
+import argparse
+import itertools
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from nets import random_net
+
+MIB = 1 << 20
+# Each claim that a net was held to, and how it missed, or "" if it did not.
+Results = Iterator[tuple[str, str]]
+
+
+@dataclass
+class Trial:
+    tool: str
+    backend: str
+    folder: Path
+    seed: int
+
+    def write(self, elements: int) -> None:
+        (self.folder / "net.toml").write_text(random_net(self.seed, elements))
+
+    def write_large(self) -> None:
+        self.write(int(10 ** Random(self.seed).uniform(5.6, 6.4)))
+
+    def call(self, words: list[str]) -> subprocess.CompletedProcess[str]:
+        command = [self.tool, *words]
+        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
+
+    def ask(self, command: str, flags: str = "") -> Any:
+        """The command's JSON, or None where it refuses the net."""
+        words = [command, "net.toml", "--backend", self.backend, "--json", *shlex.split(flags)]
+        return json.loads(self.call(words).stdout or "null")
+
+    def may_be_in_range(self) -> bool:
+        """Leaves room for a prediction that is wrong by half."""
+        planned = self.ask("plan", "--by-rules")
+        return bool(planned) and 5 * MIB <= planned["peak_bytes"] <= 300 * MIB
+
+
+def is_in_range(row: Any) -> bool:
+    return bool(row["status"] == "ok" and 10 * MIB <= row["peak_bytes"] <= 200 * MIB)
+
+
+def apart(measured: int, said: int | None, share: float, least: int = 0) -> str:
+    if said is not None and abs(measured - said) <= max(least, share * measured):
+        return ""
+    return f"measured {measured / MIB:.1f} MiB, said {(said or 0) / MIB:.1f}"
+
+
+def predictions(trial: Trial) -> Results:
+    trial.write_large()
+    if not trial.may_be_in_range() or not is_in_range((rows := trial.ask("run"))[0]):
+        return
+    share = 0.03 if trial.backend == "flex" else 0.05
+    for row in rows:
+        claim = f"{row['variant']} within {share:.0%} or 1 MiB"
+        yield claim, row["error"] or apart(row["peak_bytes"], row["predicted_bytes"], share, MIB)
+        if trial.backend != "flex":
+            said = trial.ask("plan", f"--variant {row['variant']}")["peak_bytes"]
+            yield f"{claim}, asking the backend", apart(row["peak_bytes"], said, share, MIB)
+    excess = rows[1]["peak_bytes"] - rows[0]["peak_bytes"]
+    yield "lean at most 1 MiB above stock", f"by {excess / MIB:.1f} MiB" if excess > MIB else ""
+
+
+def budgets(trial: Trial) -> Results:
+    """The tightest budget that each proposal is made for."""
+    trial.write_large()
+    planned = trial.ask("plan")
+    if not planned or not is_in_range(planned | {"status": "ok"}):
+        return
+    loose = int(planned["peak_bytes"] * Random(trial.seed).uniform(0.5, 1.2))
+    limit = trial.ask("plan", f"--budget {loose}")["budget"]["needs_bytes"]
+    budget = trial.ask("plan", f"--budget {limit}")["budget"]
+    proposals = [("the command", budget["flags"])] + [
+        (f"{variant}'s largest batch", f"--variant {variant} --set batch={batch}")
+        for variant, batch in budget["largest_batch"].items()
+        if batch
+    ]
+    for what, flags in proposals:
+        row = trial.ask("run", f"{flags} --memory-limit {limit}")[0]
+        yield f"{what} runs under the limit", row["error"] and f"{flags}: {row['error']}"
+
+
+def cures(trial: Trial) -> Results:
+    trial.write_large()
+    if not trial.may_be_in_range() or not is_in_range(found := trial.ask("explain")):
+        return
+    for cure in found["cures"]:
+        saved = found["peak_bytes"] - trial.ask("run", cure["flags"])[0]["peak_bytes"]
+        yield "a cure saves what it says within 5%", apart(saved, cure["saving_bytes"], 0.05)
+
+
+def verifications(trial: Trial) -> Results:
+    trial.write(int(10 ** Random(trial.seed).uniform(2.5, 4)))
+    done = trial.call(["verify", "net.toml", "--json", "--backends", trial.backend])
+    # Exit 2 is a net that the generator got wrong.
+    if done.returncode != 2:
+        failed = [check for check in json.loads(done.stdout or "[]") if not check["passed"]]
+        yield "verify passes", f"{done.stderr.strip()} {failed}" if done.returncode else ""
+
+
+SURVEYS: dict[str, Callable[[Trial], Results]] = {
+    "plan": predictions,
+    "budget": budgets,
+    "cures": cures,
+    "verify": verifications,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tool", type=Path, help="the burn-repro binary")
+    parser.add_argument("survey", choices=SURVEYS)
+    parser.add_argument("--nets", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--backend", default="flex")
+    parser.add_argument("--keep", type=Path, help="a folder for the nets that miss")
+    args = parser.parse_args()
+
+    held, tried, nets = Counter[str](), Counter[str](), 0
+    for seed in itertools.count(args.first_seed):
+        with tempfile.TemporaryDirectory() as folder:
+            trial = Trial(str(args.tool.resolve()), args.backend, Path(folder), seed)
+            results = list(SURVEYS[args.survey](trial))
+            for claim, miss in results:
+                tried[claim] += 1
+                held[claim] += not miss
+                if miss:
+                    print(f"seed {seed} misses `{claim}`: {miss}", flush=True)
+                if miss and args.keep:
+                    args.keep.mkdir(parents=True, exist_ok=True)
+                    (args.keep / f"{seed}.toml").write_text((trial.folder / "net.toml").read_text())
+        nets += bool(results)
+        if nets >= args.nets:
+            break
+    print(f"{nets} nets from seeds {args.first_seed} to {seed}")
+    for claim, count in tried.items():
+        print(f"{held[claim]} of {count}: {claim}")
+    return int(any(held[claim] < 0.99 * count for claim, count in tried.items()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
