@@ -32,6 +32,7 @@ pub struct Forward {
 struct Walk {
     graph: Arc<Graph>,
     last_uses: Arc<[Option<usize>]>,
+    stranded: Arc<[Value]>,
     style: Style,
     /// Which set of the graph's input shapes this pass has.
     shapes: usize,
@@ -40,18 +41,33 @@ struct Walk {
 impl Forward {
     pub fn new(graph: Arc<Graph>, style: Style, segments: Vec<Range<usize>>) -> Self {
         Self {
-            walk: Walk { last_uses: graph.last_uses().into(), graph, style, shapes: 0 },
+            walk: Walk {
+                last_uses: graph.last_uses().into(),
+                stranded: graph.stranded().iter().map(|(value, _)| *value).collect(),
+                graph,
+                style,
+                shapes: 0,
+            },
             segments,
         }
     }
 
     /// `shapes` says which set of the graph's input shapes `inputs` have.
-    pub fn run(&self, model: &Network, shapes: usize, inputs: Vec<Any>) -> Floats {
+    /// `on_stranded` is given the results that [`Graph::stranded`] lists, where they are dropped.
+    pub fn run(
+        &self,
+        model: &Network,
+        shapes: usize,
+        inputs: Vec<Any>,
+        on_stranded: &dyn Fn(Floats),
+    ) -> Floats {
         let (walk, mut values) =
             (Walk { shapes, ..self.walk.clone() }, (0..).zip(inputs).collect());
         for nodes in &self.segments {
             match nodes.end == walk.graph.nodes.len() {
-                true => walk.nodes(&|at| &model.layers[at], nodes.clone(), &mut values),
+                true => {
+                    walk.nodes(&|at| &model.layers[at], nodes.clone(), &mut values, on_stranded)
+                }
                 false => walk.recomputed(model, nodes.clone(), &mut values),
             }
         }
@@ -97,6 +113,7 @@ impl Walk {
                 &|at| &weights[places.partition_point(|place| *place < at)],
                 nodes.clone(),
                 &mut values,
+                &drop,
             );
             walk.take(&mut values, &outputs, usize::MAX)
         };
@@ -106,7 +123,13 @@ impl Walk {
         self.put(values, &written, outputs);
     }
 
-    fn nodes(&self, weights_at: WeightsAt, mut nodes: Range<usize>, values: &mut Values) {
+    fn nodes(
+        &self,
+        weights_at: WeightsAt,
+        mut nodes: Range<usize>,
+        values: &mut Values,
+        on_stranded: &dyn Fn(Floats),
+    ) {
         let (Self { graph, style, .. }, types) = (self, &self.graph.types[self.shapes]);
         while let Some(node) = graph.nodes[nodes.clone()].first() {
             let inputs = self.take(values, &node.inputs, nodes.start + 1);
@@ -135,11 +158,11 @@ impl Walk {
                     _ => node.op.stock(call),
                 })
             });
-            self.put(
-                values,
-                &Vec::from_iter(graph.nodes[nodes.start - 1].outputs.clone()),
-                outputs,
-            );
+            let written = Vec::from_iter(graph.nodes[nodes.start - 1].outputs.clone());
+            if self.stranded.binary_search(&written[0]).is_ok() {
+                outputs.0.iter().cloned().for_each(on_stranded);
+            }
+            self.put(values, &written, outputs);
         }
     }
 }
@@ -211,7 +234,7 @@ mod tests {
         ];
         let forward =
             Forward::new(graph.clone(), Style { lean: None, has_dropout: true }, segments);
-        let gradients = forward.run(&graph.network(&device), 0, inputs).sum().backward();
+        let gradients = forward.run(&graph.network(&device), 0, inputs, &drop).sum().backward();
         assert_eq!(x.grad(&gradients).unwrap().try_into_vec_as::<f32>().unwrap(), [6.0, 0.0]);
     }
 }

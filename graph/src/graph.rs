@@ -38,6 +38,7 @@ pub enum Substitute {
     Other,
 }
 
+#[derive(Clone)]
 pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) inputs: usize,

@@ -16,6 +16,7 @@ mod tensor;
 #[cfg(test)]
 mod testing;
 mod types;
+mod unused;
 mod weights;
 
 pub use file::File;

@@ -72,10 +72,11 @@ pub struct Operand<'a> {
     pub name: &'a str,
 }
 
+#[derive(Clone)]
 pub struct WeightSpec {
     /// Of the main weight, as Burn stores it.
     shape: Shape,
-    pub init: Box<dyn Fn(&Device) -> Weights + Send + Sync>,
+    pub init: Arc<dyn Fn(&Device) -> Weights + Send + Sync>,
     /// The `nn.Module`, whose fields have the names of Burn's.
     pub pytorch: String,
 }
@@ -86,7 +87,7 @@ impl WeightSpec {
         init: impl Fn(&Device) -> M + Send + Sync + 'static,
         pytorch: String,
     ) -> Self {
-        Self { shape, init: Box::new(move |device| Weights::new(init(device))), pytorch }
+        Self { shape, init: Arc::new(move |device| Weights::new(init(device))), pytorch }
     }
 
     pub fn shape(&self) -> Result<Shape, String> {

@@ -23,6 +23,7 @@ pub fn assert_runs(input: &[usize], layers: &str, output: &[usize]) {
             &model,
             0,
             vec![x.clone()],
+            &drop,
         );
         assert_eq!(y.shape().to_vec(), output);
         ranked!(output.len(), D => cast::<1, D>(y).reshape([-1]))

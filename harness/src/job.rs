@@ -17,6 +17,12 @@ impl Variant {
     pub const LEAN: Self =
         Self::equivalent("lean", "the same mathematics in the least memory and time");
 
+    /// A session gives this variant a device with `gradient_checkpointing()`.
+    pub const CHECKPOINTING: Self = Self::equivalent(
+        "checkpointing",
+        "stock with Burn's gradient_checkpointing(), which recomputes element-wise ops",
+    );
+
     pub const fn equivalent(name: &'static str, about: &'static str) -> Self {
         Self { name, about, is_equivalent: true }
     }

@@ -2,7 +2,7 @@
 
 use crate::dry::gradients_of;
 use crate::exchange::Exchange;
-use crate::job::Job;
+use crate::job::{Job, Variant};
 use crate::optimizer::{self, Gradients, Optimizer, Rule};
 use crate::purpose::Purpose;
 use crate::weights::{erase_rank, weights};
@@ -31,7 +31,11 @@ impl<'a> Session<'a> {
         if purpose.has_values() {
             device.seed(job.seed);
         }
-        Self { job, device: device.autodiff(), meter, purpose }
+        let device = match job.variant == Variant::CHECKPOINTING.name {
+            true => device.autodiff().gradient_checkpointing(),
+            false => device.autodiff(),
+        };
+        Self { job, device, meter, purpose }
     }
 
     /// Whether the ops are only being recorded, for a prediction.
@@ -195,7 +199,14 @@ impl<'a> Session<'a> {
         }
         let model = self.phase(Phase::Optimizer, || match optimizer.into() {
             Some(optimizer) => optimizer.step(model, gradients),
-            None => model,
+            None => {
+                if let Some(recording) = self.purpose.recording() {
+                    optimizer::by_id(&gradients.into_whole(&model), &model)
+                        .values()
+                        .for_each(|gradient| recording.read(gradient));
+                }
+                model
+            }
         });
         self.purpose.recording().inspect(|recording| recording.hold(&model));
         self.confirm(|| weights(&model).into_iter().map(|weight| weight.value).collect());
@@ -237,7 +248,7 @@ impl<'a> Session<'a> {
 
     /// A GPU reports a failed allocation only when something that depends on it is read.
     fn confirm(&self, tensors: impl FnOnce() -> Vec<Tensor<1>>) {
-        if !self.purpose.has_values() || self.device == Device::flex().autodiff() {
+        if !self.purpose.has_values() || self.device.clone().inner() == Device::flex() {
             return;
         }
         let total = tensors().into_iter().map(|tensor| tensor.inner().sum()).reduce(Tensor::add);

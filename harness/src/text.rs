@@ -1,22 +1,6 @@
 //! Figures and suggestions as people read them.
 
-/// `1234567` as `1,234,567`.
-pub fn count(number: u64) -> String {
-    let digits = number.to_string();
-    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
-    groups.join(",")
-}
-
-/// In MiB from 1 MiB up, so that figures compare at a glance.
-pub fn bytes(bytes: u64) -> String {
-    let mebibytes = bytes as f64 / f64::from(1 << 20);
-    match bytes {
-        0..1024 => format!("{bytes} B"),
-        1024..0x10_0000 => format!("{:.0} KiB", bytes as f64 / 1024.0),
-        _ if mebibytes < 99.95 => format!("{mebibytes:.1} MiB"),
-        _ => format!("{} MiB", count(mebibytes.round() as u64)),
-    }
-}
+pub use burn_meter::rows::{bytes, count};
 
 pub fn milliseconds(ms: f64) -> String {
     match ms {

@@ -34,6 +34,6 @@ pub use conv::{Conv, ConvLayer, conv};
 pub use device::capture;
 pub use footprint::Footprint;
 pub use fused::Fused;
-pub use optimizer::{Gradients, Optimizer, backward};
+pub use optimizer::{Gradients, InPlace, Optimizer, backward};
 pub use pool::{avg_pool3d, global_avg_pool, max_pool3d};
 pub use recompute::{Error, Tensors, checkpoint, chunked};

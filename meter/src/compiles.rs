@@ -1,12 +1,12 @@
 //! Counts the kernels that a phase launches for the first time, and so has to compile.
 
-use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// Watching costs a little at every launch, so it ends after a step that had nothing new.
 #[derive(Default)]
 pub(crate) struct Compiles {
-    is_watching: Cell<bool>,
-    in_this_step: Cell<u64>,
+    is_watching: AtomicBool,
+    in_this_step: AtomicU64,
 }
 
 impl Compiles {
@@ -16,19 +16,19 @@ impl Compiles {
 
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> (T, Option<u64>) {
         #[cfg(feature = "cubecl")]
-        if self.is_watching.get() {
+        if self.is_watching.load(Relaxed) {
             let launched = burn::cubecl::launched::LaunchedKernels::new();
             let output = work();
             let count = count_unseen(launched.finish());
-            self.in_this_step.update(|earlier| earlier + count);
+            self.in_this_step.fetch_add(count, Relaxed);
             return (output, Some(count));
         }
         (work(), None)
     }
 
     pub fn end_step(&self) {
-        if self.in_this_step.take() == 0 {
-            self.is_watching.set(false);
+        if self.in_this_step.swap(0, Relaxed) == 0 {
+            self.is_watching.store(false, Relaxed);
         }
     }
 }

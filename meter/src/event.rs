@@ -83,9 +83,13 @@ pub enum Event {
     Loss {
         value: String,
     },
+    StepStarted {
+        step: u32,
+    },
     StepEnded {
         step: u32,
     },
+
     /// One more entry of `runtime_config`, which was not known at the start.
     Setting {
         text: String,

@@ -6,7 +6,7 @@ use crate::privacy::scrub;
 use crate::record::SCHEMA;
 use crate::trace::Ledger;
 use crate::{Phase, PhaseRow, Record, RunRow, Status};
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::RangeBounds;
 
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct Fold {
     record: Record,
     /// The row of the latest phase to begin.
     current: Option<usize>,
+    /// Of the later steps, those that this divides keep their rows.
+    stride: u32,
     /// Empty unless the run is traced.
     pub ledger: Ledger,
 }
@@ -24,6 +26,7 @@ impl Fold {
         Self {
             record: Record { run, phases: Vec::new() },
             current: None,
+            stride: 1,
             ledger: Ledger::default(),
         }
     }
@@ -56,7 +59,50 @@ impl Fold {
             }
             Event::Warning { text } => self.record.run.warn(&scrub(text)),
             Event::Failed(failure) => self.fail(failure),
-            Event::Loaded | Event::Answer { .. } | Event::Idle { .. } | Event::Finished => {}
+            Event::StepStarted { .. }
+            | Event::Loaded
+            | Event::Answer { .. }
+            | Event::Idle { .. }
+            | Event::Finished => {}
+        }
+    }
+
+    /// Bounds the room that a long run takes. It keeps the first steps, the latest, the one with the
+    /// peak, and evenly spaced ones between.
+    pub(crate) fn thin(&mut self) {
+        const MOST_ROWS: usize = 4096;
+        const FIRST_STEPS: u32 = 64;
+        self.ledger.thin();
+        let rows = &mut self.record.phases;
+        let Some(current) = self
+            .current
+            .map(|at| (rows[at].step, rows[at].phase))
+            .filter(|_| rows.len() > MOST_ROWS)
+        else {
+            return;
+        };
+        let peak = rows.iter().rev().max_by_key(|row| row.peak_bytes).map(|row| row.step);
+        let is_kept = |step: u32, stride: u32| {
+            step <= FIRST_STEPS
+                || step.is_multiple_of(stride)
+                || step == current.0
+                || Some(step) == peak
+        };
+        while rows.len() > MOST_ROWS / 2 {
+            rows.retain(|row| is_kept(row.step, self.stride));
+            self.stride *= if rows.len() > MOST_ROWS / 2 { 2 } else { 1 };
+        }
+        self.current = rows.iter().rposition(|row| (row.step, row.phase) == current);
+    }
+
+    /// A failure that ends the run now, with `live` bytes in use. Its place is left to the caller.
+    pub(crate) fn fail_with(&mut self, failure: &Failure, live: Option<u64>) {
+        if self.status() == Status::Ok {
+            self.fail(failure);
+            (self.record.run.failed_step, self.record.run.failed_phase) = (None, None);
+            live.filter(|_| failure.status == Status::Oom)
+                .into_iter()
+                .for_each(|live| self.ledger.ran_out(live));
         }
     }
 
@@ -103,16 +149,17 @@ impl Fold {
         find_peak(&mut run, &phases);
         run.reserved_bytes = phases.iter().filter_map(|row| row.reserved_bytes).max();
 
-        let mut times = vec![None; run.steps_done.unwrap_or(0) as usize + 1];
-        for row in phases.iter().filter(|row| row.phase != Phase::Teardown) {
-            if let (Some(total), Some(time)) = (times.get_mut(row.step as usize), row.time_ms) {
-                *total = Some(to_microseconds(total.unwrap_or(0.0) + time));
+        let (mut times, done) = (BTreeMap::<u32, f64>::new(), run.steps_done.unwrap_or(0));
+        for row in phases.iter().filter(|row| row.phase != Phase::Teardown && row.step <= done) {
+            if let Some(time) = row.time_ms {
+                let total = times.entry(row.step).or_default();
+                *total = to_microseconds(*total + time);
             }
         }
-        run.first_step_ms = times.get(1).copied().flatten();
+        run.first_step_ms = times.get(&1).copied();
         let compiling: HashSet<u32> =
             phases.iter().filter(|row| row.compiles > Some(0)).map(|row| row.step).collect();
-        let timed = (0..).zip(&times).skip(2).filter_map(|(step, time)| Some((step, (*time)?)));
+        let timed = times.split_off(&2).into_iter();
         let (unsteady, later): (Vec<_>, Vec<_>) =
             timed.partition(|(step, _)| compiling.contains(step));
         let later: Vec<f64> = later.into_iter().map(|(_, time)| time).collect();

@@ -17,22 +17,34 @@
 //! });
 //! assert!(meter.record("linear").run.peak_bytes > Some(2 * 512 * 512 * 4));
 //! ```
+//!
+//! [`Meter::builder`] also stores the run, however the process ends.
 
+mod builder;
 mod compiles;
+mod diagnosis;
 mod environment;
 mod event;
 mod failure;
 mod fold;
 mod gauge;
+mod host;
 mod layer;
+mod lines;
 mod meter;
+mod output;
+mod own;
 mod privacy;
 mod record;
 mod results;
 mod runtime_config;
+mod text;
 mod trace;
+#[cfg(feature = "train")]
+pub mod train;
 
-pub use gauge::heap::CountingAllocator;
+pub use builder::{Builder, StartError};
+pub use gauge::allocator::CountingAllocator;
 pub use layer::{Tensors, layer};
 pub use meter::Meter;
 pub use record::{Phase, PhaseRow, Record, RunRow, Status};
@@ -47,8 +59,9 @@ pub mod events {
     pub use crate::event::{Event, Pass, Platform, Reading};
     pub use crate::failure::Failure;
     pub use crate::fold::Fold;
-    pub use crate::gauge::heap::limit_heap;
+    pub use crate::gauge::allocator::{limit_heap, own_bytes};
     pub use crate::gauge::limit::{Barrier, Exhausted, on_exhausted};
+    pub use crate::host::available_memory;
     pub use crate::meter::Options;
 }
 
@@ -63,8 +76,10 @@ pub mod ledger {
 /// Making and reading rows.
 #[doc(hidden)]
 pub mod rows {
+    pub use crate::diagnosis::{Diagnosis, Growth, Kept, Line};
     pub use crate::environment::blank_run;
     pub use crate::fold::median;
     pub use crate::privacy::scrub;
     pub use crate::results::check_appendable;
+    pub use crate::text::{bytes, count};
 }

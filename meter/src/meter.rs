@@ -1,20 +1,25 @@
 //! Measures phases and steps.
 
 use crate::compiles::Compiles;
-use crate::environment::{blank_run, describe};
+use crate::environment::describe;
 use crate::event::{Event, Pass, Reading};
 use crate::failure::Failure;
-use crate::fold::{Fold, set_first_step_apart};
-use crate::gauge::{Gauge, Unprobed, heap::HeapGauge, heap::limit_heap};
-use crate::trace::{self, Level, Mark, mark};
+use crate::gauge::counters::exported;
+use crate::gauge::{Gauge, Unprobed, allocator::limit_heap, heap};
+use crate::lines::sampler;
+use crate::output::{Output, Tracer};
+use crate::own::{Identity, Shared, Stored, crash};
+use crate::trace::{self, Mark};
 use crate::{Phase, Record, ResultsError};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
 use cpu_time::ProcessTime;
-use std::cell::Cell;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
+
+pub(crate) const NO_ALLOCATOR: &str = "memory on the CPU is not measured without `#[global_allocator] static ALLOCATOR: burn_meter::CountingAllocator = burn_meter::CountingAllocator;`";
 
 /// How a worker process measures.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,32 +37,6 @@ pub struct Options {
     pub listener: Option<fn(&Event)>,
 }
 
-#[derive(Clone)]
-enum Output {
-    Listener(fn(&Event)),
-    Own(Arc<Mutex<Fold>>),
-}
-
-impl Output {
-    fn fold(&self) -> Option<MutexGuard<'_, Fold>> {
-        let Self::Own(fold) = self else { return None };
-        Some(fold.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    fn emit(&self, event: Event) {
-        match self {
-            Self::Listener(listener) => listener(&event),
-            Self::Own(_) => self.fold().into_iter().for_each(|mut fold| fold.apply(&event)),
-        }
-    }
-
-    fn sync(&self, device: &Device) {
-        if let Err(error) = device.sync() {
-            self.emit(Event::Failed(Failure::from_device(&error.to_string())));
-        }
-    }
-}
-
 /// Measures a training loop on one device. The [crate's page](crate) has an example.
 ///
 /// The counters are process-wide: use one meter at a time, on the thread that trains, and create
@@ -68,16 +47,29 @@ pub struct Meter {
     gauge: Arc<dyn Gauge>,
     options: Options,
     output: Output,
-    step: Cell<u32>,
-    in_phase: Cell<bool>,
+    tracer: Option<Arc<Tracer>>,
+    step: AtomicU32,
+    in_phase: AtomicBool,
+    /// The highest of the latest step's phases.
+    step_peak: AtomicU64,
     compiles: Compiles,
 }
 
+impl Options {
+    pub(crate) fn for_own_loop(device: &Device) -> Self {
+        let pass = if is_cpu(device) { Pass::Both } else { Pass::Memory };
+        Self { pass, is_traced: true, ..Default::default() }
+    }
+}
+
+pub(crate) fn is_cpu(device: &Device) -> bool {
+    device.clone().inner() == Device::flex()
+}
+
 impl Meter {
-    /// Measures memory, by kind and by [`layer`](crate::layer), and on the CPU time too.
+    /// Measures memory, by kind, by [`layer`](crate::layer) and by source line, and on the CPU time too.
     pub fn new(device: &Device) -> Self {
-        let pass = if device.clone().inner() == Device::flex() { Pass::Both } else { Pass::Memory };
-        Self::with_options(device, Options { pass, is_traced: true, ..Default::default() })
+        Self::with_options(device, Options::for_own_loop(device))
     }
 
     /// Measures time, with no memory probe in the way.
@@ -87,10 +79,18 @@ impl Meter {
 
     #[doc(hidden)]
     pub fn with_options(device: &Device, options: Options) -> Self {
-        let output = options.listener.map_or_else(
-            || Output::Own(Arc::new(Mutex::new(Fold::new(blank_run())))),
-            Output::Listener,
-        );
+        Self::start(
+            device,
+            options,
+            &Identity { variant: "stock".to_owned(), ..Default::default() },
+        )
+    }
+
+    pub(crate) fn start(device: &Device, options: Options, identity: &Identity) -> Self {
+        let output = options
+            .listener
+            .map_or_else(|| Output::Own(Arc::new(Shared::default())), Output::Listener);
+        output.own().inspect(|run| run.start(identity));
         let platform = describe(device);
         let on_gpu = platform.backend != "flex";
         let compiles = Compiles::new(on_gpu);
@@ -99,24 +99,56 @@ impl Meter {
         output.emit(Event::Started(platform));
         let gauge = gauge_for(device, &options);
         options.heap_limit.into_iter().for_each(limit_heap);
-        if options.is_traced {
-            let (device, gauge, output, mut since) =
-                (device.clone(), gauge.clone(), output.clone(), Instant::now());
-            trace::set_sink(Some(Box::new(move |mark| {
-                output.sync(&device);
-                let time_ms = times_layers.then(|| since.elapsed().as_secs_f64() * 1e3);
-                output.emit(Event::Mark { mark, level: Level { time_ms, ..gauge.lap() } });
-                since = Instant::now();
-            })));
+        let tracer = options.is_traced.then(|| {
+            let since = times_layers.then(|| Mutex::new(Instant::now()));
+            Arc::new(Tracer {
+                device: device.clone(),
+                gauge: gauge.clone(),
+                output: output.clone(),
+                since,
+            })
+        });
+        if let Some(tracer) = tracer.clone() {
+            trace::set_sink(Some(Box::new(move |mark| tracer.mark(mark))));
         }
+        if output.own().is_some() && options.is_traced && !on_gpu {
+            sampler::switch(heap::is_installed());
+            if !heap::is_installed() {
+                eprintln!("burn-meter: warning: {NO_ALLOCATOR}");
+                output.emit(Event::Warning { text: NO_ALLOCATOR.to_owned() });
+            }
+        }
+        let (step, in_phase, step_peak) = Default::default();
         Self {
             device: device.clone(),
             gauge,
             options,
             output,
-            step: Cell::new(0),
-            in_phase: Cell::new(false),
+            tracer,
+            step,
+            in_phase,
+            step_peak,
             compiles,
+        }
+    }
+
+    /// From now on the run is stored in `folder`, however it ends.
+    pub(crate) fn keep_in(&self, folder: &Path) -> Result<(), ResultsError> {
+        self.with_run(|run| run.keep_in(folder)).unwrap_or(Ok(()))
+    }
+
+    pub(crate) fn watch_for_crashes(&self) {
+        self.output.own().inspect(|run| crash::watch(Arc::clone(run), self.gauge.clone()));
+    }
+
+    fn with_run<T: Clone>(&self, work: impl FnOnce(&mut Stored) -> T) -> Option<T> {
+        exported(|| self.output.own()?.with(work))
+    }
+
+    fn mark(&self, mark: Mark) {
+        match &self.tracer {
+            Some(tracer) => tracer.mark(mark),
+            None => trace::mark(|| mark),
         }
     }
 
@@ -128,50 +160,81 @@ impl Meter {
             model.visit(&mut census);
             self.output
                 .emit(Event::Params { count: census.tensors.iter().map(|(_, count)| count).sum() });
-            mark(|| Mark::Weights { tensors: census.tensors, bytes: census.bytes });
+            self.mark(Mark::Weights { tensors: census.tensors, bytes: census.bytes });
         });
         model
     }
 
     /// Runs one training step. Its time is the sum of its phases.
     pub fn step<T>(&self, work: impl FnOnce() -> T) -> T {
-        let step = self.step.get() + 1;
-        self.step.set(step);
+        self.begin_step();
         let output = work();
-        self.compiles.end_step();
-        mark(|| Mark::StepEnd);
-        self.output.emit(Event::StepEnded { step });
+        self.end_step();
         output
+    }
+
+    pub(crate) fn begin_step(&self) {
+        let step = self.step.fetch_add(1, Relaxed) + 1;
+        self.step_peak.store(0, Relaxed);
+        if self.output.own().is_some() {
+            self.mark(Mark::StepStart { step });
+            self.output.emit(Event::StepStarted { step });
+        }
+    }
+
+    pub(crate) fn end_step(&self) {
+        self.compiles.end_step();
+        self.mark(Mark::StepEnd);
+        self.output.emit(Event::StepEnded { step: self.step.load(Relaxed) });
+    }
+
+    #[cfg(feature = "train")]
+    pub(crate) fn step_peak(&self) -> u64 {
+        self.step_peak.load(Relaxed)
     }
 
     /// Runs and measures one phase, up to the moment when the device has finished it.
     /// A phase inside another counts toward the outer one.
     pub fn phase<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
-        if self.in_phase.replace(true) {
+        /// Also after a panic that the program catches.
+        struct Leave<'a>(&'a AtomicBool);
+        impl Drop for Leave<'_> {
+            fn drop(&mut self) {
+                self.0.store(false, Relaxed);
+            }
+        }
+        if self.in_phase.swap(true, Relaxed) {
             return work();
         }
-        let step = self.step.get();
+        let (step, _leave) = (self.step.load(Relaxed), Leave(&self.in_phase));
         self.output.sync(&self.device);
+        if self.output.own().is_some() {
+            self.mark(Mark::Outside);
+        }
         self.output.emit(Event::PhaseStarted { step, phase });
         self.gauge.open();
-        mark(|| Mark::PhaseStart { step, phase });
+        self.mark(Mark::PhaseStart { step, phase });
         let cpu_before = ProcessTime::try_now();
         let ((output, time), compiles) = self.compiles.during(|| {
-            let (started, output) = (Instant::now(), work());
+            let (started, sampling, output) = (Instant::now(), sampler::time_spent(), work());
             self.output.sync(&self.device);
-            (output, started.elapsed())
+            (output, started.elapsed().saturating_sub(sampler::time_spent() - sampling))
         });
         let time_ms = (self.options.pass != Pass::Memory).then_some(time.as_secs_f64() * 1e3);
         let cpu_time =
             cpu_before.and_then(|before| before.try_elapsed()).ok().filter(|_| time_ms.is_some());
         let cpu_ms = cpu_time.map(|time| time.as_secs_f64() * 1e3);
-        mark(|| Mark::PhaseEnd);
+        self.mark(Mark::PhaseEnd);
         let reading = Reading { compiles, cpu_ms, ..self.gauge.close() };
+        self.step_peak.fetch_max(reading.peak_bytes.unwrap_or(0), Relaxed);
         self.output.emit(Event::PhaseEnded { time_ms, reading });
         for text in self.gauge.take_warnings() {
             self.output.emit(Event::Warning { text });
         }
-        self.in_phase.set(false);
+        // Reading the gauge has allocated, and that is not the loop's.
+        if self.output.own().is_some() && is_cpu(&self.device) {
+            self.gauge.open();
+        }
         output
     }
 
@@ -186,19 +249,33 @@ impl Meter {
 
     /// What has been measured so far, under the name `scenario`.
     pub fn record(&self, scenario: &str) -> Record {
-        let mut record = self.output.fold().map(|fold| fold.clone().finish()).unwrap_or_default();
-        if record.run.reserved_bytes.is_some() && cfg!(feature = "autotune") {
-            set_first_step_apart(&mut record);
-        }
-        record.run.scenario = scenario.to_owned();
-        record.run.variant = "stock".to_owned();
-        record.run.steps = Some(self.step.get());
-        record
+        self.with_run(|run| named(run.record(), scenario)).unwrap_or_default()
     }
 
     /// Appends [`Meter::record`] to the CSV files in `folder`.
     pub fn save(&self, folder: impl AsRef<Path>, scenario: &str) -> Result<(), ResultsError> {
-        crate::append(folder, &self.record(scenario))
+        let folder = folder.as_ref();
+        let save = |run: &mut Stored| {
+            let record = named(run.record(), scenario);
+            run.save(folder, &record)
+        };
+        self.with_run(save).unwrap_or(Ok(()))
+    }
+
+    /// The peak so far, any growth, and the source lines behind both. The text is for people, and
+    /// its wording may change.
+    pub fn summary(&self) -> String {
+        self.with_run(Stored::summary).unwrap_or_default()
+    }
+
+    /// Stores the run in the folder of [`Builder::results`](crate::Builder::results). Dropping the
+    /// meter does the same, but can only print an error.
+    pub fn finish(self) -> Result<(), ResultsError> {
+        self.store()
+    }
+
+    fn store(&self) -> Result<(), ResultsError> {
+        self.with_run(|run| run.finish(std::thread::panicking(), &self.gauge)).unwrap_or(Ok(()))
     }
 
     /// Gives any thread the figures of the current phase, without waiting for the device.
@@ -214,10 +291,26 @@ impl Meter {
     }
 }
 
+fn named(mut record: Record, scenario: &str) -> Record {
+    scenario.clone_into(&mut record.run.scenario);
+    record
+}
+
 impl Drop for Meter {
     fn drop(&mut self) {
         if self.options.is_traced {
             trace::set_sink(None);
+        }
+        if let Err(error) = self.store() {
+            eprintln!("burn-meter: the run could not be stored: {error}");
+        }
+        if let Some(run) = self.output.own() {
+            crash::forget(run);
+            run.end();
+            if self.options.is_traced {
+                sampler::switch(false);
+            }
+            self.options.heap_limit.inspect(|_| limit_heap(u64::MAX));
         }
     }
 }
@@ -257,5 +350,5 @@ fn gauge_for(device: &Device, options: &Options) -> Arc<dyn Gauge> {
     if let Some(gpu) = crate::gauge::gpu::Gpu::of(device) {
         return Arc::new(gpu.gauge(options.device_limit, options.is_alone));
     }
-    Arc::new(HeapGauge::start())
+    Arc::new(heap::HeapGauge::start())
 }

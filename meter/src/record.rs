@@ -22,6 +22,15 @@ pub enum Phase {
     Optimizer,
     /// Dropping what the run built.
     Teardown,
+    /// The forward and the backward pass together, where the loop does not part them.
+    Passes,
+}
+
+impl Phase {
+    /// Its place within a step.
+    pub(crate) fn order(self) -> u8 {
+        (if self == Self::Passes { Self::Forward } else { self }) as u8
+    }
 }
 
 /// How a run ended.
@@ -149,6 +158,8 @@ pub struct RunRow {
     pub runtime_config: String,
     /// What to know before trusting the figures, one to a line.
     pub warnings: String,
+    /// For a loop of the user's own: growth, and the source lines that allocate, as JSON.
+    pub diagnosis: String,
     /// Shared by the runs of one command.
     pub invocation_id: String,
 }

@@ -113,3 +113,13 @@ fn a_spreadsheet_round_trip_reads_the_same_or_names_the_row() {
     let error = read(&path).unwrap_err().to_string();
     assert!(error.contains("row 3, peak_bytes: `1,4E+10` was rounded"), "{error}");
 }
+
+#[test]
+fn a_missing_allocator_is_named() {
+    let device = burn::tensor::Device::flex();
+    let refusal = burn_meter::Meter::builder(&device).start().err().unwrap();
+    assert!(refusal.to_string().contains("#[global_allocator]"));
+    assert!(
+        burn_meter::Meter::new(&device).record("net").run.warnings.contains("#[global_allocator]")
+    );
+}

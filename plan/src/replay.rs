@@ -123,6 +123,10 @@ impl Player<'_> {
         match note {
             Some((notes::UNPLAYED, [is_start, ..])) => self.is_playing = is_start == 0,
             Some((notes::HELD, _)) => self.tensors.held.extend(all_read().map(|input| input.id)),
+            // The norm replaces it, so the loop does not hold it.
+            Some((notes::STATISTIC, _)) => {
+                all_read().for_each(|input| _ = self.tensors.held.remove(&input.id))
+            }
             Some((notes::ROUND, [depth, ..])) => {
                 _ = self.round_starts.insert(depth, memory.next_number())
             }
@@ -162,7 +166,8 @@ impl Player<'_> {
             let is_gone =
                 input.status == TensorStatus::ReadWrite || note.is_none() && is_consumed(input.id);
             let tensor = tensors.alive.remove(&input.id).filter(|_| !is_gone);
-            if tensors.held.remove(&input.id) {
+            // An optimizer replaces the weights that it reads.
+            if tensors.held.remove(&input.id) && self.phase != Some(Phase::Optimizer) {
                 tensors.spent.extend(tensor);
             } else if self.lifetimes.orphaned.contains(&input.id) {
                 tensors.orphaned.extend(tensor);

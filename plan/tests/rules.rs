@@ -149,11 +149,12 @@ impl Model for Case {
             return session.finish(None, (a, b, output));
         }
         let model = session.adopt((Param::from_tensor(a), Param::from_tensor(b)));
-        let gradients = session.step(|| {
+        let model = session.step(|| {
             let loss = session.phase(Phase::Forward, || run(model.0.val(), model.1.val()).sum());
-            session.backward(loss, &model)
+            let gradients = session.backward(loss, &model);
+            session.update(None, model, gradients)
         });
-        session.finish(None, (model, gradients));
+        session.finish(None, model);
     }
 
     fn variants(&self) -> &'static [Variant] {
@@ -177,24 +178,38 @@ fn job() -> Job {
     Job::new("stock", Default::default(), 1, 0)
 }
 
-/// Packing buffers outlive a case, so only the first would measure them.
+/// Without the threads' packing buffers: here the caller is its own worker, and shares one.
 fn tensors(breakdown: &Breakdown) -> f64 {
     (breakdown.by_kind.total() - breakdown.pooled_bytes) as f64
+}
+
+fn measured_and_predicted(case: &Case) -> [Breakdown; 2] {
+    let prediction = predict(case, &job(), Target::Flex).unwrap();
+    assert_eq!(prediction.warnings(), [""; 0], "{case:?}");
+    let meter = Meter::new(&Device::flex());
+    case.train(&Session::new(&job(), Device::flex(), &meter, None));
+    [serde_json::from_str(&meter.record("").run.breakdown).unwrap(), prediction.breakdown]
 }
 
 #[test]
 fn each_rule_gives_the_real_peak() {
     let (_guard, mut rng, mut misses) = (exclusive(), Rng::with_seed(0), Vec::new());
     for case in OPS.iter().flat_map(|op| [*op; 12]).map(|op| Case::new(op, &mut rng)) {
-        let prediction = predict(&case, &job(), Target::Flex).unwrap();
-        assert_eq!(prediction.warnings(), [""; 0], "{case:?}");
-        let meter = Meter::new(&Device::flex());
-        case.train(&Session::new(&job(), Device::flex(), &meter, None));
-        let measured = serde_json::from_str(&meter.record("").run.breakdown).unwrap();
-        let [measured, predicted] = [&measured, &prediction.breakdown].map(tensors);
+        // A new thread has no buffers yet, and a single one no races.
+        let mut threads = Vec::new();
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(1).spawn_handler(|thread| {
+            threads.push(std::thread::spawn(|| thread.run()));
+            Ok(())
+        });
+        let both = pool.build().unwrap().install(|| measured_and_predicted(&case));
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        let [measured, predicted] = both.each_ref().map(tensors);
         // A quarter of the smallest operand, so that a missed copy shows.
         if (measured - predicted).abs() > 200_000.0 {
-            misses.push(format!("{measured} against {predicted}: {case:?}"));
+            misses.push(format!(
+                "{measured} against {predicted}, {:?}: {case:?}",
+                both.map(|found| (found.at.phase, found.by_kind))
+            ));
         }
     }
     assert!(misses.is_empty(), "{}", misses.join("\n"));

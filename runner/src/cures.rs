@@ -1,6 +1,7 @@
 //! Finds what would lower a job's peak, by predicting each way of running it.
 
 use crate::{Fallible, shell};
+use burn_meter::{RunRow, Status};
 use burn_repro_model::{Job, Remedy, Variant};
 use burn_repro_plan::budget::Search;
 use burn_repro_plan::{Prediction, Target, predict_best};
@@ -38,6 +39,20 @@ pub struct Outlook {
 /// A smaller saving is not worth a change, and the prediction's error would be too much of it.
 fn is_clear(from: u64, to: u64) -> bool {
     from.saturating_sub(to) >= (from / 10).max(4 << 20)
+}
+
+impl Outlook {
+    /// On the CPU, savings are from the peak that was measured. A GPU's rules err alike on both sides.
+    pub fn for_run(mut self, run: &RunRow) -> Self {
+        if let Some(peak) =
+            run.peak_bytes.filter(|_| run.status == Status::Ok && run.backend == "flex")
+        {
+            self.peak_bytes = peak;
+            self.cures.retain(|cure| cure.peak_bytes < peak);
+            self.cures.iter_mut().for_each(|cure| cure.saving_bytes = peak - cure.peak_bytes);
+        }
+        self
+    }
 }
 
 pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Outlook> {

@@ -8,7 +8,7 @@ use crate::worker::Topic;
 use crate::{Exit, Fallible, worker};
 use burn_meter::ledger::Ledger;
 use burn_meter::{Record, RunRow, Status};
-use burn_repro_model::{Job, Settings, text::bytes};
+use burn_repro_model::{Job, Settings, Variant, text::bytes};
 use burn_repro_plan::Prediction;
 use burn_repro_scenarios::Scenario;
 
@@ -102,7 +102,7 @@ impl<'a> Lab<'a> {
     }
 
     fn warn_unless_it_fits(&self, row: &RunRow, backend: Backend) {
-        let on_host = crate::host::available_memory().filter(|_| backend == Backend::Flex);
+        let on_host = burn_meter::events::available_memory().filter(|_| backend == Backend::Flex);
         let limit = self.machine.memory_limit.into_iter().chain(on_host).min();
         if let Some((peak, limit)) =
             row.predicted_bytes.zip(limit).filter(|(peak, limit)| peak > limit)
@@ -128,6 +128,9 @@ impl<'a> Lab<'a> {
         }
         let (mut job, mut row) = (job.clone(), self.blank_row(scenario, job, backend));
         let mut warnings = scenario.model.warnings(&job.settings);
+        if backend.is_pytorch() && job.variant == Variant::CHECKPOINTING.name {
+            warnings.push("PyTorch has no such switch, so this is its stock".to_owned());
+        }
         match predict(scenario, &job, backend) {
             Some(Ok(prediction)) => {
                 warnings.extend(prediction.warnings());

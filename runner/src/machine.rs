@@ -67,7 +67,7 @@ impl Machine {
     fn order(&self, backend: Backend, precision: Precision, work: Option<Work>) -> Order {
         // A little is left, so that the machine stays responsive.
         let host_available =
-            crate::host::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
+            burn_meter::events::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
         Order {
             backend,
             precision,

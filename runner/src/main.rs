@@ -6,7 +6,6 @@ mod cli;
 mod commands;
 mod cures;
 mod exchange;
-mod host;
 mod lab;
 mod machine;
 mod rehearsal;

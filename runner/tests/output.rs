@@ -67,7 +67,11 @@ fn a_small_net_has_no_problem_and_a_doubtful_one_a_warning() {
 #[test]
 fn verify_passes_a_net_whose_true_gradient_is_zero() {
     let twice = "input = [8, 3, 16, 16]\nlayers = [{ op = 'conv2d', out = 8, kernel = 3 }, { op = 'batch_norm', repeat = 2 }]";
-    for net in [twice, "input = [8, 3, 16, 16]\nloss = 'mean'\nlayers = [{ op = 'batch_norm' }]"] {
+    for net in [
+        twice,
+        "input = [323, 1]\nloss = 'mean'\nlayers = [{ op = 'linear', out = 2 }, { op = 'batch_norm' }]",
+        "input = [8, 3, 16, 16]\nloss = 'mean'\nlayers = [{ op = 'batch_norm' }]",
+    ] {
         with_net(net).run("verify net.toml --seed 2").exits(0);
     }
 }

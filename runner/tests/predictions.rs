@@ -7,13 +7,14 @@ use common::Sandbox;
 const MIB: f64 = 1048576.0;
 
 /// One for each kind of net that is easy to get wrong.
-const NETS: [&str; 8] = [
+const NETS: [&str; 9] = [
     "input = [2, 2048]\noptimizer = 'adamw'\nlayers = [{ op = 'linear', out = 2048 }]",
     "input = [1, 1, 4000000]\nloss = 'mean'\noptimizer = 'sgd'\nlayers = [{ op = 'conv1d', out = 1, kernel = 3 }]",
     "input = [2, 9]\nlayers = [{ op = 'embedding', count = 30000, out = 256 }]",
     "input = [170, 8, 9000]\ndtype = 'bf16'\nlayers = [{ op = 'conv1d', out = 8, kernel = 1, stride = 2 }]",
     "input = [95, 1, 25, 9, 9]\nlayers = [{ op = 'conv3d', out = 32, kernel = [4, 5, 5], stride = 3, padding = [2, 2, 4], bias = false }]",
     "input = [4, 32, 97, 128]\nlayers = [{ op = 'batch_norm', name = 't' }, { op = 'relu', from = 't' }, { op = 'relu', from = 't' }]",
+    "input = [512, 1024]\nlayers = [{ op = 'relu', name = 't' }, { op = 'tanh' }, { op = 'linear', out = 2 }, { op = 'layer_norm', from = 't' }]\n[loop]\nsteps = 20",
     "input = [2, 500000]\nlayers = [{ op = 'batch_norm' }]",
     "input = [64, 4096]\nlayers = [{ op = 'layer_norm' }, { op = 'tanh' }]\n[loop]\nmode = 'forward'\nsteps = 12",
 ];
@@ -63,7 +64,7 @@ fn a_fallback_is_in_the_row_and_is_verified() {
         .run("run net.toml --backend flex --variant lean")
         .exits(0)
         .says("keeps Burn's own layers");
-    let checks = sandbox.run("verify net.toml --json").exits(0).json();
+    let checks = sandbox.run("verify net.toml --variant lean --json").exits(0).json();
     assert_eq!((checks.as_array().unwrap().len(), &checks[0]["is_plain"]), (1, &true.into()));
 }
 

@@ -81,8 +81,8 @@ impl Recording {
         without_untrained_graphs(model)
     }
 
-    pub fn read(&self, loss: &Tensor<1>) {
-        capture::read(loss.clone());
+    pub fn read(&self, tensor: &Tensor<1>) {
+        capture::read(tensor.clone());
     }
 
     pub fn hold(&self, model: &impl Module) {

@@ -109,8 +109,14 @@ impl ModuleMapper for Mapper<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let (id, Some(gradient)) = (param.id, self.1.remove::<D>(param.id)) else { return param };
         param.map(|weight| {
+            let strategy = weight.gradient_checkpointing_strategy().unwrap_or_default();
             let updated = self.0.of_weight(id, erase_rank(values_of(weight)), erase_rank(gradient));
-            Tensor::from_dispatch(capture::autodiff(updated).require_grad().into_dispatch())
+            Tensor::from_dispatch(
+                capture::autodiff(updated)
+                    .with_gradient_checkpointing_strategy(strategy)
+                    .require_grad()
+                    .into_dispatch(),
+            )
         })
     }
 }

@@ -11,7 +11,7 @@ pub(crate) use needs::{Access, Needs, Output, Storage};
 use crate::raw::{Raw, any_rank};
 use burn::backend::DispatchDevice;
 use burn::module::Module;
-use burn::tensor::{DType, Device, Distribution, Tensor};
+use burn::tensor::{DType, Device, Distribution, GradientCheckpointingStrategy, Tensor};
 use capture::is_capture;
 
 /// Whether the CPU kernels handle this type on this device.
@@ -106,24 +106,42 @@ pub(crate) fn seed(device: &Device, seed: u64) {
 pub(crate) struct Snapshot<M> {
     module: M,
     is_captured: bool,
+    strategy: Option<GradientCheckpointingStrategy>,
 }
 
 impl<M: Module> Snapshot<M> {
     pub fn of(module: &M, device: &Device) -> Self {
         let is_captured = is_capture(device);
-        Self { module: if is_captured { module.clone() } else { module.valid() }, is_captured }
+        Self {
+            module: if is_captured { module.clone() } else { module.valid() },
+            is_captured,
+            strategy: device.gradient_checkpointing_strategy(),
+        }
+    }
+
+    /// Enters autodiff with the checkpointing that the segment's device has.
+    pub fn on_its_device(&self, value: Tensor<1>) -> Tensor<1> {
+        self.strategy
+            .into_iter()
+            .fold(autodiff(value), Tensor::with_gradient_checkpointing_strategy)
     }
 
     /// With fresh leaves, and running statistics that the caller's module does not share, so that
     /// they are not updated twice.
     pub fn trainable(&self) -> M {
         let leaf = |weight: Tensor<1>| match weight.is_require_grad() {
-            true => autodiff(inner(weight)).require_grad(),
+            true => self.on_its_device(inner(weight)).require_grad(),
             false => weight,
         };
         match self.is_captured {
             true => autodiff::map_weights(self.module.clone(), leaf),
-            false => self.module.clone().train(),
+            false if self.strategy != Some(GradientCheckpointingStrategy::Balanced) => {
+                self.module.clone().train()
+            }
+            // `train` gives every weight the default strategy.
+            false => autodiff::map_weights(self.module.clone().train(), |weight| {
+                weight.with_gradient_checkpointing_strategy(GradientCheckpointingStrategy::Balanced)
+            }),
         }
     }
 }

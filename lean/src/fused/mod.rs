@@ -116,7 +116,7 @@ impl<'a> Fused<'a> {
             for (state, batch) in states.into_iter().zip(statistics.iter().flatten()) {
                 let running =
                     state.value_sync() * (1.0 - norm.momentum) + batch.clone() * norm.momentum;
-                state.update(running.detach());
+                state.update(device::autodiff(running.detach()));
             }
         }
         graph::attach(sources, y, move |gradient| match is_tuned {

@@ -87,10 +87,11 @@ impl Stage {
                 if self.relu { gradient.mask_fill(x.lower_equal_elem(0.0), 0.0) } else { gradient };
             return vec![Some(gradient.into_dispatch())];
         }
-        let (dims, all_groups) = (x.dims(), groups(&x));
+        let (dims, all_groups) = (x.dims(), Vec::from_iter(groups(&x)));
+        let handles = std::iter::repeat_n(gradient, all_groups.len());
         // Each group of the input is overwritten by its own gradient.
         let (mut whole, mut of_norm) = (x, Vec::new());
-        for channels in all_groups {
+        for (channels, gradient) in all_groups.into_iter().zip(handles) {
             let input =
                 device::autodiff(whole.clone().slice_dim(1, channels.clone())).require_grad();
             let mut stage = self.of_channels(&channels);
@@ -101,7 +102,7 @@ impl Stage {
                 })
             });
             let output = stage.stock(input.clone()).0.into_dispatch();
-            let seed = gradient.clone().slice_dim(1, channels.clone()).into_dispatch();
+            let seed = gradient.slice_dim(1, channels.clone()).into_dispatch();
             let Some(mut found) = graph::backward_from(vec![(output, seed)]) else { continue };
             let take =
                 |w: Tensor<1>| found.take(&w).unwrap_or_else(|| device::inner(w).zeros_like());

@@ -2,18 +2,22 @@
 
 mod cpu;
 mod gradients;
+mod per_tensor;
 mod portable;
 mod rule;
+mod saving;
 
 pub use gradients::{Gradients, backward};
+pub use per_tensor::InPlace;
 
 use crate::device;
 use crate::footprint::Footprint;
 use crate::raw::Raw;
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
+use per_tensor::{Parts, State};
 use portable::{BLOCK_COPIES, block_len};
-use rule::{Rule, Update};
+use rule::Rule;
 use std::collections::HashMap;
 
 /// An optimizer that updates weights and state where they are, with no temporary of their size.
@@ -40,19 +44,6 @@ use std::collections::HashMap;
 pub struct Optimizer {
     rule: Rule,
     states: HashMap<ParamId, State>,
-}
-
-#[derive(Debug, Default)]
-struct State {
-    steps: i32,
-    /// Flat: none, the velocity, or Adam's two moments.
-    moments: Vec<Tensor<1>>,
-}
-
-impl Drop for State {
-    fn drop(&mut self) {
-        self.moments.drain(..).for_each(|moment| device::release(moment.into_dispatch()));
-    }
 }
 
 impl Optimizer {
@@ -107,6 +98,23 @@ impl Optimizer {
         module.map(&mut Step { optimizer: self, rate, gradients, updated: HashMap::new() })
     }
 
+    /// The same arithmetic for Burn's `ModuleOptimizer`, which brings clipping, parameter groups,
+    /// schedules and `Learner`. It starts with no state; a saved file carries that over.
+    ///
+    /// ```
+    /// use burn::module::ParamGroup;
+    /// use burn::optim::{ModuleOptimizer, grad_clipping::GradientClipping};
+    /// use burn_lean::Optimizer;
+    ///
+    /// let optimizer = ModuleOptimizer::from(Optimizer::adamw(0.1).per_tensor())
+    ///     .with_grad_clipping(GradientClipping::Norm(1.0))
+    ///     .with_group(ParamGroup::from_predicate("bias"), Optimizer::adam().per_tensor(), None);
+    /// assert!(optimizer.has_gradient_clipping());
+    /// ```
+    pub fn per_tensor(&self) -> InPlace {
+        InPlace(self.rule)
+    }
+
     /// The state and scratch for weights with these numbers of elements.
     pub fn footprint(&self, weights: &[usize], device: &Device) -> Footprint {
         let dtype = DType::from(device.settings().float_dtype);
@@ -139,7 +147,7 @@ impl ModuleMapper for Step<'_> {
         if let Some(updated) = self.updated.get(&id) {
             return param.map(|_| Tensor::from_dispatch(updated.clone()));
         }
-        let mut whole = self.gradients.whole.remove::<D>(id).map(|whole| {
+        let whole = self.gradients.whole.remove::<D>(id).map(|whole| {
             assert_eq!(whole.dims(), param.dims(), "a gradient must have the shape of its weight");
             whole.reshape([-1])
         });
@@ -148,33 +156,12 @@ impl ModuleMapper for Step<'_> {
             return param;
         }
         param.map(|weight| {
-            let (dims, strategy) = (weight.dims(), weight.gradient_checkpointing_strategy());
-            let weight: Tensor<1> = device::inner(weight).reshape([-1]);
-            let rule = self.optimizer.rule;
-            let state = self.optimizer.states.entry(id).or_default();
-            state.steps = state.steps.saturating_add(1);
-            state.moments.resize_with(rule.moments(), || zeros_like(&weight));
-            let fits = |moment: &Tensor<1>| moment.dims() == weight.dims();
-            assert!(state.moments.iter().all(fits), "a weight has changed its size, to {dims:?}");
-            let update = rule.at(state.steps, self.rate);
-
-            let mut tensors = vec![weight];
-            tensors.append(&mut state.moments);
-            let mut offset = 0;
-            for mut block in deferred.iter().flat_map(|factors| factors.blocks()) {
-                let [len] = block.dims();
-                if let Some(whole) = &whole {
-                    block = block + whole.clone().narrow(0, offset, len);
-                }
-                tensors = apply(update, tensors, offset, block);
-                offset += len;
-            }
-            if let Some(whole) = whole.take().filter(|_| deferred.is_none()) {
-                tensors = apply(update, tensors, 0, whole);
-            }
-            state.moments = tensors.split_off(1);
-
-            let mut weight = tensors.remove(0).reshape(dims);
+            let strategy = weight.gradient_checkpointing_strategy();
+            let (weight, state) =
+                (device::inner(weight), self.optimizer.states.entry(id).or_default());
+            state.move_to(&weight.device());
+            let parts = Parts { whole, deferred: deferred.as_deref() };
+            let mut weight = state.step(self.optimizer.rule, self.rate, weight, parts);
             if let Some(strategy) = strategy {
                 weight = device::autodiff(weight)
                     .with_gradient_checkpointing_strategy(strategy)
@@ -183,22 +170,5 @@ impl ModuleMapper for Step<'_> {
             self.updated.insert(id, weight.clone().into_dispatch());
             weight
         })
-    }
-}
-
-fn zeros_like(weight: &Tensor<1>) -> Tensor<1> {
-    if device::takes(weight) { cpu::zeros_like(weight) } else { weight.zeros_like() }
-}
-
-/// Updates the weight and its moments, in that order in `tensors`, from `offset` on.
-fn apply(
-    update: Update,
-    tensors: Vec<Tensor<1>>,
-    offset: usize,
-    gradient: Tensor<1>,
-) -> Vec<Tensor<1>> {
-    match device::takes(&gradient) {
-        true => cpu::apply(update, tensors, offset, gradient),
-        false => update.in_blocks(tensors, offset, gradient),
     }
 }

@@ -1,7 +1,8 @@
 //! Trades a second forward pass for a segment's activations.
 
 use super::seeds::Seed;
-use super::segment::{self, Error, Tensors};
+use super::segment::{self, Error};
+use super::tensors::Tensors;
 use crate::device::Snapshot;
 use crate::graph::{self, Source};
 use crate::raw::{self, any_rank};

@@ -2,14 +2,15 @@
 
 use super::seeds::Seed;
 use super::segment::{self, Error};
+use super::tensors::Tensors;
 use crate::cpu::spare::reusing;
 use crate::device::{self, Snapshot};
 use crate::graph;
-use crate::raw::{Flow, Raw};
+use crate::raw::{self, Flow, Raw, any_rank};
 use crate::shape::pieces;
-use burn::backend::{Dispatch, ops::FloatTensorOps};
+use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
 use burn::module::{Flag, Module, ModuleVisitor, Param};
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Slice};
 use std::ops::Range;
 
 /// Runs `forward` on `chunk` samples at a time, so that only one chunk's activations ever exist.
@@ -17,6 +18,8 @@ use std::ops::Range;
 /// The result and the gradients are those of `forward(module, input)`. The backward pass
 /// recomputes each chunk, as [`checkpoint`](crate::checkpoint) does. `forward` must treat each
 /// sample, along the first axis, by itself: a batch norm in training mode is refused.
+/// The input and the output may be [`Tensors`] of any kinds, such as features with their labels
+/// and mask; each is split along its first axis.
 /// On the CPU one chunk's buffers serve the next, and are released after the last.
 ///
 /// ```
@@ -30,72 +33,97 @@ use std::ops::Range;
 /// assert!(linear.weight.grad(&y.sum().backward()).is_some());
 /// # Ok::<(), burn_lean::Error>(())
 /// ```
-pub fn chunked<M: Module + 'static, const D: usize, const E: usize>(
+pub fn chunked<M: Module + 'static, I: Tensors, O: Tensors>(
     module: &M,
-    input: Tensor<D>,
+    input: I,
     chunk: usize,
-    forward: impl Fn(&M, Tensor<D>) -> Tensor<E> + Send + 'static,
-) -> Result<Tensor<E>, Error> {
-    let (batch, device) = (input.dims()[0], input.device());
+    forward: impl Fn(&M, I) -> O + Send + 'static,
+) -> Result<O, Error> {
+    let (batch, device) = batch_of(&input)?;
     if chunk == 0 {
         return Err(Error::ChunkShape);
     }
+    let inputs = segment::flatten(input.clone());
+    let is_wanted: Vec<bool> = inputs.iter().map(raw::is_tracked).collect();
+    let tensors = [inputs, segment::weights(module)].concat();
+    let device = tensors.first().map_or(device, |raw| any_rank(raw.clone()).device());
     if let Some(path) = training_batch_norm(module).filter(|_| device.is_autodiff()) {
         return Err(Error::MixesSamples(path));
     }
-    let chunks = device::rounds(&device, pieces(batch, chunk));
-    let is_wanted = [input.is_tracked()];
-    let tensors = [vec![input.clone().into_dispatch()], segment::weights(module)].concat();
-    let sources = segment::sources(tensors);
+    let (chunks, sources) =
+        (device::rounds(&device, pieces(batch, chunk)), segment::sources(tensors));
 
     let (seed, snapshot) = (Seed::begin(&device), Snapshot::of(module, &device));
     let (input, graph_free) = (segment::untracked(input), module.clone().no_grad());
     let mut output = None;
     let reuse = reusing();
     for rows in chunks.clone() {
-        let part = segment::values(forward(&graph_free, input.clone().slice(rows.clone())))?;
-        place(&mut output, batch, rows, part)?;
+        let part = segment::values(forward(&graph_free, input.rows(&rows)))?;
+        output = Some(part.place(output, batch, &rows).ok_or(Error::ChunkShape)?);
     }
     drop(reuse);
     let output = output.ok_or(Error::ChunkShape)?;
 
-    Ok(graph::attach(sources, output, move |gradient| {
-        let (mut of_input, mut of_weights) = (None, Flow::new());
+    let backward = move |gradients: Flow| {
+        let mut totals = Flow::new();
         seed.again(&device, || {
             let _reuse = reusing();
             for rows in chunks {
-                let part = (input.clone().slice(rows.clone()), &is_wanted[..]);
-                let seed = vec![Some(gradient.clone().slice(rows.clone()).into_dispatch())];
-                let mut flow = segment::recompute(&snapshot, part, &forward, seed).into_iter();
-                if let Some(part) = flow.next().flatten() {
-                    // A gradient has its tensor's shape, so this cannot be refused.
-                    let _ = place(&mut of_input, batch, rows, Tensor::<D>::from_dispatch(part));
-                }
-                let mut totals = std::mem::take(&mut of_weights).into_iter();
-                of_weights = flow.map(|part| add(totals.next().flatten(), part)).collect();
+                let seeds =
+                    gradients.iter().map(|whole| whole.clone().map(|whole| rows_of(whole, &rows)));
+                let flow = segment::recompute(
+                    &snapshot,
+                    (input.rows(&rows), &is_wanted),
+                    &forward,
+                    seeds.collect(),
+                );
+                let mut earlier = std::mem::take(&mut totals).into_iter();
+                let gather =
+                    |(at, part): (usize, Option<Raw>)| match (earlier.next().flatten(), part) {
+                        (whole, Some(part)) if at < is_wanted.len() => {
+                            Some(with_rows(whole, batch, &rows, part))
+                        }
+                        (total, part) => add(total, part),
+                    };
+                totals = flow.into_iter().enumerate().map(gather).collect();
             }
         });
-        std::iter::once(of_input.map(Tensor::into_dispatch)).chain(of_weights).collect()
-    }))
+        totals
+    };
+    let mut tracked =
+        graph::attach_many(sources, segment::flatten(output.clone()), backward).into_iter();
+    Ok(output.map_raw(&mut |raw| tracked.next().unwrap_or(raw)))
 }
 
-/// Writes `part` into `rows` of a tensor that the first call allocates.
-fn place<const D: usize>(
-    whole: &mut Option<Tensor<D>>,
-    batch: usize,
-    rows: Range<usize>,
-    part: Tensor<D>,
-) -> Result<(), Error> {
-    let mut dims = part.dims();
-    if std::mem::replace(&mut dims[0], batch) != rows.len() {
-        return Err(Error::ChunkShape);
+fn batch_of(input: &impl Tensors) -> Result<(usize, Device), Error> {
+    let mut found = Vec::new();
+    input.describe(&mut found);
+    match found.first() {
+        Some(first) if found.iter().all(|(batch, _)| *batch == first.0) => Ok(first.clone()),
+        _ => Err(Error::BatchSizes(found.iter().map(|(batch, _)| *batch).collect())),
     }
-    *whole = Some(match whole.take() {
-        None if rows.len() == batch => part,
-        None => Tensor::empty(dims, (&part.device(), part.dtype())).slice_assign(rows, part),
-        Some(whole) => whole.slice_assign(rows, part),
-    });
-    Ok(())
+}
+
+fn slices(rank: usize, rows: &Range<usize>) -> Vec<Slice> {
+    [rows.clone().into()].into_iter().chain(vec![Slice::full(); rank - 1]).collect()
+}
+
+fn rows_of(whole: Raw, rows: &Range<usize>) -> Raw {
+    let slices = slices(whole.shape().num_dims(), rows);
+    Dispatch::float_slice(whole, &slices)
+}
+
+/// Writes a chunk's gradient into that of the batch. Rows that no chunk writes have none.
+fn with_rows(whole: Option<Raw>, batch: usize, rows: &Range<usize>, part: Raw) -> Raw {
+    if rows.len() == batch {
+        return part;
+    }
+    let mut shape = part.shape();
+    shape[0] = batch;
+    let (slices, device) = (slices(shape.num_dims(), rows), any_rank(part.clone()).device());
+    let whole = whole
+        .unwrap_or_else(|| Dispatch::float_zeros(shape, device.as_dispatch(), part.dtype().into()));
+    Dispatch::float_slice_assign(whole, &slices, part)
 }
 
 fn add(total: Option<Raw>, part: Option<Raw>) -> Option<Raw> {

@@ -4,7 +4,9 @@ mod checkpoint;
 mod chunked;
 mod seeds;
 mod segment;
+mod tensors;
 
 pub use checkpoint::checkpoint;
 pub use chunked::chunked;
-pub use segment::{Error, Tensors};
+pub use segment::Error;
+pub use tensors::Tensors;

@@ -1,5 +1,6 @@
 //! A part of a model that runs once without a graph, and again with one when its gradients are due.
 
+use super::tensors::Tensors;
 use crate::device::{self, Snapshot};
 use crate::graph::{self, Source};
 use crate::raw::{self, Flow, Raw, any_rank};
@@ -35,71 +36,11 @@ pub enum Error {
     /// The chunk size is 0, or the output does not have a row for each sample.
     #[error("chunks must hold at least one sample, and give one output row for each")]
     ChunkShape,
-}
-
-/// What goes into or comes out of a [`checkpoint`](crate::checkpoint): a tensor of floats,
-/// integers or booleans, or an array, vector or tuple of them.
-///
-/// ```
-/// fn accepts(_: impl burn_lean::Tensors) {}
-///
-/// let x = burn::Tensor::<2>::ones([2, 2], &burn::tensor::Device::flex());
-/// accepts(([x.clone(), x.clone()], x.sum()));
-/// ```
-pub trait Tensors: sealed::Sealed + Clone + Send + 'static {}
-impl<T: sealed::Sealed + Clone + Send + 'static> Tensors for T {}
-
-pub(crate) mod sealed {
-    use super::Raw;
-    use burn::tensor::{Bool, Int, Tensor};
-
-    pub trait Sealed: Sized {
-        fn map_raw(self, change: &mut dyn FnMut(Raw) -> Raw) -> Self;
-    }
-
-    impl<const D: usize> Sealed for Tensor<D> {
-        fn map_raw(self, change: &mut dyn FnMut(Raw) -> Raw) -> Self {
-            Tensor::from_dispatch(change(self.into_dispatch()))
-        }
-    }
-
-    impl<T: Sealed, const N: usize> Sealed for [T; N] {
-        fn map_raw(self, change: &mut dyn FnMut(Raw) -> Raw) -> Self {
-            self.map(|item| item.map_raw(change))
-        }
-    }
-
-    impl<T: Sealed> Sealed for Vec<T> {
-        fn map_raw(self, change: &mut dyn FnMut(Raw) -> Raw) -> Self {
-            self.into_iter().map(|item| item.map_raw(change)).collect()
-        }
-    }
-
-    // No gradient flows through these, so the second pass needs only to be given them again.
-    impl<const D: usize> Sealed for Tensor<D, Int> {
-        fn map_raw(self, _: &mut dyn FnMut(Raw) -> Raw) -> Self {
-            self
-        }
-    }
-
-    impl<const D: usize> Sealed for Tensor<D, Bool> {
-        fn map_raw(self, _: &mut dyn FnMut(Raw) -> Raw) -> Self {
-            self
-        }
-    }
-
-    macro_rules! tuple {
-        ($($item:ident $at:tt),*) => {
-            impl<$($item: Sealed),*> Sealed for ($($item,)*) {
-                fn map_raw(self, change: &mut dyn FnMut(Raw) -> Raw) -> Self {
-                    ($(self.$at.map_raw(change),)*)
-                }
-            }
-        };
-    }
-    tuple!(A 0, B 1);
-    tuple!(A 0, B 1, C 2);
-    tuple!(A 0, B 1, C 2, D 3);
+    /// The tensors to be split into chunks have first axes of these sizes.
+    #[error(
+        "every tensor that is split into chunks needs the batch as its first axis, but theirs are {0:?}; capture what all samples share in the closure"
+    )]
+    BatchSizes(Vec<usize>),
 }
 
 pub(crate) fn flatten(tensors: impl Tensors) -> Vec<Raw> {
@@ -152,7 +93,7 @@ pub(crate) fn recompute<M: Module, I: Tensors, O: Tensors>(
     let module = snapshot.trainable();
     let mut is_wanted = is_wanted.iter();
     let input = input.map_raw(&mut |raw| {
-        let leaf = device::autodiff(device::inner(any_rank(raw)));
+        let leaf = snapshot.on_its_device(device::inner(any_rank(raw)));
         leaf.set_require_grad(is_wanted.next() == Some(&true)).into_dispatch()
     });
     let inputs = flatten(input.clone());

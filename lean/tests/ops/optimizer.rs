@@ -85,3 +85,31 @@ fn a_zero_or_tiny_gradient_is_no_nan_in_half_precision() {
         );
     }
 }
+
+#[test]
+fn a_saved_state_resumes_exactly_in_either_form() {
+    for_each_case(1, |_, device| {
+        let (start, x) = (burn::nn::LinearConfig::new(4, 3).init(device), normal([5, 4], device));
+        let gradients = |model: &burn::nn::Linear| {
+            GradientsParams::from_grads(model.forward(x.clone()).square().sum().backward(), model)
+        };
+        let ours = |optimizer: &mut Optimizer, model| {
+            let found = gradients(&model);
+            optimizer.step(0.1, model, found)
+        };
+        // Its weights are drawn at first use, which every copy must share.
+        drop(gradients(&start));
+        let mut unbroken = Optimizer::adamw(0.1);
+        let expected = (0..3).fold(start.clone(), |model, _| ours(&mut unbroken, model));
+
+        let (folder, mut first) = (tempfile::tempdir().unwrap(), Optimizer::adamw(0.1));
+        let (path, model) = (folder.path().join("state.bpk"), ours(&mut first, start));
+        first.save(&path).unwrap();
+        let mut burns = burn::optim::ModuleOptimizer::from(first.per_tensor()).load(&path).unwrap();
+        let model = burns.step(0.1, model.clone(), gradients(&model));
+        burns.save(&path).unwrap();
+        let model = ours(&mut Optimizer::adamw(0.1).load(&path).unwrap(), model);
+        assert_eq!(values(model.weight.val()), values(expected.weight.val()));
+        assert!(Optimizer::sgd(0.9).load(&path).is_err());
+    });
+}

@@ -123,3 +123,84 @@ fn what_cannot_be_exact_is_refused() {
         assert_eq!(refusal, Error::CapturedTensor);
     });
 }
+
+/// Features, their labels, and which samples count.
+type Batch = (Tensor<2>, Tensor<2, Int>, Tensor<2, Bool>);
+
+fn scored(linear: &Linear, (x, labels, mask): Batch) -> (Tensor<2>, Tensor<2, Int>) {
+    let logits = linear.forward(x).tanh();
+    (logits.clone().gather(1, labels).mask_fill(mask, 0.0), logits.argmax(1))
+}
+
+#[test]
+fn labels_and_masks_are_split_with_the_batch_on_either_kind_of_device() {
+    for_each_case(12, |rng, device| {
+        let device =
+            if rng.bool() { device.clone() } else { device.clone().gradient_checkpointing() };
+        let (linear, batch, chunk) =
+            (LinearConfig::new(5, 3).init(&device), rng.usize(2..20), rng.usize(1..8));
+        let (x, labels) =
+            (normal([batch, 5], &device).require_grad(), normal([batch, 3], &device).argmax(1));
+        let mask = normal([batch, 1], &device).lower_elem(-0.5);
+        let outcome = |(scores, best): (Tensor<2>, Tensor<2, Int>)| {
+            let gradients = weighted_sum(scores.clone()).backward();
+            [
+                scores,
+                best.float(),
+                x.grad(&gradients).unwrap(),
+                linear.weight.grad(&gradients).unwrap(),
+            ]
+            .map(values)
+            .concat()
+        };
+        let input = || (x.clone(), labels.clone(), mask.clone());
+        let expected = outcome(scored(&linear, input()));
+        assert_close(
+            &outcome(chunked(&linear, input(), chunk, scored).unwrap()),
+            &expected,
+            "chunked",
+        );
+        assert_close(
+            &outcome(checkpoint(&linear, input(), scored).unwrap()),
+            &expected,
+            "checkpoint",
+        );
+        let (_, labels, mask) = input();
+        let capturing = move |linear: &Linear, x| scored(linear, (x, labels.clone(), mask.clone()));
+        assert_close(
+            &outcome(checkpoint(&linear, x.clone(), capturing).unwrap()),
+            &expected,
+            "captured",
+        );
+
+        let uneven =
+            chunked(&linear, (x.clone(), normal([batch + 1], &device)), chunk, |_, (x, _)| x);
+        assert_eq!(uneven.unwrap_err(), Error::BatchSizes(vec![batch, batch + 1]));
+    });
+}
+
+#[test]
+fn a_batch_norm_is_recomputed_on_a_checkpointing_device() {
+    for_each_case(1, |_, device| {
+        let device = device.clone().gradient_checkpointing();
+        let (linear, x) = (LinearConfig::new(4, 4).init(&device), normal([9, 4], &device));
+        let gradient = |forward: &dyn Fn(&Block) -> Tensor<2>| {
+            let module = (linear.clone(), BatchNormConfig::new(4).init(&device));
+            values(linear.weight.grad(&weighted_sum(forward(&module)).backward()).unwrap())
+        };
+        let fused = |(linear, norm): &Block, x| {
+            burn_lean::Fused::new().norm(norm).forward(linear.forward(x).tanh())
+        };
+        let expected = gradient(&|module| block(module, x.clone()));
+        assert_close(
+            &gradient(&|module| checkpoint(module, x.clone(), block).unwrap()),
+            &expected,
+            "stock",
+        );
+        assert_close(
+            &gradient(&|module| checkpoint(module, x.clone(), fused).unwrap()),
+            &expected,
+            "fused",
+        );
+    });
+}

@@ -1,7 +1,9 @@
 //! Reads a device's memory: the heap for the CPU, CubeCL's pools for a GPU.
 
+pub(crate) mod allocator;
 #[cfg(feature = "cubecl")]
 mod card;
+pub(crate) mod counters;
 #[cfg(feature = "cubecl")]
 pub(crate) mod gpu;
 pub(crate) mod heap;

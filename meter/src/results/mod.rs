@@ -2,6 +2,9 @@
 
 mod migrate;
 mod read;
+#[cfg(unix)]
+mod signals;
+pub(crate) mod unfinished;
 mod write;
 
 pub use read::read;
@@ -13,7 +16,7 @@ use serde_json::{Map, Value};
 use std::path::{Path, PathBuf};
 
 /// Why results could not be read or written. The message names the file, the row and the cause.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub struct ResultsError {
     path: PathBuf,
@@ -51,7 +54,7 @@ trait Row: Serialize + DeserializeOwned + Default {
 impl Row for RunRow {
     const FILE: &str = "runs.csv";
     const REQUIRED: &[&str] = &["run_id", "scenario", "variant", "backend", "status"];
-    const ADDED: &[&str] = &["tuning_bytes", "runtime_config", "warnings"];
+    const ADDED: &[&str] = &["tuning_bytes", "runtime_config", "warnings", "diagnosis"];
 }
 
 impl Row for PhaseRow {

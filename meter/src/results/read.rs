@@ -1,6 +1,6 @@
 //! Reads results, as they were written or as a spreadsheet saved them.
 
-use super::{ResultsError, Row, newer_schema};
+use super::{ResultsError, Row, newer_schema, unfinished};
 use crate::environment::{is_cut_id, time_of_id};
 use crate::record::{PhaseRow, Record, RunRow};
 use burn_repro_files::{self as files, Column, Kind};
@@ -11,7 +11,8 @@ use std::path::Path;
 ///
 /// Phases come from the file beside it whose name has `phases` in place of `runs`, if there is one.
 /// Encoding, separators, column order and number formats may be a spreadsheet's. A last row that
-/// a killed writer left unfinished is skipped. [`crate::append`] has an example.
+/// a killed writer left unfinished is skipped, and a killed run that [`crate::Builder::results`]
+/// left in the folder is included. [`crate::append`] has an example.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<Record>, ResultsError> {
     let path = path.as_ref();
     let path = if path.is_dir() { path.join(RunRow::FILE) } else { path.to_owned() };
@@ -33,10 +34,18 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<Record>, ResultsError> {
             run.started_at = time;
         }
         let mut phases = phases.remove(&run.run_id).unwrap_or_default();
-        phases.sort_by_key(|row| (row.step, row.phase as u8));
+        phases.sort_by_key(|row| (row.step, row.phase.order()));
         Record { run, phases }
     };
-    Ok(runs.into_iter().map(record).collect())
+    let mut records: Vec<Record> = runs.into_iter().map(record).collect();
+    if let Some(folder) = path.parent().filter(|_| name == RunRow::FILE) {
+        for orphan in unfinished::orphans(folder) {
+            if records.iter().all(|record| record.run.run_id != orphan.record.run.run_id) {
+                records.push(orphan.record);
+            }
+        }
+    }
+    Ok(records)
 }
 
 fn read_rows<R: Row>(path: &Path) -> Result<Vec<R>, ResultsError> {

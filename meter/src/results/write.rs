@@ -1,6 +1,6 @@
 //! Appends whole rows, under a lock, and never damages what is there.
 
-use super::{Fallible, ResultsError, Row, migrate, newer_schema};
+use super::{Fallible, ResultsError, Row, migrate, newer_schema, unfinished};
 use crate::environment::is_cut_id;
 use crate::{PhaseRow, Record, RunRow};
 use same_file::Handle;
@@ -24,9 +24,18 @@ use std::path::{Path, PathBuf};
 /// ```
 pub fn append(folder: impl AsRef<Path>, record: &Record) -> Result<(), ResultsError> {
     let (mut runs, mut phases) = open_both(folder.as_ref())?;
+    // Killed runs go in with it, unless a writer that was killed in turn has stored them.
+    let orphans = unfinished::orphans(folder.as_ref());
+    let killed = || orphans.iter().map(|orphan| &orphan.record);
+    let new_to = |table: &Table| {
+        Vec::from_iter(killed().filter(|killed| !table.has(&killed.run.run_id)).chain([record]))
+    };
     // Phases go first: a run's row then vouches for all of them.
-    phases.append(&record.phases)?;
-    runs.append(std::slice::from_ref(&record.run))
+    phases
+        .append(&Vec::from_iter(new_to(&phases).iter().flat_map(|record| record.phases.clone())))?;
+    runs.append(&Vec::from_iter(new_to(&runs).iter().map(|record| record.run.clone())))?;
+    orphans.into_iter().for_each(unfinished::Orphan::remove);
+    Ok(())
 }
 
 /// Finds out, before a run, whether [`append`] will work after it.
@@ -66,6 +75,12 @@ impl Table {
             Ok(Self { path: path.clone(), file, content, whole, is_outdated })
         };
         open().map_err(|error| ResultsError::new(&path, error))
+    }
+
+    fn has(&self, run_id: &str) -> bool {
+        self.content[..self.whole]
+            .windows(run_id.len().max(1))
+            .any(|bytes| bytes == run_id.as_bytes())
     }
 
     fn append<R: Row>(&mut self, rows: &[R]) -> Result<(), ResultsError> {

@@ -5,7 +5,7 @@ use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckp
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, unary};
 use burn::backend::{Backend, BackendTensor, DispatchTensorKind as Kind};
-use burn::tensor::Tensor;
+use burn::tensor::{GradientCheckpointingStrategy, Tensor};
 
 #[derive(Debug)]
 struct Marker(u64);
@@ -26,7 +26,10 @@ fn marked<B: Backend>(tensor: BackendTensor<B>, call: u64) -> BackendTensor<B> {
 }
 
 pub(crate) fn on_backward<const D: usize>(tensor: Tensor<D>, call: u64) -> Tensor<D> {
-    if !tensor.is_tracked() {
+    // A marker would keep what Burn's checkpointing recomputes, and so change the peak.
+    if !tensor.is_tracked()
+        || tensor.gradient_checkpointing_strategy() == Some(GradientCheckpointingStrategy::Balanced)
+    {
         return tensor;
     }
     let mut raw = tensor.into_dispatch();

@@ -132,6 +132,12 @@ pub struct Breakdown {
 }
 
 impl Breakdown {
+    pub(crate) fn rebook(&mut self, from: Kind, to: Kind) {
+        for held in self.timeline.iter_mut().map(|(_, held)| held).chain([&mut self.by_kind.0]) {
+            held[to as usize] += std::mem::take(&mut held[from as usize]);
+        }
+    }
+
     /// Small enough for a spreadsheet's cell: the heaviest layers, and the highest point of each stretch of time.
     pub(crate) fn abridged(mut self) -> Self {
         const LAYERS: usize = 70;

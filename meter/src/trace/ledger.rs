@@ -24,6 +24,8 @@ pub struct Ledger {
     step: u32,
     skipped_steps: u32,
     phase: Option<Phase>,
+    /// In [`Phase::Passes`], until the backward pass shows itself. `phase` is then the forward pass.
+    has_both_passes: bool,
     now_ms: f64,
     /// Rows of the layers that are running, the outermost first.
     open: Vec<usize>,
@@ -52,6 +54,9 @@ pub struct Ledger {
 impl Ledger {
     pub fn apply(&mut self, mark: &Mark, level: &Level) {
         let (before, at) = (self.held, self.moment());
+        if self.has_both_passes && matches!(mark, Mark::Backward { .. } | Mark::PhaseEnd) {
+            self.phase = Some(Phase::Backward);
+        }
         let tensors = level.live.saturating_sub(level.pooled);
         let change = i128::from(tensors) - i128::from(before.total() - before[Workspace]);
         self.held[Workspace] = level.pooled.min(level.live);
@@ -59,7 +64,9 @@ impl Ledger {
 
         let mut top = if self.held.total() > before.total() { self.held } else { before };
         let scratch = level.peak.saturating_sub(top.total());
-        top[Workspace] += scratch;
+        // Without a mark between the two passes, activations cannot be told from scratch.
+        top[if self.has_both_passes && self.open.is_empty() { Other } else { Workspace }] +=
+            scratch;
         if self.peak.as_ref().is_none_or(|(peak, ..)| top.total() > peak.total())
             && self.phase.is_some()
         {
@@ -102,7 +109,15 @@ impl Ledger {
     fn moment(&self) -> Moment {
         let layer =
             self.open.last().copied().or(self.unwinding).map(|row| self.rows[row].0.name.clone());
-        Moment { step: self.step, phase: self.phase.unwrap_or_default(), layer }
+        Moment {
+            step: self.step,
+            phase: if self.has_both_passes {
+                Phase::Passes
+            } else {
+                self.phase.unwrap_or_default()
+            },
+            layer,
+        }
     }
 
     fn book(&mut self, change: i128, mark: &Mark) {
@@ -116,7 +131,9 @@ impl Ledger {
             None | Some(Phase::Teardown) => {
                 held.adjust(change, &[Other, Gradients, Activations, EarlierGraphs])
             }
-            Some(Phase::Forward) => held.adjust(change, &[Activations, Inputs, EarlierGraphs]),
+            Some(Phase::Forward | Phase::Passes) => {
+                held.adjust(change, &[Activations, Inputs, EarlierGraphs])
+            }
             Some(Phase::Backward) => {
                 // Behind the point that the pass has reached, activations are gone and gradients have come.
                 let activations = match mark {
@@ -177,7 +194,12 @@ impl Ledger {
     }
 
     fn follow(&mut self, mark: &Mark) {
+        self.has_both_passes &= self.phase == Some(Phase::Forward);
         match mark {
+            Mark::PhaseStart { step, phase: Phase::Passes } => {
+                self.follow(&Mark::PhaseStart { step: *step, phase: Phase::Forward });
+                self.has_both_passes = true;
+            }
             Mark::PhaseStart { step, phase } => {
                 (self.step, self.phase, self.declared) =
                     (step + self.skipped_steps, Some(*phase), [None; 2]);
@@ -238,8 +260,34 @@ impl Ledger {
                 self.held[EarlierGraphs] += moved;
             }
             Mark::Skipped { steps } => self.skipped_steps += steps,
-            Mark::Inputs { .. } => {}
+            Mark::Inputs { .. } | Mark::StepStart { .. } | Mark::Outside => {}
         }
+    }
+
+    /// Bounds the room that a long run takes: each stretch of time keeps its highest span.
+    pub(crate) fn thin(&mut self) {
+        const MOST_SPANS: usize = 4096;
+        if self.spans.len() > MOST_SPANS {
+            let stretch =
+                |span: &Span| (span.start_ms / self.now_ms * (MOST_SPANS / 4) as f64) as usize;
+            let stretches = self.spans.chunk_by(|a, b| stretch(a) == stretch(b));
+            self.spans = stretches
+                .filter_map(|spans| spans.iter().max_by_key(|span| span.held.total()).cloned())
+                .collect();
+        }
+    }
+
+    /// Each module's parameters count toward the innermost layer whose name leads to it.
+    fn params_by_row(&self) -> HashMap<usize, u64> {
+        let mut by_row = HashMap::new();
+        for (path, count) in &self.params {
+            let mut outward =
+                std::iter::successors(Some(path.as_str()), |path| Some(path.rsplit_once('.')?.0));
+            if let Some(row) = outward.find_map(|path| self.row_of.get(path)) {
+                *by_row.entry(*row).or_default() += count;
+            }
+        }
+        by_row
     }
 
     /// The row of a layer that starts now, cleared if an earlier step filled it.
@@ -251,14 +299,7 @@ impl Ledger {
         let at = *self.row_of.entry(name.clone()).or_insert(self.rows.len());
         self.rows.resize_with(self.rows.len().max(at + 1), || (LayerRow::default(), u32::MAX));
         if self.rows[at].1 != self.step {
-            self.rows[at] = (
-                LayerRow {
-                    params: self.params.get(&name).copied().unwrap_or(0),
-                    name,
-                    ..Default::default()
-                },
-                self.step,
-            );
+            self.rows[at] = (LayerRow { name, ..Default::default() }, self.step);
         }
         at
     }
@@ -277,7 +318,9 @@ impl Ledger {
         let (by_kind, at, pooled_bytes) =
             self.peak.clone().filter(|(peak, ..)| peak.total() > 0)?;
         let round = |ms: f64| (ms * 1e3).round() / 1e3;
-        let row = |(row, _): &(LayerRow, u32)| LayerRow {
+        let by_path = self.params_by_row();
+        let row = |(at, (row, _)): (usize, &(LayerRow, u32))| LayerRow {
+            params: by_path.get(&at).copied().filter(|_| row.params == 0).unwrap_or(row.params),
             forward_ms: row.forward_ms.map(round),
             backward_ms: row.backward_ms.map(round),
             ..row.clone()
@@ -289,7 +332,7 @@ impl Ledger {
             by_kind,
             at,
             pooled_bytes,
-            layers: self.rows.iter().map(row).collect(),
+            layers: self.rows.iter().enumerate().map(row).collect(),
             timeline: self.spans.iter().map(point).collect(),
         })
     }

@@ -20,7 +20,12 @@ pub enum Mark {
         phase: Phase,
     },
     PhaseEnd,
+    StepStart {
+        step: u32,
+    },
     StepEnd,
+    /// Ends a stretch outside any phase.
+    Outside,
     LayerStart {
         name: String,
     },

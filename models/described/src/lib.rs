@@ -8,6 +8,7 @@ mod verdict;
 pub use verdict::Problem;
 
 use burn_repro_graph::{Cuts, File, Mode, Net, Type, pytorch_source};
+use burn_repro_model::text::some_of;
 use burn_repro_model::{
     Evidence, Job, Knob, Model, Precision, Remedy, Session, Settings, Variant, Verdict,
 };
@@ -44,7 +45,7 @@ impl Described {
 
 impl Model for Described {
     fn variants(&self) -> &'static [Variant] {
-        &[Variant::STOCK, Variant::LEAN]
+        &[Variant::STOCK, Variant::LEAN, Variant::CHECKPOINTING]
     }
 
     fn check(&self, settings: &Settings) -> Result<(), String> {
@@ -61,13 +62,25 @@ impl Model for Described {
     }
 
     fn warnings(&self, settings: &Settings) -> Vec<String> {
-        self.resolve(settings).map(|net| net.warnings).unwrap_or_default()
+        let Ok(net) = self.resolve(settings) else { return Vec::new() };
+        let stranded = Vec::from_iter(net.graph.stranded().into_iter().map(|(_, name)| name));
+        let leak = (net.mode == Mode::Train && !stranded.is_empty()).then(|| {
+            format!("the branch that ends in {} never meets the loss's graph, so Burn keeps it after every step of stock", some_of(&stranded))
+        });
+        net.warnings.iter().cloned().chain(leak).collect()
     }
 
     fn remedy(&self, job: &Job) -> Remedy {
-        self.resolve(&job.settings)
-            .map(|net| remedy::of(&net, job, &segments(&net, job)))
-            .unwrap_or_default()
+        let Ok(whole) = self.resolve(&job.settings) else { return Remedy::default() };
+        let net = as_run(whole.clone(), job);
+        let mut remedy = remedy::of(&net, job, &segments(&net, job));
+        if let Some((_, unused)) = whole.graph.without_unused() {
+            remedy.changes.insert(
+                0,
+                format!("leave out {}, which the loss does not depend on", some_of(&unused)),
+            );
+        }
+        remedy
     }
 
     fn precision(&self, settings: &Settings) -> Precision {
@@ -90,10 +103,8 @@ impl Model for Described {
     }
 
     fn train(&self, session: &Session) {
-        training::run(
-            session,
-            self.resolve(&session.job.settings).expect("the sizes were checked"),
-        );
+        let net = self.resolve(&session.job.settings).expect("the sizes were checked");
+        training::run(session, as_run(net, session.job));
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {
@@ -113,6 +124,14 @@ impl Model for Described {
             "has_one_layout": net.graph.types[0].iter().all(|of| [2, net.graph.types[0][0].dims.len()].contains(&of.dims.len())),
             "source": pytorch_source(&net.graph, &segments(&net, job)),
         })
+    }
+}
+
+/// `lean` leaves out what never reaches the loss.
+fn as_run(net: Net, job: &Job) -> Net {
+    match job.is_lean().then(|| net.graph.without_unused()).flatten() {
+        Some((graph, _)) => Net { graph: graph.into(), ..net },
+        None => net,
     }
 }
 

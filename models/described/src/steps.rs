@@ -18,7 +18,9 @@ impl Sizes {
         let all_values =
             for_each(&|types| types.iter().map(Type::elements).fold(0, usize::saturating_add));
         let kept = match net.keep {
-            _ if is_tracked && net.mode != Mode::Train => Some(all_values.clone()),
+            _ if is_tracked && (net.mode != Mode::Train || !net.graph.stranded().is_empty()) => {
+                Some(all_values.clone())
+            }
             Keep::Outputs => Some(for_each(&|types| types[net.graph.output].elements())),
             Keep::Losses => Some(for_each(&|_| 1)),
             Keep::Nothing => None,

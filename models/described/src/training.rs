@@ -172,7 +172,11 @@ impl Loop<'_> {
                     }
                     input => input,
                 };
-                let output = self.forward.run(&model, batch.shape, vec![input]);
+                let output = self.forward.run(&model, batch.shape, vec![input], &|end| {
+                    if net.mode == Mode::Train {
+                        session.with_its_graph(end);
+                    }
+                });
                 let mut keep = |what: Keep, tensor: &Floats| {
                     let detached = || {
                         if session.job.is_lean() {

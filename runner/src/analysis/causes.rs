@@ -1,6 +1,7 @@
 //! Names the causes of a peak, by rules over the measurements alone.
 
 use burn_meter::ledger::{Breakdown, Kind};
+use burn_meter::rows::Kept;
 use burn_meter::{Record, events::Failure};
 use burn_repro_model::text::{bytes, percent};
 
@@ -24,7 +25,17 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
     let mut causes: Vec<Cause> = record.into_iter().filter_map(buffer_limit).collect();
 
     // It has no bound, so it goes before whatever is larger now.
-    if weighs(held[Kind::EarlierGraphs], 10) {
+    let diagnosis = record.and_then(|record| super::diagnosis(&record.run));
+    if let Some(growth) =
+        diagnosis.and_then(|diagnosis| diagnosis.growth).filter(|growth| growth.kept.is_some())
+    {
+        let name = if growth.kept == Some(Kept::Graph) { "graph-retained" } else { "growth" };
+        let evidence = format!(
+            "Earlier steps have left {}.",
+            bytes(growth.to_bytes.saturating_sub(growth.from_bytes))
+        );
+        causes.push(Cause { name, evidence, advice: "", code: "" });
+    } else if weighs(held[Kind::EarlierGraphs], 10) {
         causes.push(Cause {
             name: "graph-retained",
             evidence: format!("Earlier steps still hold {}.", share(held[Kind::EarlierGraphs])),
@@ -38,6 +49,8 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
         || format!("The {} phase", breakdown.at.phase),
         |layer| format!("The layer {layer}"),
     );
+    // For a scenario, the cures are predicted.
+    let is_own_loop = record.is_some_and(|record| super::is_own_loop(&record.run));
     let mut by_size = vec![
         (
             held[Kind::Activations],
@@ -49,7 +62,11 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
                     share(held[Kind::Activations]),
                     heaviest_part(breakdown)
                 ),
-                advice: "",
+                advice: if is_own_loop {
+                    "`burn_lean::checkpoint` recomputes the part that keeps most, in place of keeping it. Measure that as another variant."
+                } else {
+                    ""
+                },
                 code: "",
             },
         ),
@@ -98,7 +115,7 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
     );
     // Every tuned run has it, and it is no part of the peak.
     causes.extend(record.and_then(autotune));
-    if causes.is_empty() {
+    if causes.is_empty() && record.is_none_or(|record| super::piling_up(record).is_none()) {
         let evidence = format!(
             "The peak is {}, and no part of it is both large and out of proportion.",
             bytes(total)

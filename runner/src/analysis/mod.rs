@@ -34,6 +34,30 @@ pub fn scenario_of(run: &RunRow) -> Option<Scenario> {
     }
 }
 
+/// Whether `burn-meter` wrote the row in a program of the user's.
+pub fn is_own_loop(run: &RunRow) -> bool {
+    run.command.is_empty() && run.scenario_file.is_empty()
+}
+
+pub fn diagnosis(run: &RunRow) -> Option<burn_meter::rows::Diagnosis> {
+    serde_json::from_str(&run.diagnosis).ok()
+}
+
+/// The bytes alive after the first step and after the last, if that is much more.
+pub fn piling_up(record: &Record) -> Option<[u64; 2]> {
+    if let Some(diagnosis) = diagnosis(&record.run) {
+        return diagnosis.growth.map(|growth| [growth.from_bytes, growth.to_bytes]);
+    }
+    let after = |step: u32| {
+        let rows = record.phases.iter();
+        rows.rev()
+            .find(|row| row.step == step && row.phase != burn_meter::Phase::Teardown)?
+            .live_bytes
+    };
+    let (first, last) = (after(1)?, after(record.run.steps_done?)?);
+    (last / 2 > first && last - first > 1 << 20).then_some([first, last])
+}
+
 /// Kernel launches in one step, on a backend that counts them.
 pub fn launches(record: &Record, step: u32) -> Option<u64> {
     let rows = record

@@ -1,6 +1,6 @@
 //! Repeated runs as one row.
 
-use super::grouped;
+use super::{grouped, is_own_loop};
 use burn_meter::rows::median;
 use burn_meter::{Record, RunRow, Status};
 use std::collections::BTreeSet;
@@ -50,12 +50,39 @@ pub fn summarise<'a>(records: impl IntoIterator<Item = &'a Record>) -> Vec<Summa
             &run.framework_version,
             &run.git_commit,
         ];
-        (texts, build, run.threads, run.steps, run.memory_limit_bytes)
+        (
+            texts,
+            build,
+            run.params.filter(|_| is_own_loop(run)),
+            run.threads,
+            run.steps,
+            run.memory_limit_bytes,
+        )
     };
     grouped(records.into_iter().map(|record| &record.run), key)
         .into_iter()
+        .flat_map(by_peak)
         .map(|runs| Summary { runs })
         .collect()
+}
+
+/// A loop of the user's own may have changed in ways that its row does not say. Its peak tells.
+fn by_peak(mut runs: Vec<&RunRow>) -> Vec<Vec<&RunRow>> {
+    if !is_own_loop(runs[0]) {
+        return vec![runs];
+    }
+    runs.sort_by_key(|run| run.peak_bytes);
+    let mut lowest = runs[0].peak_bytes.unwrap_or(0);
+    let mut groups = grouped(
+        runs.into_iter().map(|run| {
+            let peak = run.peak_bytes.unwrap_or(0);
+            lowest = if peak - lowest > lowest / 20 { peak } else { lowest };
+            (lowest, run)
+        }),
+        |(lowest, _)| *lowest,
+    );
+    groups.sort_by_key(|group| &group[0].1.run_id);
+    groups.into_iter().map(|group| group.into_iter().map(|(_, run)| run).collect()).collect()
 }
 
 impl<'a> Summary<'a> {
@@ -98,6 +125,16 @@ impl<'a> Summary<'a> {
 /// Where rows of one scenario are not like for like.
 pub fn warnings(summaries: &[Summary]) -> Vec<String> {
     let mut warnings = Vec::new();
+    let own = summaries.iter().map(Summary::first).filter(|run| is_own_loop(run));
+    for alike in grouped(own, |run| (&run.scenario, &run.settings, label(run)))
+        .iter()
+        .filter(|alike| alike.len() > 1)
+    {
+        warnings.push(format!(
+            "warning: runs of {} {} differ though their settings are the same, so they are {} rows; `variant` and `setting` of `Meter::builder` name the difference",
+            alike[0].scenario, label(alike[0]), alike.len()
+        ));
+    }
     for runs in grouped(summaries.iter().map(Summary::first), |run| run.scenario.clone()) {
         let mut differs = |what: &str, runs: &[&RunRow], column: fn(&RunRow) -> String| {
             let values: BTreeSet<String> = runs.iter().map(|run| column(run)).collect();

@@ -1,9 +1,9 @@
 use crate::Exit;
 use crate::backend::Backend;
 use crate::cli::DoctorArgs;
-use crate::host::available_memory;
 use crate::machine::Probed;
 use crate::views::{document::Document, print, print_json};
+use burn_meter::events::available_memory;
 use burn_meter::rows::blank_run;
 use burn_repro_model::text::bytes;
 use serde_json::json;

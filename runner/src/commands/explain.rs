@@ -34,7 +34,8 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
     }
 
     let causes = causes::find(&found, Some(record));
-    let outlook = ask::<Outlook>(Topic::Cures, &scenario, &job, backend);
+    let outlook = ask::<Outlook>(Topic::Cures, &scenario, &job, backend)
+        .map(|outlook| outlook.for_run(&record.run));
     let run = &record.run;
     if args.logging.json {
         let mut object = breakdown::json(&found, &causes);

@@ -44,7 +44,7 @@ fn outlook(run: &RunRow) -> Option<Fallible<Outlook>> {
     let variant = scenario.variants(std::slice::from_ref(&run.variant)).ok()?[0].name;
     let job =
         Job::new(variant, scenario.stored_settings(&run.settings).ok()?, run.steps?.max(1), 0);
-    Some(ask(Topic::Cures, &scenario, &job, backend))
+    Some(ask::<Outlook>(Topic::Cures, &scenario, &job, backend).map(|outlook| outlook.for_run(run)))
 }
 
 fn choose(history: &[Record], ids: &[String]) -> Fallible<Vec<Record>> {

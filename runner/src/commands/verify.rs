@@ -1,11 +1,15 @@
 use crate::cli::{VerifyArgs, Workload};
 use crate::lab;
-use crate::verify::{Candidate, Verification};
+use crate::verify::{Candidate, NoReference, Verification};
 use crate::views::{self, print};
 use crate::{Exit, Fallible};
 use burn_meter::{RunRow, events::Failure};
 use burn_repro_model::{Job, Variant};
 use burn_repro_scenarios::Scenario;
+use std::cell::Cell;
+
+/// A narrow ReLU can be dead from the start.
+const MOST_RESEEDS: u32 = 8;
 
 pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
     let scenario = Scenario::load(&args.scenario)?;
@@ -53,9 +57,11 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
 
     // Later steps would start from weights that rounding has already driven apart.
     let workload = Workload { steps: Some(1), ..args.workload.clone() };
+    let seed = Cell::new(workload.seed);
     let execute = |candidate: Candidate, exchange| {
         let job = Job {
             is_plain: candidate.is_plain,
+            seed: seed.get(),
             ..lab::job(&scenario, candidate.variant, &settings, &workload)
         };
         let run = args
@@ -71,7 +77,18 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
             .run;
         Failure::of(&run).map_or(Ok(()), Err)
     };
-    let checks = match Verification::start(&execute)
+    let mut started = Verification::start(&execute);
+    for _ in 0..MOST_RESEEDS {
+        if started.as_ref().is_err_and(NoReference::is_all_zero) {
+            let dead = seed.replace(seed.get().wrapping_add(1));
+            views::progress::tell(format_args!(
+                "Seed {dead} leaves every gradient zero, so the next is tried."
+            ));
+            started = Verification::start(&execute);
+        }
+    }
+    let checks = match started
+        .map_err(|error| error.to_string())
         .and_then(|all| all.check_all(&candidates, args.dump.as_deref()))
     {
         Ok(checks) => checks,

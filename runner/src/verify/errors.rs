@@ -23,6 +23,10 @@ fn layer_of(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(layer, _)| layer)
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the reference's gradients are all zero, so agreeing would prove nothing")]
+pub struct AllZero;
+
 pub struct Reference {
     store: Store,
     /// What each tensor's error is divided by.
@@ -48,9 +52,7 @@ impl Reference {
         }
         let overall = by_layer.values().copied().reduce(f64::max);
         if overall == Some(0.0) || sizes.is_empty() {
-            return Err(io::Error::other(
-                "the reference's gradients are all zero, so agreeing would prove nothing; try another --seed",
-            ));
+            return Err(io::Error::other(AllZero));
         }
         // A bias before a batch norm has a true gradient of zero, so it is held against its layer's weight.
         let scale = |(name, &size): (&String, &f64)| {
@@ -65,12 +67,9 @@ impl Reference {
         })
     }
 
-    /// A true zero comes out smaller in a wider type, and its error no more telling.
-    pub fn no_stricter_than(mut self, other: &Self) -> Self {
-        for (name, scale) in &mut self.scales {
-            *scale = scale.max(other.scales.get(name).copied().unwrap_or(0.0));
-        }
-        self
+    /// Another run of `first`, on its scales: a true zero's size is chance, and its error no more telling.
+    pub fn beside(store: Store, first: &Self) -> Self {
+        Self { store, scales: first.scales.clone(), largest_gradient: first.largest_gradient }
     }
 
     /// How many times smaller a gradient is than the net's largest, or any other tensor than 1.

@@ -32,6 +32,8 @@ const NUDGE: f32 = 1.0 / (1 << 17) as f32;
 const TF32_NUDGE: f32 = 1.0 / (1 << 10) as f32;
 /// A sum that cancels leaves only rounding, which another order of adding makes this much larger.
 const CANCELLED_MULTIPLE: f64 = 30.0;
+/// A tensor that `f64` moves by this much of itself is little but rounding.
+const NOISE_SHARE: f64 = 0.01;
 const REDRAWS: u64 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,6 +110,16 @@ pub struct Check {
 /// Runs a candidate for one step, or says why that failed.
 pub type Execute<'a> = &'a dyn Fn(Candidate, ExchangeOrder) -> Result<(), Failure>;
 
+#[derive(Debug, thiserror::Error)]
+#[error("stock on flex: {0}")]
+pub struct NoReference(io::Error);
+
+impl NoReference {
+    pub fn is_all_zero(&self) -> bool {
+        self.0.get_ref().is_some_and(|cause| cause.is::<errors::AllZero>())
+    }
+}
+
 pub struct Verification<'a> {
     execute: Execute<'a>,
     folder: tempfile::TempDir,
@@ -139,7 +151,7 @@ fn run(
 
 impl<'a> Verification<'a> {
     /// Runs the reference, which also draws the weights and inputs.
-    pub fn start(execute: Execute<'a>) -> Result<Self, String> {
+    pub fn start(execute: Execute<'a>) -> Result<Self, NoReference> {
         let start = || {
             let folder = tempfile::tempdir()?;
             let given = fresh_store(folder.path(), "given")?;
@@ -160,7 +172,7 @@ impl<'a> Verification<'a> {
                 reference_in_f64: None,
             })
         };
-        start().map_err(|error| format!("stock on flex: {error}"))
+        start().map_err(NoReference)
     }
 
     pub fn check_all(
@@ -250,10 +262,13 @@ impl<'a> Verification<'a> {
         }
         check.worst = Worst::of(&errors, |_| TOLERANCE);
         if is_in_doubt(&errors) {
+            let rounding = self.own_rounding()?;
             let limit = |name: &str| {
                 let moves = noises.iter().filter_map(|noise| noise.get(name).copied());
                 let moves = Vec::from_iter(moves.filter(|moved| moved.is_finite()));
                 let cancelled = CANCELLED_MULTIPLE * moves.iter().copied().fold(0.0, f64::max);
+                let is_noise = rounding.get(name).is_some_and(|share| *share > NOISE_SHARE);
+                let cancelled = if is_noise { f64::INFINITY } else { cancelled };
                 let cancelled = cancelled.min(TOLERANCE * self.reference.faintness(name));
                 TOLERANCE.max(FLOOR_MULTIPLE * median(moves).unwrap_or(0.0)).max(cancelled)
             };
@@ -298,42 +313,52 @@ impl<'a> Verification<'a> {
                 false,
             )?;
             let noise = self.reference.errors(&found)?;
-            self.redrawn
-                .insert(key, (Reference::new(found)?.no_stricter_than(&self.reference), noise));
+            self.redrawn.insert(key, (Reference::beside(found, &self.reference), noise));
         }
         let (reference, noise) = &self.redrawn[&key];
         Ok((reference.errors(&self.run(candidate, &nudged, "candidate", false)?)?, noise.clone()))
     }
 
-    /// `None` where the backend lacks `f64`, or the model does not fit in memory at twice the size.
-    fn in_f64(&mut self, candidate: Candidate) -> io::Result<Option<Errors>> {
-        // CUDA has it, and needs it most: TF32 makes its noise floor high enough to hide a mistake.
-        if candidate.backend == Backend::Wgpu {
-            return Ok(None);
+    /// How far the reference is from itself in `f64`. Empty where that does not fit in memory.
+    fn own_rounding(&mut self) -> io::Result<Errors> {
+        if self.reference_in_f64.is_none()
+            && let Some(found) = unless_too_large(self.run(
+                Candidate::REFERENCE,
+                &self.given,
+                "reference-f64",
+                true,
+            ))?
+        {
+            self.reference_in_f64 = Some(Reference::beside(found, &self.reference));
         }
-        let mut compare = || {
-            let reference = match self.reference_in_f64.take() {
-                Some(reference) => reference,
-                None => Reference::new(self.run(
-                    Candidate::REFERENCE,
-                    &self.given,
-                    "reference-f64",
-                    true,
-                )?)?
-                .no_stricter_than(&self.reference),
-            };
-            let found = self.run(candidate, &self.given, "candidate", true);
-            self.reference_in_f64.insert(reference).errors(&found?)
-        };
-        compare().map(Some).or_else(|error| {
-            let failure = error.get_ref().and_then(|cause| cause.downcast_ref::<Failure>());
-            if failure.is_some_and(|failure| failure.status == Status::Oom) {
-                Ok(None)
-            } else {
-                Err(error)
-            }
-        })
+        self.reference_in_f64
+            .as_ref()
+            .map_or_else(|| Ok(Errors::new()), |exact| self.reference.errors(exact.store()))
     }
+
+    /// `None` where the backend lacks `f64`, or the model does not fit in memory at twice the size.
+    fn in_f64(&self, candidate: Candidate) -> io::Result<Option<Errors>> {
+        // CUDA has it, and needs it most: TF32 makes its noise floor high enough to hide a mistake.
+        let Some(reference) =
+            self.reference_in_f64.as_ref().filter(|_| candidate.backend != Backend::Wgpu)
+        else {
+            return Ok(None);
+        };
+        unless_too_large(self.run(candidate, &self.given, "candidate", true))?
+            .map(|found| reference.errors(&found))
+            .transpose()
+    }
+}
+
+fn unless_too_large(outcome: io::Result<Store>) -> io::Result<Option<Store>> {
+    outcome.map(Some).or_else(|error| {
+        let failure = error.get_ref().and_then(|cause| cause.downcast_ref::<Failure>());
+        if failure.is_some_and(|failure| failure.status == Status::Oom) {
+            Ok(None)
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// Optimizers are checked on identical gradients, so no noise excuses them.

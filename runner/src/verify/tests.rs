@@ -36,7 +36,10 @@ fn verify(
         Ok(())
     };
     let lean = Candidate { variant: "lean", ..Candidate::REFERENCE };
-    Ok(Verification::start(&execute)?.check_all(&[lean], None)?.remove(0))
+    Ok(Verification::start(&execute)
+        .map_err(|error| error.to_string())?
+        .check_all(&[lean], None)?
+        .remove(0))
 }
 
 #[test]

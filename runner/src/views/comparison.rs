@@ -37,7 +37,7 @@ pub fn tables(
         let Some(first) = rows.first().map(|row| row.first()).or(unavailable.first()) else {
             continue;
         };
-        document.subheading(format!("{} ({})", first.scenario, first.settings));
+        document.subheading(super::titled(&first.scenario, first));
         let reference = reference(&rows, relative_to);
         let (mut table, mut remarks) = (Table::new(&HEADER), Vec::new());
         for (summary, place) in rows.iter().zip(places(&rows)) {
@@ -73,8 +73,15 @@ fn reference<'a>(rows: &[&'a Summary<'a>], name: Option<&str>) -> Option<&'a Sum
 
 /// Whatever tells rows apart beyond their backend and variant.
 fn places(rows: &[&Summary]) -> Vec<String> {
-    let traits: [fn(&RunRow) -> String; 8] = [
+    let traits: [fn(&RunRow) -> String; 9] = [
         |run| run.device.clone(),
+        |run| {
+            if crate::analysis::is_own_loop(run) {
+                format!("run {}", run.run_id)
+            } else {
+                String::new()
+            }
+        },
         |run| run.threads.map_or_else(String::new, |threads| format!("{threads} threads")),
         |run| run.framework_version.clone(),
         |run| run.features.clone(),

@@ -6,6 +6,7 @@ mod charts;
 pub mod checks;
 pub mod comparison;
 pub mod cures;
+mod diagnosis;
 pub mod document;
 pub mod perfetto;
 pub mod progress;
@@ -52,10 +53,16 @@ fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map_or_else(|| "–".to_owned(), show)
 }
 
+/// With the run's settings, if it has any.
+fn titled(name: &str, run: &RunRow) -> String {
+    if run.settings.is_empty() { name.to_owned() } else { format!("{name} ({})", run.settings) }
+}
+
 /// The status, and where the run failed.
 fn ending(run: &RunRow) -> String {
     match (run.status, run.failed_step, run.failed_phase) {
-        (Status::Ok, ..) | (_, None, _) | (_, _, None) => run.status.to_string(),
+        (Status::Ok, ..) | (_, None, _) => run.status.to_string(),
+        (status, Some(step), None) => format!("{status} at step {step}, outside any phase"),
         (status, Some(0), Some(phase)) => format!("{status} in {phase}"),
         (status, Some(step), Some(phase)) => format!("{status} in step {step}, {phase}"),
     }

@@ -1,10 +1,10 @@
 //! Runs written up under the headings of Burn's issue template.
 
 use super::document::Document;
-use super::{breakdown, charts, comparison, ending, runs, sweep};
+use super::{breakdown, charts, comparison, diagnosis, ending, runs, sweep};
 use crate::analysis::growth::{self, Series};
 use crate::analysis::summary::{self, Summary, label};
-use crate::analysis::{first_and_later_launches, grouped, scenario_of};
+use crate::analysis::{self, first_and_later_launches, grouped, scenario_of};
 use burn_meter::ledger::Breakdown;
 use burn_meter::rows::scrub;
 use burn_meter::{Record, RunRow, Status};
@@ -65,6 +65,7 @@ fn anonymise(run: &mut RunRow) {
         &mut run.scenario,
         &mut run.warnings,
         &mut run.runtime_config,
+        &mut run.settings,
     ] {
         *text = scrub(text);
     }
@@ -120,12 +121,16 @@ fn describe(
             }
         }
     }
-    for (record, found) in records
+    let detailed = records
         .iter()
-        .filter_map(|record| Some((record, breakdown::stored(record)?)))
+        .map(|record| (record, breakdown::stored(record), analysis::diagnosis(&record.run)));
+    for (record, found, diagnosed) in detailed
+        .filter(|(_, found, diagnosed)| found.is_some() || diagnosed.is_some())
         .take(MOST_DETAILED_RUNS)
     {
         document.subheading(format!("What {} holds", label(&record.run)));
+        diagnosed.iter().for_each(|diagnosed| diagnosis::show(document, &record.run, diagnosed));
+        let Some(found) = found else { continue };
         breakdown::by_kind(document, &found, Some(record));
         document.picture(charts::by_kind(
             &format!("{name} {}: memory by kind", label(&record.run)),
@@ -133,7 +138,9 @@ fn describe(
         ));
         breakdown::causes(document, &crate::analysis::causes::find(&found, Some(record)));
         advise(document, &record.run, &found);
-        document.folded("By layer".into(), breakdown::by_layer(&found));
+        if !found.layers.is_empty() {
+            document.folded("By layer".into(), breakdown::by_layer(&found));
+        }
     }
     document.list(series.iter().flat_map(Series::findings).collect());
     series.iter().for_each(|series| sweep::table(document, series));
@@ -176,7 +183,19 @@ fn expectations(records: &[Record], summaries: &[Summary]) -> Vec<String> {
     let mut lines = Vec::new();
     let failed = summaries.iter().filter_map(Summary::failure);
     lines.extend(failed.map(|run| {
-        format!("{} {} ({}) finishes its steps.", run.scenario, label(run), run.settings)
+        format!(
+            "{} finishes its steps.",
+            super::titled(&format!("{} {}", run.scenario, label(run)), run)
+        )
+    }));
+
+    lines.extend(records.iter().filter_map(|record| {
+        let ([from, to], run) = (analysis::piling_up(record)?.map(bytes), &record.run);
+        Some(format!(
+            "{} {} holds about {from} after every step. Here that grows to {to}.",
+            run.scenario,
+            label(run)
+        ))
     }));
 
     let storm = |record: &'_ Record| {
@@ -269,8 +288,9 @@ fn environment(document: &mut Document, records: &[Record]) {
 }
 
 fn phases(document: &mut Document, records: &[Record]) {
-    let name =
-        |Record { run, .. }: &Record| format!("{} {} ({})", run.scenario, label(run), run.settings);
+    let name = |Record { run, .. }: &Record| {
+        super::titled(&format!("{} {}", run.scenario, label(run)), run)
+    };
     let jobs =
         grouped(records.iter().filter(|record| !record.phases.is_empty()), |record| name(record));
     if !jobs.is_empty() {

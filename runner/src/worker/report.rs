@@ -3,7 +3,6 @@
 use super::Order;
 use burn_meter::Status;
 use burn_meter::events::{Barrier, Event, Exhausted, Failure, Reading, on_exhausted};
-use burn_repro_model::text::bytes;
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -70,26 +69,10 @@ pub fn write(event: &Event) {
     let _ = std::io::stdout().write_all(line.as_bytes());
 }
 
-fn out_of_memory(Exhausted { live, requested, barrier }: Exhausted) -> ! {
+fn out_of_memory(exhausted: Exhausted) {
     let user_limit = ORDER.get().and_then(|order| order.memory_limit);
-    let barrier = match barrier {
-        Barrier::System => "and the system refused".to_owned(),
-        Barrier::Total { limit } if user_limit == Some(limit) => {
-            format!("over the limit of {}", bytes(limit))
-        }
-        Barrier::Total { limit } => {
-            format!("over the {} that the host had available", bytes(limit))
-        }
-        Barrier::Pages { reserved, limit } => {
-            format!("in pages of {} in all, over the limit of {}", bytes(reserved), bytes(limit))
-        }
-        Barrier::Buffer { limit } => {
-            format!("and one buffer may take a quarter of the limit of {}", bytes(limit))
-        }
-    };
-    let (requested, live) = (bytes(requested), bytes(live));
-    let message = format!("out of memory: asked for {requested} with {live} in use, {barrier}");
-    fail(Failure::new(Status::Oom, message))
+    let is_users = user_limit.is_some_and(|limit| exhausted.barrier == Barrier::Total { limit });
+    fail(Failure::new(Status::Oom, exhausted.message(is_users)))
 }
 
 /// Puts the cause in place of an error that only follows from it.

@@ -125,11 +125,13 @@ impl Flex {
         let tasks = if output.len() >= PARALLEL_ELEMENTS { dims[0] * options.groups } else { 1 };
         let _columns = x.scratch(tasks.min(self.0.threads) * rows * tile);
         let k = x.dims()[1] / options.groups;
-        self.pack(
-            &output,
-            Product { m: rows, n: tile, k, left_is_row_major: false, right_is_row_major: true },
-            tasks,
-        );
+        for n in [tile, volume(&x.dims()) % tile] {
+            self.pack(
+                &output,
+                Product { m: rows, n, k, left_is_row_major: false, right_is_row_major: true },
+                tasks,
+            );
+        }
         output
     }
 

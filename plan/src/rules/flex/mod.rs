@@ -212,7 +212,8 @@ impl Flex {
             Module::MaxPool2dWithIndicesBackward(_)
             | Module::AvgPool2dBackward(_)
             | Module::AdaptiveAvgPool2dBackward(_) => {
-                let (gradient, _indices) = (inputs.next()?, inputs.next());
+                // A max-pool's indices come between the two.
+                let gradient = inputs.next_back()?;
                 in_f32_if(is_bf16, &[&x, &gradient], |given| {
                     let volumes = Vec::from_iter(given.iter().map(as_volume));
                     volumes[1].contiguous().like(dims)
@@ -277,7 +278,7 @@ impl Flex {
             left_is_row_major: is_row_major(left),
             right_is_row_major: is_row_major(right),
         };
-        self.pack(&output, product, output.len() / (m * n).max(1));
+        self.pack(&output, product, product.tasks(output.len() / (m * n).max(1)));
         output
     }
 

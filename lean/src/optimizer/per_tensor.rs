@@ -1,0 +1,134 @@
+//! The update of one weight, which is also one of Burn's optimizers.
+
+use super::cpu;
+use super::rule::{Rule, Update};
+use crate::deferral::Factored;
+use crate::device;
+use burn::optim::{RecordState, StateSink, StateSource};
+use burn::tensor::{Device, Tensor};
+
+/// An [`Optimizer`](crate::Optimizer)'s arithmetic as one of Burn's per-tensor optimizers, for a
+/// parameter group. [`Optimizer::per_tensor`](crate::Optimizer::per_tensor) has an example.
+#[derive(Clone, Copy, Debug)]
+pub struct InPlace(pub(super) Rule);
+
+/// What is kept for one weight. Public in a private module, as Burn's trait needs it to be.
+#[derive(Clone, Debug, Default)]
+pub struct State {
+    steps: i32,
+    /// Flat: none, the velocity, or Adam's two moments.
+    moments: Vec<Tensor<1>>,
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.moments.drain(..).for_each(|moment| device::release(moment.into_dispatch()));
+    }
+}
+
+impl RecordState for State {
+    fn state_flatten(&self, prefix: &str, out: &mut StateSink) {
+        out.push_scalar(prefix, "steps", self.steps.into());
+        for (at, moment) in self.moments.iter().enumerate() {
+            out.push_tensor(prefix, &format!("moment_{at}"), moment.to_data());
+        }
+    }
+
+    fn state_unflatten(prefix: &str, source: &mut StateSource, device: &Device) -> Option<Self> {
+        let steps = source.take_scalar(prefix, "steps")?.try_into().ok()?;
+        let stored = (0..).map_while(|at| source.take_tensor(prefix, &format!("moment_{at}")));
+        let moment = |data: burn::tensor::TensorData| {
+            let dtype = data.dtype();
+            Tensor::from_data(data, (device, dtype))
+        };
+        Some(Self { steps, moments: stored.map(moment).collect() })
+    }
+}
+
+/// A weight's gradient: the flat `whole` and `deferred` together.
+pub(super) struct Parts<'a> {
+    pub whole: Option<Tensor<1>>,
+    pub deferred: Option<&'a dyn Factored>,
+}
+
+impl State {
+    pub(super) fn step<const D: usize>(
+        &mut self,
+        rule: Rule,
+        rate: f64,
+        weight: Tensor<D>,
+        Parts { whole, deferred }: Parts,
+    ) -> Tensor<D> {
+        let dims = weight.dims();
+        let weight: Tensor<1> = weight.reshape([-1]);
+        self.steps = self.steps.saturating_add(1);
+        self.moments.resize_with(rule.moments(), || zeros_like(&weight));
+        let fits = |moment: &Tensor<1>| moment.dims() == weight.dims();
+        assert!(self.moments.iter().all(fits), "a weight has changed its size, to {dims:?}");
+        let update = rule.at(self.steps, rate);
+
+        let mut tensors = vec![weight];
+        tensors.append(&mut self.moments);
+        let mut offset = 0;
+        for mut block in deferred.iter().flat_map(|factors| factors.blocks()) {
+            let [len] = block.dims();
+            if let Some(whole) = &whole {
+                block = block + whole.clone().narrow(0, offset, len);
+            }
+            tensors = apply(update, tensors, offset, block);
+            offset += len;
+        }
+        if let Some(whole) = whole.filter(|_| deferred.is_none()) {
+            tensors = apply(update, tensors, 0, whole);
+        }
+        self.moments = tensors.split_off(1);
+        tensors.remove(0).reshape(dims)
+    }
+
+    pub(super) fn move_to(&mut self, device: &Device) {
+        if self.moments.first().is_some_and(|moment| moment.device() != *device) {
+            self.moments = self.moments.drain(..).map(|moment| moment.to_device(device)).collect();
+        }
+    }
+}
+
+impl burn::optim::Optimizer for InPlace {
+    type State<const D: usize> = State;
+
+    fn step<const D: usize>(
+        &self,
+        rate: f64,
+        weight: Tensor<D>,
+        gradient: Tensor<D>,
+        state: Option<State>,
+    ) -> (Tensor<D>, Option<State>) {
+        assert_eq!(gradient.dims(), weight.dims(), "a gradient must have the shape of its weight");
+        let (mut state, parts) = (
+            state.unwrap_or_default(),
+            Parts { whole: Some(gradient.reshape([-1])), deferred: None },
+        );
+        (state.step(self.0, rate, weight, parts), Some(state))
+    }
+
+    fn to_device<const D: usize>(mut state: State, device: &Device) -> State {
+        state.move_to(device);
+        state
+    }
+}
+
+fn zeros_like(weight: &Tensor<1>) -> Tensor<1> {
+    if device::takes(weight) { cpu::zeros_like(weight) } else { weight.zeros_like() }
+}
+
+/// Updates the weight and its moments, in that order in `tensors`, from `offset` on.
+fn apply(
+    update: Update,
+    tensors: Vec<Tensor<1>>,
+    offset: usize,
+    gradient: Tensor<1>,
+) -> Vec<Tensor<1>> {
+    match device::takes(&gradient) {
+        true => cpu::apply(update, tensors, offset, gradient),
+        false => update.in_blocks(tensors, offset, gradient),
+    }
+}

@@ -1,0 +1,133 @@
+//! What a meter finds in a loop of the user's own: growth, and the lines that allocate.
+
+use crate::text::{bytes, count};
+use serde::{Deserialize, Serialize};
+
+/// What is piling up.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kept {
+    Graph,
+    Tensors,
+    NotTensors,
+    ThreadPools,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Line {
+    /// The user's line that allocated, and then its callers. Empty where no code of the user's was on the stack.
+    pub places: Vec<String>,
+    /// An estimate from samples. Within [`Growth`], for each step.
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Growth {
+    pub bytes_per_step: u64,
+    pub since_step: u32,
+    /// Where it stopped, if it did.
+    pub until_step: Option<u32>,
+    /// The steps from one jump to the next; `None` for steady growth.
+    pub period: Option<u32>,
+    pub is_between_steps: Option<bool>,
+    /// Alive after a step, before the growth and at the end.
+    pub from_bytes: u64,
+    pub to_bytes: u64,
+    /// A limit in bytes, and the steps until the peak reaches it.
+    pub limit: Option<(u64, u64)>,
+    pub kept: Option<Kept>,
+    pub lines: Vec<Line>,
+}
+
+/// The `diagnosis` cell of a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Diagnosis {
+    pub growth: Option<Growth>,
+    /// What was alive at the peak or, if memory ran out, at that moment. The largest first.
+    pub lines: Vec<Line>,
+    /// What the diagnosis could not tell, and why.
+    pub gaps: Vec<String>,
+}
+
+impl Line {
+    pub fn place(&self) -> String {
+        match &self.places[..] {
+            [] => "a library's own thread".to_owned(),
+            [only] => only.clone(),
+            [first, callers @ ..] => format!("{first}, from {}", callers.join(", ")),
+        }
+    }
+}
+
+impl Kept {
+    fn advice(self) -> &'static str {
+        match self {
+            Self::Graph => {
+                "It is a kept graph: Burn frees one only in a backward pass that nothing of it outlives. Run what needs no gradient on `model.valid()`, and keep `tensor.inner()` in place of a tracked tensor."
+            }
+            Self::Tensors => {
+                "It is kept tensors, with no graph behind them. Bound the collection that holds them, or keep a number from `into_scalar()` in their place."
+            }
+            Self::NotTensors => "It is not tensors, but other memory of the program.",
+            Self::ThreadPools => {
+                "It is the buffer that the matrix kernels keep for each thread. Reuse a few threads in place of starting new ones that stay."
+            }
+        }
+    }
+}
+
+impl Growth {
+    pub fn sentences(&self) -> Vec<String> {
+        let manner = match self.period {
+            Some(period) => format!(
+                "in jumps of {} every {} steps",
+                bytes(self.bytes_per_step.saturating_mul(period.into())),
+                count(period.into())
+            ),
+            None => "steadily".to_owned(),
+        };
+        let place = match self.is_between_steps {
+            Some(true) => ", between steps",
+            Some(false) => ", inside the step",
+            None => "",
+        };
+        let until = self.until_step.map_or_else(String::new, |step| {
+            format!(", and stopped at step {}", count(step.into()))
+        });
+        let mut sentences = vec![format!(
+            "Memory grows by {} a step since step {}, {manner}{place}{until}: from {} to {}.",
+            bytes(self.bytes_per_step),
+            count(self.since_step.into()),
+            bytes(self.from_bytes),
+            bytes(self.to_bytes),
+        )];
+        sentences.extend(self.limit.map(|(limit, steps)| {
+            format!("At that rate it reaches {} in {} more steps.", bytes(limit), count(steps))
+        }));
+        sentences.extend(self.kept.map(|kept| kept.advice().to_owned()));
+        sentences
+    }
+}
+
+impl Diagnosis {
+    /// As plain lines for a terminal.
+    pub fn text(&self, title_of_lines: &str) -> Vec<String> {
+        let listed = |lines: &[Line], unit: &str| {
+            Vec::from_iter(
+                lines
+                    .iter()
+                    .take(5)
+                    .map(|line| format!("{:>12}{unit}  {}", bytes(line.bytes), line.place())),
+            )
+        };
+        let mut text = Vec::new();
+        if let Some(growth) = &self.growth {
+            text.extend(growth.sentences().into_iter().chain(listed(&growth.lines, " a step")));
+        }
+        text.extend((!self.lines.is_empty()).then(|| title_of_lines.to_owned()));
+        [text, listed(&self.lines, ""), self.gaps.clone()].concat()
+    }
+}
