@@ -47,6 +47,10 @@ explain *args:
 plan *args:
     @{{ tool }} plan "$@"
 
+# A scenario file from a PyTorch model: just import torchvision:resnet18 --output resnet18.toml
+import *args:
+    @{{ tool }} import "$@"
+
 # A commented scenario file to start from: just new my-net
 new *args:
     @{{ tool }} new "$@"
@@ -62,7 +66,7 @@ lint:
     DOCS_RS=1 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
     ruff format --check .
     ruff check .
-    mypy runner/python/*.py models/*/src/*.py scripts/*.py scripts/survey/*.py
+    mypy runner/python/*.py runner/python/importer/*.py graph/src/*.py models/*/src/*.py scripts/*.py scripts/survey/*.py
     python3 scripts/check_imports.py
 
 # The CPU kernels' tests under Valgrind, which sees a stray access or a value that was never written
@@ -82,6 +86,11 @@ bench *args:
 survey *args:
     cargo build --profile {{ profile }} --features '{{ features }}'
     python3 scripts/survey/survey.py "{{ target }}/{{ profile }}/burn-repro" "$@"
+
+# The table of docs/import.md; it needs torchvision and transformers
+import-check *args:
+    cargo build --release
+    python3 scripts/import_table.py "{{ target }}/release/burn-repro" "$@"
 
 # Predicted against measured peaks, on a hundred random nets
 plan-check: (survey "plan")

@@ -1,8 +1,9 @@
 //! Turns a file's layers into a graph: names, branches and repeats.
 
+use crate::data::Data;
 use crate::graph::{Graph, Node, Value};
 use crate::keys::{Keys, Mistake};
-use crate::net::Loss;
+use crate::net::{Draw, Loss};
 use crate::op::{Kind, Layer};
 use crate::types::{Element, Shape, Type, show};
 use burn_repro_model::text;
@@ -18,28 +19,129 @@ static KINDS: LazyLock<Vec<(&str, &Kind)>> = LazyLock::new(|| {
     kinds
 });
 
+/// The names of the file, or of one use of a block.
+#[derive(Default)]
+struct Scope {
+    /// Goes before its layers' names.
+    prefix: String,
+    values: BTreeMap<String, Value>,
+    weights: BTreeMap<String, usize>,
+}
+
 pub struct Builder {
     graph: Graph,
-    values: BTreeMap<String, Value>,
+    /// The innermost last.
+    scopes: Vec<Scope>,
     last_kind: Option<&'static Kind>,
-    /// The fewest that any reader of tokens knows.
-    tokens: Option<usize>,
+    draws: Vec<Draw>,
+    /// Whether the file says how the first input is drawn. If not, that follows from who reads it.
+    is_stated: bool,
+    /// What tensors of tokens are known to stay below.
+    bounds: BTreeMap<Value, usize>,
     /// The first layer that reads the input as floats.
     float_reader: Option<String>,
+    is_frozen: bool,
+}
+
+fn element(draw: Draw) -> Element {
+    match draw {
+        Draw::Normal | Draw::Uniform(_) => Element::Float,
+        Draw::Below(_) => Element::Int,
+        Draw::Flags => Element::Bool,
+    }
 }
 
 impl Builder {
-    pub fn new(shapes: Vec<Shape>) -> Self {
-        let input = |dims| vec![Type { dims, element: Element::Float }];
-        let mut graph = Graph::new(shapes.into_iter().map(input).collect());
-        graph.names.insert(INPUT, "input".to_owned());
-        let values = BTreeMap::from([("input".to_owned(), INPUT)]);
-        Self { graph, values, last_kind: None, tokens: None, float_reader: None }
+    /// `below` makes the input integers. In a net that `is_frozen`, weights train only where a layer says so.
+    pub fn new(
+        shapes: Vec<Shape>,
+        below: Option<usize>,
+        data: Vec<Data>,
+        is_frozen: bool,
+    ) -> Result<Self, String> {
+        let draws = Vec::from_iter(
+            [below.map_or(Draw::Normal, Draw::Below)]
+                .into_iter()
+                .chain(data.iter().map(|data| data.draw)),
+        );
+        let types = |dims: Shape| {
+            let all = [dims].into_iter().chain(data.iter().map(|data| data.dims.clone()));
+            all.zip(&draws).map(|(dims, draw)| Type { dims, element: element(*draw) }).collect()
+        };
+        let graph = Graph::new(shapes.into_iter().map(types).collect());
+        let bound = |(value, draw): (Value, &Draw)| {
+            if let Draw::Below(bound) = draw { Some((value, *bound)) } else { None }
+        };
+        let (bounds, scopes) =
+            (draws.iter().enumerate().filter_map(bound).collect(), vec![Scope::default()]);
+        let mut builder = Self {
+            graph,
+            scopes,
+            last_kind: None,
+            draws,
+            is_stated: below.is_some(),
+            bounds,
+            float_reader: None,
+            is_frozen,
+        };
+        let names = ["input".to_owned()].into_iter().chain(data.into_iter().map(|data| data.name));
+        names.enumerate().try_for_each(|(value, name)| builder.name(value, name))?;
+        Ok(builder)
+    }
+
+    fn scope(&mut self) -> &mut Scope {
+        self.scopes.last_mut().expect("the file's own")
+    }
+
+    /// Starts a use of a block, in which `input` is the present tensor.
+    pub fn enter(&mut self, name: &str) {
+        let prefix = format!("{}{name}.", self.scope().prefix);
+        self.scopes.push(Scope {
+            prefix,
+            values: [("input".to_owned(), self.graph.output)].into(),
+            ..Default::default()
+        });
+    }
+
+    pub fn leave(&mut self) {
+        self.scopes.pop();
+    }
+
+    fn find(
+        &self,
+        what: &str,
+        name: &str,
+        table: fn(&Scope) -> &BTreeMap<String, usize>,
+    ) -> Result<usize, String> {
+        let unknown = || {
+            let known = Vec::from_iter(
+                self.scopes.iter().rev().flat_map(|scope| table(scope).keys()).take(60),
+            );
+            text::unknown(what, name, &known)
+        };
+        self.scopes
+            .iter()
+            .rev()
+            .find_map(|scope| table(scope).get(name).copied())
+            .ok_or_else(unknown)
     }
 
     fn named(&self, name: &str) -> Result<Value, String> {
-        let unknown = || text::unknown("earlier tensor", name, &Vec::from_iter(self.values.keys()));
-        self.values.get(name).copied().ok_or_else(unknown)
+        self.find("earlier tensor", name, |scope| &scope.values)
+    }
+
+    fn name(&mut self, value: Value, name: String) -> Result<(), String> {
+        self.graph.names.insert(value, name.clone());
+        self.scope()
+            .values
+            .insert(name.clone(), value)
+            .map_or(Ok(()), |_| Err(format!("the name `{name}` is already taken")))
+    }
+
+    /// Makes `from` the present tensor, and gives that a name.
+    pub fn pass_on(&mut self, from: Option<&str>, name: Option<String>) -> Result<(), String> {
+        self.graph.output = from.map_or(Ok(self.graph.output), |from| self.named(from))?;
+        name.map_or(Ok(()), |name| self.name(self.graph.output, name))
     }
 
     /// `place` is how messages refer to the layer.
@@ -48,13 +150,24 @@ impl Builder {
         keys.check().map_err(|(_, cause)| cause)?;
         let kind = kind.ok_or("`op` is missing")?;
         let mut input = from.map_or(Ok(self.graph.output), |from| self.named(&from))?;
-        let dims = self.graph.types[0][input].dims.clone();
-        let mut layer =
-            Layer { keys, rank: dims.len(), with: Vec::new(), like: Vec::new(), stated: None };
+        let (dims, names) =
+            (self.graph.types[0][input].dims.clone(), keys.names("names").unwrap_or_default());
+        let mut layer = Layer {
+            keys,
+            rank: dims.len(),
+            with: Vec::new(),
+            like: Vec::new(),
+            stated: None,
+            names,
+            is_source: false,
+            weights_of: None,
+        };
         let op = (kind.parse)(&mut layer);
-        let Layer { mut keys, with, like, stated, .. } = layer;
+        let Layer { mut keys, with, like, stated, names, is_source, weights_of, .. } = layer;
         let (name, repeat) = (keys.text(&["name"]), keys.size(&["repeat"]).unwrap_or(1));
-        let is_shared = keys.flag("shared");
+        let (is_shared, weights_of) = (keys.flag("shared"), weights_of.or(keys.text(&["weights"])));
+        // A batch norm has taken `frozen` for its statistics.
+        let is_frozen = keys.flag("trainable").map(|is| !is).or(keys.flag("frozen"));
         keys.finish().map_err(|(_, cause)| cause)?;
         if self.graph.nodes.len() + repeat > MAX_LAYERS {
             return Err(format!("a net may have at most {MAX_LAYERS} layers after repeats"));
@@ -67,61 +180,98 @@ impl Builder {
             return Err(format!("it says that it takes {size}, but its input is {}", show(&dims)));
         }
 
-        let (own_name, mut weights) = (name.as_deref().unwrap_or(default_name), None);
+        let own_name =
+            format!("{}{}", self.scope().prefix, name.as_deref().unwrap_or(default_name));
+        let borrowed = weights_of
+            .map(|name| self.find("earlier layer with weights", &name, |scope| &scope.weights))
+            .transpose()?;
+        let (mut weights, mut outputs, mut latest) = (borrowed, 0..0, None);
         for copy in 1..=repeat {
-            let name = if repeat > 1 { format!("{own_name}#{copy}") } else { own_name.to_owned() };
-            let node = Node::new(op.clone(), [&[input], &with[..]].concat(), name);
-            self.note_reader(&node, place)?;
+            let name = if repeat > 1 { format!("{own_name}#{copy}") } else { own_name.clone() };
+            let node = Node::new(
+                op.clone(),
+                if is_source { Vec::new() } else { [&[input], &with[..]].concat() },
+                name,
+            );
+            self.check_kinds(&node, place)?;
+            let known = self.graph.weights.len();
             let node = self.graph.push(Node { like: like.clone(), weights, ..node })?;
-            if is_shared.is_some() && node.weights.is_none() {
-                return Err("it has no weights for `shared` to share".into());
+            (outputs, latest) = (node.outputs.clone(), node.weights);
+            if (is_shared.is_some() || is_frozen.is_some()) && latest.is_none() {
+                return Err(format!(
+                    "it has no weights {}",
+                    if is_shared.is_some() { "for `shared` to share" } else { "to freeze" }
+                ));
             }
+            if let Some((_, spec)) = self.graph.weights.get_mut(known) {
+                spec.is_frozen = is_frozen.unwrap_or(self.is_frozen && !op.traits().is_adapter);
+            }
+            self.bounds.extend(op.traits().makes_tokens.map(|bound| (outputs.start, bound)));
             (input, weights) =
-                (node.outputs.start, node.weights.filter(|_| is_shared == Some(true)));
+                (outputs.start, borrowed.or(latest.filter(|_| is_shared == Some(true))));
         }
         self.last_kind = Some(kind);
-        let Some(name) = name else { return Ok(()) };
-        self.graph.names.insert(input, name.clone());
-        self.values
-            .insert(name.clone(), input)
-            .map_or(Ok(()), |_| Err(format!("the name `{name}` is already taken")))
+        if !names.is_empty() && names.len() != outputs.len() {
+            return Err(format!(
+                "`names` has {} entries for {} results",
+                names.len(),
+                outputs.len()
+            ));
+        }
+        outputs.zip(names).try_for_each(|(value, name)| self.name(value, name))?;
+        self.scope().weights.extend(name.clone().zip(latest));
+        self.pass_on(None, name)
     }
 
-    /// The input's type follows from who reads it.
-    fn note_reader(&mut self, node: &Node, place: &str) -> Result<(), String> {
-        match node.op.traits().tokens {
-            Some(_) if node.inputs != [INPUT] => {
-                return Err(
-                    "an embedding reads the net's input, whose values are then tokens".into()
-                );
-            }
-            Some(count) => {
-                self.tokens = Some(self.tokens.map_or(count, |other| other.min(count)));
+    fn check_kinds(&mut self, node: &Node, place: &str) -> Result<(), String> {
+        let traits = node.op.traits();
+        if let Some((count, &input)) = traits.tokens.zip(node.inputs.first()) {
+            if input == INPUT && !self.is_stated {
+                let bound = *self
+                    .bounds
+                    .entry(INPUT)
+                    .and_modify(|bound| *bound = count.min(*bound))
+                    .or_insert(count);
+                self.draws[INPUT] = Draw::Below(bound);
                 self.graph.types.iter_mut().for_each(|types| types[INPUT].element = Element::Int);
             }
-            None if node.inputs.contains(&INPUT) => {
-                _ = self.float_reader.get_or_insert_with(|| place.to_owned())
+            return match self.bounds.get(&input) {
+                Some(bound) if *bound > count => Err(format!("its tokens are below {bound}, and it has only {count}")),
+                Some(_) => Ok(()),
+                None => Err("an embedding reads the net's input, whose values are then tokens, or integers from [data] or from `int`".into()),
+            };
+        }
+        for &input in node.inputs.iter().take(traits.any_kind_from) {
+            if input == INPUT && !self.is_stated {
+                self.float_reader.get_or_insert_with(|| place.to_owned());
+            } else if self.graph.types[0][input].element != Element::Float {
+                return Err(
+                    "it reads integers or flags; convert them with { op = \"float\" }".into()
+                );
             }
-            None => {}
         }
         Ok(())
     }
 
-    /// The graph, and the number of tokens if its input is tokens.
-    pub fn finish(mut self, loss: Loss) -> Result<(Graph, Option<usize>), Mistake> {
+    /// The graph, and how each of its inputs is drawn.
+    pub fn finish(mut self, loss: Loss) -> Result<(Graph, Vec<Draw>), Mistake> {
         let Some((kind, last)) = self.last_kind.zip(self.graph.nodes.last()) else {
             return Err(("layers".to_owned(), "`layers` must list at least one layer".to_owned()));
         };
         // Binary cross-entropy is taken from before a final sigmoid, which would saturate.
-        if loss == Loss::Bce && kind.names == "sigmoid" {
+        if loss == Loss::Bce && kind.names == "sigmoid" && last.outputs.contains(&self.graph.output)
+        {
             self.graph.output = last.inputs[0];
         }
-        match self.float_reader.filter(|_| self.tokens.is_some()) {
-            Some(place) => Err((
+        if let Some(place) = self.float_reader.filter(|_| self.draws[INPUT] != Draw::Normal) {
+            return Err((
                 String::new(),
                 format!("{place}: the input holds tokens, which only an embedding can read"),
-            )),
-            None => Ok((self.graph, self.tokens)),
+            ));
+        }
+        match self.graph.types[0][self.graph.output].element {
+            Element::Float => Ok((self.graph, self.draws)),
+            _ => Err(("layers".to_owned(), "the last layer must give floats".to_owned())),
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Reads a scenario file's network and loop. Every message points at a line.
 
+use crate::blocks::{Block, Expansion, Layers};
 use crate::builder::Builder;
+use crate::data;
 use crate::keys::{Keys, MAX_NUMBER, Mistake, whole_number};
-use crate::net::{Keep, Loss, Mode, Net};
+use crate::net::{Draw, Keep, Loss, Mode, Net};
 use crate::types::{checked, show};
 use burn_repro_model::{Precision, Rule, Settings};
 use serde::Deserialize;
@@ -13,7 +15,17 @@ use toml::{Spanned, Table, Value};
 const MAX_INPUTS: usize = 1000;
 /// Read by the scenario around the network.
 const SCENARIO_KEYS: [&str; 6] = ["title", "reported", "problem", "against", "sizes", "quick"];
-const TOP_KEYS: [&str; 5] = ["input", "layers", "loss", "optimizer", "dtype"];
+const TOP_KEYS: [&str; 9] = [
+    "input",
+    "layers",
+    "loss",
+    "optimizer",
+    "dtype",
+    "autocast",
+    "class_axis",
+    "input_below",
+    "frozen",
+];
 const HABIT_KEYS: [&str; 7] =
     ["steps", "mode", "keep", "inputs", "accumulate", "rebuild", "cleanup"];
 
@@ -26,13 +38,21 @@ struct Spans {
     layers: Vec<Spanned<Table>>,
     #[serde(default, rename = "loop")]
     habits: SpannedKeys,
+    #[serde(default)]
+    blocks: BTreeMap<String, BlockSpans>,
+}
+
+#[derive(Deserialize)]
+struct BlockSpans {
+    layers: Vec<Spanned<Table>>,
 }
 
 /// A file that is valid TOML. Its sizes are not resolved yet.
 pub struct File {
     top: Table,
     habits: Table,
-    layers: Vec<(usize, Table)>,
+    layers: Layers,
+    blocks: BTreeMap<String, Block>,
     lines: Lines,
     habit_lines: Lines,
 }
@@ -55,12 +75,29 @@ impl File {
         let table = |keys: SpannedKeys| {
             keys.into_iter().map(|(key, value)| (key.into_inner(), value)).collect()
         };
-        let layers = spans
-            .layers
-            .into_iter()
-            .map(|layer| (line(layer.span()), layer.into_inner()))
-            .collect();
-        Ok(Self { top: table(top), habits: table(spans.habits), layers, lines, habit_lines })
+        let with_lines = |layers: Vec<Spanned<Table>>| {
+            layers.into_iter().map(|layer| (line(layer.span()), layer.into_inner())).collect()
+        };
+        let mut top: Table = table(top);
+        let written = top.remove("blocks");
+        let block = |(name, spans): (String, BlockSpans)| {
+            let mut parameters = written
+                .as_ref()
+                .and_then(|all| all.get(&name)?.as_table())
+                .cloned()
+                .unwrap_or_default();
+            parameters.remove("layers");
+            (name, Block { parameters, layers: with_lines(spans.layers) })
+        };
+        let blocks = spans.blocks.into_iter().map(block).collect();
+        Ok(Self {
+            top,
+            habits: table(spans.habits),
+            layers: with_lines(spans.layers),
+            blocks,
+            lines,
+            habit_lines,
+        })
     }
 
     /// The first number of the input, where it is written as one.
@@ -70,6 +107,12 @@ impl File {
         whole_number(shape.get(0)?)
             .and_then(|batch| u64::try_from(batch).ok())
             .filter(|batch| *batch > 0)
+    }
+
+    /// Whether the input's shape says itself where `batch` is.
+    fn names_batch(&self) -> bool {
+        let sizes = self.top.get("input").and_then(Value::as_array).into_iter().flatten();
+        sizes.filter_map(Value::as_str).any(|size| size.contains("batch"))
     }
 
     fn at_key(&self, mistake: Mistake) -> String {
@@ -93,7 +136,7 @@ impl File {
     pub fn resolve(&self, sizes: &Settings) -> Result<Net, String> {
         self.check_places()?;
         let (mut top, mut habits) = (Keys::new(&self.top, sizes), Keys::new(&self.habits, sizes));
-        for key in SCENARIO_KEYS.into_iter().chain(["layers", "loop"]) {
+        for key in SCENARIO_KEYS.into_iter().chain(["layers", "loop", "blocks", "data"]) {
             top.take(&[key]);
         }
         let shape = |keys: &Keys, value: &Value| keys.integers(value, 1);
@@ -141,6 +184,17 @@ impl File {
         let loss = top.choice("loss", &losses).unwrap_or(Loss::Mse);
         let optimizer = top.choice("optimizer", &rules).unwrap_or(Some(Rule::Adam));
         let dtype = top.choice("dtype", &dtypes).unwrap_or_default();
+        let autocast = top.choice("autocast", &dtypes).filter(|half| *half != Precision::F32);
+        if autocast.is_some() && dtype != Precision::F32 {
+            top.refuse(
+                "autocast",
+                "`autocast` keeps the weights in f32, so leave `dtype` out".to_owned(),
+            );
+        }
+        let (below, is_frozen) = (top.size(&["input_below"]), top.flag("frozen").unwrap_or(false));
+        let class_axis = top.read(&["class_axis"], "1, or -1 for the last axis", |keys, value| {
+            keys.integer(value, -1).filter(|axis| axis.abs() == 1)
+        });
         let steps =
             habits.read(&["steps"], "a number from 1 to 1000000", count).map(|steps| steps as u32);
         let steps = steps.or_else(|| self.steps_among_sizes(sizes));
@@ -154,13 +208,22 @@ impl File {
         habits.finish().map_err(|mistake| at_line(&self.habit_lines, mistake))?;
         top.finish().map_err(|mistake| self.at_key(mistake))?;
 
-        let builder = self.layers(inputs, sizes)?;
-        let (graph, tokens) = builder.finish(loss).map_err(|mistake| self.at_key(mistake))?;
+        let data = data::read(self.top.get("data"), sizes)?;
+        let mut builder = Builder::new(self.shapes(inputs, sizes)?, below, data, is_frozen)?;
+        Expansion::run(&self.blocks, &self.layers, sizes, &mut builder)?;
+        let (graph, inputs) = builder.finish(loss).map_err(|mistake| self.at_key(mistake))?;
+        let is_stated = class_axis.is_some();
+        let class_axis = if class_axis == Some(-1) {
+            (graph.types[0][graph.output].dims.len() - 1).max(1)
+        } else {
+            1
+        };
         let mut outputs = graph.types.iter().map(|types| &types[graph.output].dims);
-        let lacks_classes = |dims: &&Vec<usize>| dims.get(1).is_none_or(|classes| *classes < 2);
+        let lacks_classes =
+            |dims: &&Vec<usize>| dims.get(class_axis).is_none_or(|classes| *classes < 2);
         if let Some(output) = outputs.find(lacks_classes).filter(|_| loss == Loss::CrossEntropy) {
             let cause = format!(
-                "cross_entropy needs two or more classes on axis 1, but the output is {}",
+                "cross_entropy needs two or more classes on axis {class_axis}, but the output is {}",
                 show(output)
             );
             return Err(self.at_key(("loss".into(), cause)));
@@ -168,16 +231,20 @@ impl File {
         let mut warnings = Vec::new();
         if let output @ [_, classes, .., last] = &graph.types[0][graph.output].dims[..]
             && loss == Loss::CrossEntropy
+            && !is_stated
             && graph.ends_in_a_matrix()
         {
             warnings.push(format!(
                 "cross_entropy takes the {classes} of {} as the classes, as PyTorch does; if they are the \
-                 {last}, end with {{ op = \"reshape\", shape = [-1, {last}] }}",
+                 {last}, set `class_axis = -1`",
                 show(output)
             ));
         }
-        let (tracks_input, graph) =
-            (!graph.output_has_weights() && tokens.is_none(), Arc::new(graph));
+        warnings.extend(autocast.map(|half| format!("mixed precision is inexact: products compute in {half}, and `verify` checks the net in f32")));
+        let (tracks_input, graph) = (!graph.output_has_weights(), Arc::new(graph));
+        if tracks_input && inputs[0] != Draw::Normal && mode == Mode::Train {
+            return Err("nothing on the way to the loss can train; unfreeze a layer, or set `mode = \"eval\"` under [loop]".into());
+        }
         Ok(Net {
             graph,
             loss,
@@ -189,7 +256,9 @@ impl File {
             accumulate,
             rebuild,
             cleanup,
-            tokens,
+            inputs,
+            class_axis,
+            autocast,
             tracks_input,
             warnings,
         })
@@ -204,13 +273,19 @@ impl File {
                 _ => value.as_str() == Some("steps"),
             }
         }
-        let steps = sizes.0.get("steps").filter(|_| !self.top.values().any(names_it))?;
+        let steps = sizes
+            .0
+            .get("steps")
+            .filter(|_| !self.top.values().any(names_it) && self.blocks.is_empty())?;
         Some((*steps).min(1_000_000) as u32)
     }
 
-    fn layers(&self, inputs: Vec<Vec<i64>>, sizes: &Settings) -> Result<Builder, String> {
+    fn shapes(&self, inputs: Vec<Vec<i64>>, sizes: &Settings) -> Result<Vec<Vec<usize>>, String> {
         // A batch that differs from step to step stays as written until `batch` is set to something else.
-        let batch = sizes.0.get("batch").copied().filter(|batch| Some(*batch) != self.batch());
+        let batch = sizes.0.get("batch").copied().filter(|batch| {
+            self.batch().is_some_and(|written| written != *batch)
+                || self.batch().is_none() && !self.names_batch()
+        });
         let shape = |input: Vec<i64>| {
             let sizes = input.iter().enumerate().map(|(axis, size)| {
                 batch.filter(|_| axis == 0).map_or(i128::from(*size), i128::from)
@@ -223,14 +298,6 @@ impl File {
             checked(sizes)
                 .map_err(|cause| at_line(lines, (key.into(), format!("the input {cause}"))))
         };
-        let mut builder = Builder::new(inputs.into_iter().map(shape).collect::<Result<_, _>>()?);
-        for (number, (line, layer)) in (1..).zip(&self.layers) {
-            let op: String =
-                layer.get("op").and_then(Value::as_str).unwrap_or("?").chars().take(40).collect();
-            let place = format!("line {line}: layer {number} ({op})");
-            let added = builder.add(Keys::new(layer, sizes), &format!("{number}:{op}"), &place);
-            added.map_err(|cause| format!("{place}: {cause}"))?;
-        }
-        Ok(builder)
+        inputs.into_iter().map(shape).collect()
     }
 }

@@ -1,10 +1,12 @@
 //! Runs a graph's nodes on Burn, and lets go of each tensor after its last reader.
 
+use crate::autocast;
 use crate::fusion::Fusion;
 use crate::graph::{Graph, Value};
 use crate::op::{Call, Lean};
 use crate::tensor::{Any, Floats, Sorted, sort, unsort};
 use crate::weights::{Network, Weights};
+use burn::tensor::{DType, Device};
 use burn_meter::layer;
 use burn_meter::ledger::{Mark, mark};
 use burn_repro_model::trainable;
@@ -20,6 +22,8 @@ pub struct Style {
     /// `None` uses Burn's ops throughout.
     pub lean: Option<burn_lean::Conv>,
     pub has_dropout: bool,
+    /// The half precision that products compute in, if it is mixed with `f32`.
+    pub autocast: Option<DType>,
 }
 
 pub struct Forward {
@@ -36,6 +40,8 @@ struct Walk {
     style: Style,
     /// Which set of the graph's input shapes this pass has.
     shapes: usize,
+    /// That of the pass's first input.
+    device: Device,
 }
 
 impl Forward {
@@ -47,6 +53,7 @@ impl Forward {
                 graph,
                 style,
                 shapes: 0,
+                device: Device::flex(),
             },
             segments,
         }
@@ -61,8 +68,10 @@ impl Forward {
         inputs: Vec<Any>,
         on_stranded: &dyn Fn(Floats),
     ) -> Floats {
-        let (walk, mut values) =
-            (Walk { shapes, ..self.walk.clone() }, (0..).zip(inputs).collect());
+        let (walk, mut values) = (
+            Walk { shapes, device: inputs[0].device(), ..self.walk.clone() },
+            (0..).zip(inputs).collect(),
+        );
         for nodes in &self.segments {
             match nodes.end == walk.graph.nodes.len() {
                 true => {
@@ -137,20 +146,26 @@ impl Walk {
                 style.lean.and_then(|_| Fusion::find(graph, nodes.clone(), &self.last_uses));
             nodes.start += fusion.as_ref().map_or(1, |fusion| fusion.nodes);
             let outputs = layer(&node.name, inputs, |inputs| {
-                let mut call = Call {
-                    inputs: self.unsort(inputs, &node.inputs),
-                    input: node.inputs.first().map_or(&[], |input| &types[*input].dims),
-                    output: &types[node.outputs.start].dims,
-                    weights: node.weights.map(weights_at),
-                    has_dropout: style.has_dropout,
-                };
-                if let Some(weights) = call.weights {
+                let (mut inputs, weights) =
+                    (self.unsort(inputs, &node.inputs), node.weights.map(weights_at));
+                if let Some(weights) = weights {
                     mark(|| Mark::LayerParams {
                         count: trainable(weights).iter().map(|(_, count)| count).sum(),
                     });
                 }
+                let copies = style.autocast.and_then(|half| {
+                    autocast::prepare(half, node.op.traits().autocast, &mut inputs, weights)
+                });
+                let mut call = Call {
+                    inputs,
+                    device: &self.device,
+                    input: node.inputs.first().map_or(&[], |input| &types[*input].dims),
+                    output: &types[node.outputs.start].dims,
+                    weights: copies.as_ref().or(weights),
+                    has_dropout: style.has_dropout,
+                };
                 let rank = call.input.len();
-                sort(match (&fusion, style.lean.map(|conv| (node.op.lean(rank), conv))) {
+                sort(match (&fusion, style.lean.map(|conv| (graph.lean(node), conv))) {
                     (Some(fusion), _) => {
                         vec![fusion.apply(call.weights, rank, call.floats()).into()]
                     }
@@ -232,8 +247,11 @@ mod tests {
             x.clone().into(),
             Tensor::<1, burn::tensor::Int>::from_ints([2, 2], &device).into(),
         ];
-        let forward =
-            Forward::new(graph.clone(), Style { lean: None, has_dropout: true }, segments);
+        let forward = Forward::new(
+            graph.clone(),
+            Style { lean: None, has_dropout: true, autocast: None },
+            segments,
+        );
         let gradients = forward.run(&graph.network(&device), 0, inputs, &drop).sum().backward();
         assert_eq!(x.grad(&gradients).unwrap().try_into_vec_as::<f32>().unwrap(), [6.0, 0.0]);
     }

@@ -1,8 +1,9 @@
 //! Nodes in the order in which they run, and the type of every tensor between them.
 
 use crate::op::{Lean, Op, Operand, WeightSpec};
-use crate::types::{Shape, Type, show};
+use crate::types::{MAX_RANK, Shape, Type, require, show};
 use crate::weights::Network;
+use burn::module::Module;
 use burn::tensor::Device;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -41,12 +42,14 @@ pub enum Substitute {
 #[derive(Clone)]
 pub struct Graph {
     pub(crate) nodes: Vec<Node>,
-    pub(crate) inputs: usize,
+    pub inputs: usize,
     /// For each set of input shapes, every value's type.
     pub types: Vec<Vec<Type>>,
     pub(crate) weights: Vec<(Shape, WeightSpec)>,
     /// The values that have names.
     pub(crate) names: BTreeMap<Value, String>,
+    /// By rank.
+    pub(crate) has_convolution: [bool; MAX_RANK + 1],
     pub output: Value,
 }
 
@@ -58,6 +61,7 @@ impl Graph {
             types: inputs,
             weights: Vec::new(),
             names: BTreeMap::new(),
+            has_convolution: Default::default(),
             output: 0,
         }
     }
@@ -75,14 +79,30 @@ impl Graph {
             let operands: Vec<Operand> =
                 node.inputs.iter().chain(&node.like).map(operand).collect();
             let outputs = node.op.outputs(&operands)?;
-            if let Some(spec) = node.op.weights(&operands) {
+            let spec = node.op.weights(&operands);
+            require(spec.is_some() || node.weights.is_none(), || {
+                "it has no weights to take from another".into()
+            })?;
+            if let Some(spec) = spec {
                 let (shape, place) =
                     (spec.shape()?, *node.weights.get_or_insert(self.weights.len()));
                 match self.weights.get(place) {
                     None => self.weights.push((shape, spec)),
+                    Some((_, own)) if own.kind() != spec.kind() => {
+                        return Err(format!(
+                            "the weights that it names are a {}, and it needs a {}",
+                            own.kind(),
+                            spec.kind()
+                        ));
+                    }
                     Some((own, _)) if *own == shape => {}
                     Some((own, _)) => {
-                        let [own, input, needed] = [own, operands[0].dims, &shape].map(show);
+                        let [own, input, needed] = [
+                            &own[..],
+                            operands.first().map_or(&[][..], |input| input.dims),
+                            &shape,
+                        ]
+                        .map(show);
                         return Err(format!(
                             "its weight is {own}, but the input {input} needs {needed}"
                         ));
@@ -91,12 +111,37 @@ impl Graph {
             }
             types.extend(outputs);
         }
+        let rank = self.rank(&node);
+        self.has_convolution[rank] |= node.op.traits().has_workspace;
         (node.outputs, self.output) = (first..self.types[0].len(), first);
         Ok(self.nodes.push_mut(node))
     }
 
     pub fn network(&self, device: &Device) -> Network {
-        Network { layers: self.weights.iter().map(|(_, spec)| (spec.init)(device)).collect() }
+        let init = |(_, spec): &(Shape, WeightSpec)| {
+            if spec.is_frozen { (spec.init)(device).no_grad() } else { (spec.init)(device) }
+        };
+        Network { layers: self.weights.iter().map(init).collect() }
+    }
+
+    /// Trainable values. Burn initialises weights lazily, so this allocates none.
+    pub fn params(&self) -> u64 {
+        let trained = self.weights.iter().filter(|(_, spec)| !spec.is_frozen);
+        trained.map(|(_, spec)| (spec.init)(&Device::flex()).trainable()).sum()
+    }
+
+    /// The place of a node's weights, if they train.
+    pub(crate) fn trained(&self, node: &Node) -> Option<usize> {
+        node.weights.filter(|at| !self.weights[*at].1.is_frozen)
+    }
+
+    pub(crate) fn lean<'a>(&self, node: &'a Node) -> Lean<'a> {
+        let rank = self.rank(node);
+        if node.op.traits().follows_layout && !self.has_convolution[rank] {
+            Lean::Stock
+        } else {
+            node.op.lean(rank)
+        }
     }
 
     /// For each value, the last node that reads it. The output is read after all of them.
@@ -130,11 +175,13 @@ impl Graph {
         node.inputs.first().map_or(0, |input| self.types[0][*input].dims.len())
     }
 
-    /// Whether any weight lies on the way to the output.
+    /// Whether any trained weight lies on the way to the output.
     pub fn output_has_weights(&self) -> bool {
         let mut has_weights = vec![false; self.inputs];
         for node in &self.nodes {
-            let has = node.weights.is_some() || node.inputs.iter().any(|input| has_weights[*input]);
+            let has =
+                self.trained(node).is_some() || node.inputs.iter().any(|input| has_weights[*input]);
+            let has = has && !node.op.traits().stops_gradient;
             has_weights.resize(node.outputs.end, has);
         }
         has_weights[self.output]
@@ -146,7 +193,7 @@ impl Graph {
 
     /// The names of the layers for which `lean` has this.
     pub fn substituted(&self, wanted: Substitute) -> Vec<&str> {
-        let has = |node: &&Node| match node.op.lean(self.rank(node)) {
+        let has = |node: &&Node| match self.lean(node) {
             Lean::Stock => false,
             Lean::Fused(_) => wanted == Substitute::Fused,
             Lean::Own(_) if node.op.traits().has_workspace => wanted == Substitute::Conv,

@@ -75,10 +75,10 @@ impl<'a> Keys<'a> {
         value.unwrap_or_default()
     }
 
-    /// A whole number from `least` on, or the name of one of the scenario's sizes.
+    /// A whole number from `least` on, or an expression of the scenario's sizes.
     pub fn integer(&self, value: &Value, least: i64) -> Option<i64> {
         let number = match value {
-            Value::String(name) => i64::try_from(*self.sizes.0.get(name)?).ok()?,
+            Value::String(text) => crate::expression::evaluate(text, self.sizes)?,
             _ => whole_number(value)?,
         };
         (least..=MAX_NUMBER).contains(&number).then_some(number)
@@ -89,8 +89,9 @@ impl<'a> Keys<'a> {
     }
 
     pub fn size(&mut self, names: &[&'static str]) -> Option<usize> {
-        let expected =
-            format!("a whole number from 1 to {MAX_NUMBER}, or the name of one in [sizes]");
+        let expected = format!(
+            "a whole number from 1 to {MAX_NUMBER}, or an expression of the names in [sizes]"
+        );
         self.read(names, &expected, |keys, value| Some(keys.integer(value, 1)? as usize))
     }
 
@@ -117,6 +118,47 @@ impl<'a> Keys<'a> {
     pub fn axis(&self, value: &Value, rank: usize) -> Option<usize> {
         let axis = self.integer(value, -(rank as i64))?;
         (axis < rank as i64).then(|| axis.rem_euclid(rank as i64) as usize)
+    }
+
+    /// Any number, or an expression of the sizes.
+    pub fn number(&mut self, names: &[&'static str]) -> Option<f64> {
+        self.read(names, "a number", Self::real)
+    }
+
+    pub fn real(&self, value: &Value) -> Option<f64> {
+        let whole =
+            || Some(value.as_integer().or_else(|| self.integer(value, -MAX_NUMBER))? as f64);
+        value.as_float().or_else(whole).filter(|number| !number.is_nan())
+    }
+
+    pub fn positive(&mut self, names: &[&'static str]) -> Option<f64> {
+        self.read(names, "a number above 0", |keys, value| {
+            keys.real(value).filter(|number| *number > 0.0 && number.is_finite())
+        })
+    }
+
+    /// At least 0 and below 1.
+    pub fn rate(&mut self, key: &'static str) -> Option<f64> {
+        self.read(&[key], "at least 0 and below 1", |keys, value| {
+            keys.real(value).filter(|rate| (0.0..1.0).contains(rate))
+        })
+    }
+
+    pub fn shape(&mut self, key: &'static str) -> Option<Vec<usize>> {
+        let sizes = |keys: &Self, value: &Value| {
+            crate::types::checked(keys.integers(value, 1)?.into_iter().map(i128::from)).ok()
+        };
+        self.read(&[key], "a list of 1 to 6 sizes, each a whole number or an expression", sizes)
+    }
+
+    /// One name, or a list of them.
+    pub fn names(&mut self, key: &'static str) -> Option<Vec<String>> {
+        let names = |_: &Self, value: &Value| match value.as_array() {
+            Some(names) => names.iter().map(|name| name.as_str().map(str::to_owned)).collect(),
+            None => Some(vec![value.as_str()?.to_owned()]),
+        };
+        self.read(&[key], "a name, or a list of names", names)
+            .filter(|names: &Vec<String>| !names.is_empty())
     }
 
     pub fn flag(&mut self, key: &'static str) -> Option<bool> {

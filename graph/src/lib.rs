@@ -1,7 +1,11 @@
 //! A network as data: a scenario file's grammar, the ops, and the walks that run it on Burn and
 //! write it as PyTorch source.
 
+mod autocast;
+mod blocks;
 mod builder;
+mod data;
+mod expression;
 mod file;
 mod forward;
 mod fusion;
@@ -22,7 +26,7 @@ mod weights;
 pub use file::File;
 pub use forward::{Forward, Style};
 pub use graph::{Graph, Substitute};
-pub use net::{Keep, Loss, Mode, Net};
+pub use net::{Draw, Keep, Loss, Mode, Net};
 pub use pytorch::pytorch_source;
 pub use segments::Cuts;
 pub use tensor::{Any, Floats, array, cast};

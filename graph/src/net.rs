@@ -30,6 +30,16 @@ pub enum Keep {
     Losses,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case", tag = "kind", content = "bounds")]
+pub enum Draw {
+    Normal,
+    Uniform([f64; 2]),
+    /// Integers.
+    Below(usize),
+    Flags,
+}
+
 #[derive(Clone, Serialize)]
 pub struct Net {
     #[serde(skip)]
@@ -43,8 +53,12 @@ pub struct Net {
     pub accumulate: usize,
     pub rebuild: bool,
     pub cleanup: bool,
-    /// The number of tokens, if the input is an embedding's.
-    pub tokens: Option<usize>,
+    /// How each of the graph's inputs is drawn.
+    pub inputs: Vec<Draw>,
+    /// The output's axis that cross entropy takes for the classes.
+    pub class_axis: usize,
+    /// The half precision that products compute in, beside weights in `f32`.
+    pub autocast: Option<Precision>,
     /// Without any weight on the way to the loss, the input gets the gradient.
     pub tracks_input: bool,
     pub warnings: Vec<String>,

@@ -49,12 +49,41 @@ pub struct Layer<'a> {
     pub like: Vec<String>,
     /// An axis of the input, and the size that the file says it has.
     pub stated: Option<(usize, usize)>,
+    /// What the file calls its outputs, if it has several.
+    pub names: Vec<String>,
+    /// It reads no tensor.
+    pub is_source: bool,
+    /// The earlier layer whose weights it uses.
+    pub weights_of: Option<String>,
 }
 
 impl Layer<'_> {
     /// Reads PyTorch's key for the size of the input's `axis`, which is checked and never needed.
     pub fn may_state(&mut self, key: &'static str, axis: usize) {
         self.stated = self.keys.size(&[key]).map(|size| (axis, size));
+    }
+
+    /// Reads `with`, which must have from `least` to `most` names.
+    pub fn read_with(&mut self, least: usize, most: usize) {
+        self.with = self.keys.names("with").unwrap_or_default();
+        match self.with.len() {
+            0 if least > 0 => self.keys.refuse("with", "`with` is missing".to_owned()),
+            count if count < least || count > most => {
+                let wanted = if count < least { least } else { most };
+                self.keys.refuse("with", format!("`with` has {count} names, and takes {wanted}"));
+            }
+            _ => {}
+        }
+    }
+
+    /// A key that names one more input, and whether it is there.
+    pub fn read_operand(&mut self, key: &'static str) -> bool {
+        self.keys.text(&[key]).map(|name| self.with.push(name)).is_some()
+    }
+
+    /// The last axis, unless `axis` says another.
+    pub fn axis_or_last(&mut self) -> usize {
+        self.axis(&["axis", "dim"]).unwrap_or(self.rank - 1)
     }
 
     pub fn axis(&mut self, names: &[&'static str]) -> Option<usize> {
@@ -79,6 +108,7 @@ pub struct WeightSpec {
     pub init: Arc<dyn Fn(&Device) -> Weights + Send + Sync>,
     /// The `nn.Module`, whose fields have the names of Burn's.
     pub pytorch: String,
+    pub is_frozen: bool,
 }
 
 impl WeightSpec {
@@ -87,7 +117,17 @@ impl WeightSpec {
         init: impl Fn(&Device) -> M + Send + Sync + 'static,
         pytorch: String,
     ) -> Self {
-        Self { shape, init: Arc::new(move |device| Weights::new(init(device))), pytorch }
+        Self {
+            shape,
+            init: Arc::new(move |device| Weights::new(init(device))),
+            pytorch,
+            is_frozen: false,
+        }
+    }
+
+    /// Tells the kinds of module apart, which weights of one shape may have.
+    pub fn kind(&self) -> &str {
+        self.pytorch.split('(').next().unwrap_or_default()
     }
 
     pub fn shape(&self) -> Result<Shape, String> {
@@ -104,12 +144,50 @@ pub struct Traits {
     pub has_workspace: bool,
     /// Its input is tokens, below this number.
     pub tokens: Option<usize>,
+    /// Its output is tokens, below this number.
+    pub makes_tokens: Option<usize>,
+    /// From which input on it also takes integers and flags.
+    pub any_kind_from: usize,
+    pub autocast: Autocast,
+    /// Its lean form only keeps a convolution's layout, and is for nets that have one.
+    pub follows_layout: bool,
+    /// Its own weights are adapters, which train even in a frozen net.
+    pub is_adapter: bool,
+    pub stops_gradient: bool,
+}
+
+/// The type that an op computes in under mixed precision, as PyTorch's autocast chooses it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Autocast {
+    Half,
+    Full,
+    /// That of its widest input.
+    Widest,
 }
 
 impl Traits {
     /// Of an op that is a function of floats and nothing else.
     pub const fn keeping(keeps: usize) -> Self {
-        Self { keeps, differs_in_training: false, has_workspace: false, tokens: None }
+        Self {
+            keeps,
+            differs_in_training: false,
+            has_workspace: false,
+            tokens: None,
+            makes_tokens: None,
+            any_kind_from: usize::MAX,
+            autocast: Autocast::Widest,
+            follows_layout: false,
+            is_adapter: false,
+            stops_gradient: false,
+        }
+    }
+
+    pub const fn in_half(self) -> Self {
+        Self { autocast: Autocast::Half, ..self }
+    }
+
+    pub const fn in_full(self) -> Self {
+        Self { autocast: Autocast::Full, ..self }
     }
 }
 
@@ -120,7 +198,9 @@ pub struct Call<'a> {
     pub input: &'a [usize],
     pub output: &'a [usize],
     pub weights: Option<&'a Weights>,
+    /// Without it, whatever is random has a fixed value.
     pub has_dropout: bool,
+    pub device: &'a Device,
 }
 
 impl<'a> Call<'a> {
@@ -173,3 +253,30 @@ impl Source {
 pub fn python_bool(flag: bool) -> &'static str {
     if flag { "True" } else { "False" }
 }
+
+/// Python has no literal for an infinity.
+pub fn python_float(number: f64) -> String {
+    if number.is_finite() { format!("{number:?}") } else { format!("float('{number}')") }
+}
+
+/// The pieces of an [`Op`] that has neither weights nor a lean form, given its traits.
+macro_rules! bare {
+    ($this:ident => $traits:expr) => {
+        fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+            None
+        }
+
+        fn traits(&self) -> Traits {
+            let $this = self;
+            $traits
+        }
+
+        fn lean(&self, _: usize) -> Lean<'_> {
+            Lean::Stock
+        }
+    };
+    ($traits:expr) => {
+        bare!(_this => $traits);
+    };
+}
+pub(crate) use bare;

@@ -4,24 +4,28 @@ use crate::graph::{Graph, Value};
 use crate::op::Source;
 use std::ops::Range;
 
-const IMPORTS: &str = "from functools import partial
-
-import torch
-import torch.nn.functional as F
-from torch import nn
-";
+const PRELUDE: &str = include_str!("prelude.py");
 
 /// Defines `Network(rate, recomputed)`: `rate` may change a dropout's rate, and `recomputed` runs
 /// each of `segments` but the last. Its `forward` takes the number of the set of input shapes, and
 /// then the inputs.
 pub fn pytorch_source(graph: &Graph, segments: &[Range<usize>]) -> String {
-    let mut script = Script { graph, last_uses: graph.last_uses(), text: IMPORTS.to_owned() };
+    let mut script = Script { graph, last_uses: graph.last_uses(), text: PRELUDE.to_owned() };
     script.line(0, "\n\nclass Network(nn.Module):");
     script.line(1, "def __init__(self, rate, recomputed):");
     script.line(2, "super().__init__()");
     script.line(2, "self.rate, self.recomputed = rate, recomputed");
     script.line(2, "self.layers = nn.ModuleList([");
-    graph.weights.iter().for_each(|(_, spec)| script.line(3, &format!("{},", spec.pytorch)));
+    for (_, spec) in &graph.weights {
+        script.line(
+            3,
+            &format!(
+                "{}{},",
+                spec.pytorch,
+                if spec.is_frozen { ".requires_grad_(False)" } else { "" }
+            ),
+        );
+    }
     script.line(2, "])");
 
     let Some((last, recomputed)) = segments.split_last() else { return script.text };
@@ -36,6 +40,7 @@ pub fn pytorch_source(graph: &Graph, segments: &[Range<usize>]) -> String {
         1,
         &format!("def forward(self, shapes, {}):", list(&Vec::from_iter(0..graph.inputs))),
     );
+    script.line(2, "self.device = x0.device");
     for (number, (nodes, [read, written])) in recomputed.iter().zip(&borders).enumerate() {
         let call =
             format!("self.recomputed(self, partial(self.part{number}, shapes), {})", list(read));

@@ -34,8 +34,7 @@ impl Cuts {
             node.op.traits().keeps as f64 * node.inputs.first().map_or(0.0, |input| size(*input))
         };
         let is_boundary = |node: &Node| {
-            node.op.traits().keeps > 0
-                && !matches!(node.op.lean(graph.rank(node)), Lean::Fused(Part::Norm))
+            node.op.traits().keeps > 0 && !matches!(graph.lean(node), Lean::Fused(Part::Norm))
         };
         Self {
             kept: graph.nodes.iter().map(kept).collect(),

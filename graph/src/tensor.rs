@@ -1,6 +1,8 @@
 //! Tensors whose rank is known only at run time.
 
 use crate::types::Element;
+use burn::backend::Dispatch;
+use burn::backend::ops::{BoolTensorOps, FloatTensorOps, IntTensorOps};
 use burn::prelude::*;
 
 /// Floats of any rank. Use them through [`ranked`](crate::ranked).
@@ -17,6 +19,44 @@ impl Any {
     pub fn floats(self) -> Floats {
         let Self::Float(floats) = self else { unreachable!("the types were checked") };
         floats
+    }
+
+    pub fn device(&self) -> Device {
+        match self {
+            Self::Float(floats) => floats.device(),
+            Self::Int(ints) => ints.device(),
+            Self::Bool(flags) => flags.device(),
+        }
+    }
+
+    /// Of any kind, as floats.
+    pub fn converted(self) -> Floats {
+        match self {
+            Self::Float(floats) => floats,
+            Self::Int(ints) => ints.float(),
+            Self::Bool(flags) => flags.float(),
+        }
+    }
+
+    /// Of any kind, as whether each value is 0, with leading axes of size 1 up to `D`.
+    pub fn zeros<const D: usize>(self) -> Tensor<D, Bool> {
+        let flags = match self {
+            Self::Float(floats) => floats.equal_elem(0.0),
+            Self::Int(ints) => ints.equal_elem(0),
+            Self::Bool(flags) => flags.bool_not(),
+        };
+        let dims = with_rank::<D>(&flags.shape());
+        Tensor::from_dispatch(Dispatch::bool_reshape(flags.into_dispatch(), dims.into()))
+    }
+
+    /// Integers or floats, as indices of `dims` that are sure to be below `count`.
+    pub fn indices<const D: usize>(self, dims: [usize; D], count: usize) -> Tensor<D, Int> {
+        let ints = match self {
+            Self::Int(ints) => ints,
+            other => other.converted().round().int(),
+        };
+        Tensor::<D, Int>::from_dispatch(Dispatch::int_reshape(ints.into_dispatch(), dims.into()))
+            .clamp(0, count as i64 - 1)
     }
 
     pub fn ints<const D: usize>(self) -> Tensor<D, Int> {
@@ -87,6 +127,16 @@ pub fn array<T: Copy, const N: usize>(values: &[T]) -> [T; N] {
     std::array::from_fn(|at| values[at])
 }
 
-pub(crate) fn reshaped(x: Floats, rank: usize, dims: &[usize]) -> Floats {
-    ranked!(rank, D => ranked!(dims.len(), E => cast::<1, D>(x).reshape(array::<_, E>(dims))))
+pub(crate) fn reshaped<const D: usize>(x: Tensor<D>, dims: &[usize]) -> Floats {
+    Tensor::from_dispatch(Dispatch::float_reshape(x.into_dispatch(), dims.to_vec().into()))
+}
+
+fn with_rank<const D: usize>(dims: &[usize]) -> [usize; D] {
+    std::array::from_fn(|axis| (axis + dims.len()).checked_sub(D).map_or(1, |own| dims[own]))
+}
+
+/// With leading axes of size 1, as broadcasting takes it.
+pub(crate) fn widened<const D: usize>(x: Floats) -> Tensor<D> {
+    let shape = x.shape();
+    cast(if shape.len() == D { x } else { reshaped(x, &with_rank::<D>(&shape)) })
 }

@@ -15,16 +15,20 @@ pub fn assert_runs(input: &[usize], layers: &str, output: &[usize]) {
     let (net, device) = (graph(input, layers).unwrap(), Device::flex());
     assert_eq!(net.graph.types[0][net.graph.output].dims, output);
     let x = ranked!(input.len(), D => Tensor::<D>::random(array::<_, D>(input), Distribution::Normal(0.0, 1.0), &device));
-    let x = if net.tokens.is_some() { Any::Int(x.greater_elem(0.0).int()) } else { Any::Float(x) };
+    let x = if net.inputs[0] != crate::Draw::Normal {
+        Any::Int(x.greater_elem(0.0).int())
+    } else {
+        Any::Float(x)
+    };
     let model = net.graph.network(&device);
     let [stock, lean] = [None, Some(burn_lean::Conv::new())].map(|lean| {
         let whole = crate::Cuts::new(&net.graph).segments(0);
-        let y = Forward::new(net.graph.clone(), Style { lean, has_dropout: false }, whole).run(
-            &model,
-            0,
-            vec![x.clone()],
-            &drop,
-        );
+        let y = Forward::new(
+            net.graph.clone(),
+            Style { lean, has_dropout: false, autocast: None },
+            whole,
+        )
+        .run(&model, 0, vec![x.clone()], &drop);
         assert_eq!(y.shape().to_vec(), output);
         ranked!(output.len(), D => cast::<1, D>(y).reshape([-1]))
     });

@@ -70,3 +70,19 @@ pub fn floats(dims: impl IntoIterator<Item = i128>) -> Result<Vec<Type>, String>
     let dims = checked(dims).map_err(|cause| format!("its output {cause}"))?;
     Ok(vec![Type { dims, element: Element::Float }])
 }
+
+/// The shape that these give together, aligned at their last axes. The error names the last.
+pub fn broadcast(a: &[usize], b: &[usize], name: &str) -> Result<Shape, String> {
+    let rank = a.len().max(b.len());
+    let at = |dims: &[usize], axis: usize| {
+        (axis + dims.len()).checked_sub(rank).map_or(1, |own| dims[own])
+    };
+    let size = |axis| match (at(a, axis), at(b, axis)) {
+        (1, size) | (size, 1) => Some(size),
+        (size, other) => (size == other).then_some(size),
+    };
+    (0..rank)
+        .map(size)
+        .collect::<Option<_>>()
+        .ok_or_else(|| format!("{} doesn't match `{name}` {}", show(a), show(b)))
+}

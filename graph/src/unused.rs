@@ -49,11 +49,11 @@ impl Graph {
         let mut graph_of: Vec<Option<usize>> = vec![None; self.types[0].len()];
         for node in &self.nodes {
             let meeting =
-                node.inputs.iter().filter_map(|input| graph_of[*input]).chain(node.weights);
+                node.inputs.iter().filter_map(|input| graph_of[*input]).chain(self.trained(node));
             let roots = Vec::from_iter(meeting.map(|at| root(&parents, at)));
             let first = roots.iter().copied().min();
             roots.into_iter().for_each(|at| parents[at] = first.unwrap_or(at));
-            graph_of[node.outputs.clone()].fill(first);
+            graph_of[node.outputs.clone()].fill(first.filter(|_| !node.op.traits().stops_gradient));
         }
         let (graph, last_uses) =
             (|value: Value| graph_of[value].map(|at| root(&parents, at)), self.last_uses());
@@ -64,6 +64,7 @@ impl Graph {
         };
         self.nodes
             .iter()
+            .filter(|node| !node.inputs.is_empty())
             .map(|node| (node.outputs.start, node.name.as_str()))
             .filter(|(value, _)| is_stranded(*value))
             .collect()

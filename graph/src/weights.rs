@@ -23,6 +23,32 @@ impl Weights {
         Self(Box::new(module))
     }
 
+    /// The values that would train, without initialising any.
+    pub(crate) fn trainable(&self) -> u64 {
+        /// Running statistics, and the matrix under an adapter.
+        fn is_fixed(field: &str) -> bool {
+            field.starts_with("running_") || field == "base"
+        }
+        /// How many fixed fields are open, and the sum.
+        struct Count(usize, u64);
+        impl ModuleVisitor for Count {
+            fn enter_module(&mut self, name: &str, _: &str) {
+                self.0 += usize::from(is_fixed(name));
+            }
+
+            fn exit_module(&mut self, name: &str, _: &str) {
+                self.0 -= usize::from(is_fixed(name));
+            }
+
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                self.1 += if self.0 > 0 { 0 } else { param.lazy_shape().num_elements() as u64 };
+            }
+        }
+        let mut count = Count(0, 0);
+        self.visit(&mut count);
+        count.1
+    }
+
     pub(crate) fn get<M: 'static>(&self) -> &M {
         (&*self.0 as &dyn Any).downcast_ref().expect("an op gets the module that it made")
     }

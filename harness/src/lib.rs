@@ -68,6 +68,11 @@ pub trait Model: Send + Sync {
         None
     }
 
+    /// The trainable parameters and the layers, where those are known without running.
+    fn census(&self, _settings: &Settings) -> Option<(u64, usize)> {
+        None
+    }
+
     /// What the sizes leave in doubt, though they can be run.
     fn warnings(&self, _settings: &Settings) -> Vec<String> {
         Vec::new()

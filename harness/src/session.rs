@@ -110,7 +110,17 @@ impl<'a> Session<'a> {
 
     /// Seeded standard normal values.
     pub fn normal<const D: usize>(&self, name: &str, dims: [usize; D]) -> Tensor<D> {
-        let drawn = Tensor::random(dims, Distribution::Normal(0.0, 1.0), &self.device);
+        self.random(name, dims, Distribution::Normal(0.0, 1.0))
+    }
+
+    /// Seeded values of any distribution.
+    pub fn random<const D: usize>(
+        &self,
+        name: &str,
+        dims: [usize; D],
+        distribution: Distribution,
+    ) -> Tensor<D> {
+        let drawn = Tensor::random(dims, distribution, &self.device);
         mark(|| Mark::Inputs {
             bytes: (dims.iter().product::<usize>() * drawn.dtype().size()) as u64,
         });
@@ -133,6 +143,11 @@ impl<'a> Session<'a> {
             bytes: (dims.iter().product::<usize>() * drawn.dtype().size()) as u64,
         });
         self.purpose.labels(name, drawn)
+    }
+
+    /// A result that `verify` compares beside the loss and the gradients.
+    pub fn output<const D: usize>(&self, output: &Tensor<D>) {
+        self.purpose.verifying().inspect(|verifying| verifying.report_output(output));
     }
 
     /// The dropout rate to use: none while verifying, since backends draw different masks.

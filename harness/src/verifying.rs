@@ -55,6 +55,11 @@ impl<'a> Verifying<'a> {
         self.exchange.found(&format!("loss.{prefix}value"), &[1], &values(loss.clone()));
     }
 
+    pub fn report_output<const D: usize>(&self, output: &Tensor<D>) {
+        let name = format!("output.{}value", self.prefix.borrow());
+        self.exchange.found(&name, &output.dims(), &values(output.clone().reshape([-1])));
+    }
+
     pub fn report_gradients(&self, model: &impl Module, gradients: &GradientsParams) {
         let prefix = self.prefix.borrow();
         let mut gradients = optimizer::by_id(gradients, model);

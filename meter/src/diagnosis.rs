@@ -55,7 +55,7 @@ pub struct Diagnosis {
 impl Line {
     pub fn place(&self) -> String {
         match &self.places[..] {
-            [] => "a library's own thread".to_owned(),
+            [] => "no named code of the program (a library's thread, or inlined)".to_owned(),
             [only] => only.clone(),
             [first, callers @ ..] => format!("{first}, from {}", callers.join(", ")),
         }

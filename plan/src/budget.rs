@@ -25,43 +25,48 @@ pub fn with_margin(prediction: &Prediction) -> u64 {
     peak.saturating_add((peak / 32).clamp(3 << 19, 256 << 20))
 }
 
+/// Where the curve through the latest sizes and their peaks reaches `level`. A peak is nearly a line
+/// in the batch, and a parabola in a side or a sequence's length.
+fn crossing(tried: &[(f64, f64)], level: f64) -> Option<f64> {
+    let slope = |a: &(f64, f64), b: &(f64, f64)| (b.1 - a.1) / (b.0 - a.0);
+    let [earlier @ .., b, c] = tried else { return None };
+    let bend = earlier.last().map_or(0.0, |a| ((slope(b, c) - slope(a, b)) / (c.0 - a.0)).max(0.0));
+    let (tangent, room) = ((slope(b, c) + bend * (c.0 - b.0)).max(1.0), level - c.1);
+    Some(c.0 + 2.0 * room / (tangent + (tangent * tangent + 4.0 * bend * room).max(0.0).sqrt()))
+}
+
 impl Search<'_> {
     fn predict(&self, variant: &str, assignments: &[String]) -> Result<Prediction, String> {
         predict_best(self.model, &(self.job)(variant, assignments)?, self.target)
             .map_err(|error| error.to_string())
     }
 
-    /// `None` if the scenario has no batch, or none fits.
-    pub fn largest_batch(&self, variant: &str) -> Option<u64> {
-        let need = |batch: u64| {
-            self.predict(variant, &[format!("batch={batch}")])
+    /// `None` if the scenario has no such key, or no value of it fits.
+    pub fn largest(&self, key: &str, variant: &str) -> Option<u64> {
+        let need = |size: u64| {
+            self.predict(variant, &[format!("{key}={size}")])
                 .ok()
                 .map(|prediction| with_margin(&prediction))
         };
-        // Some nets cannot run on a single sample.
-        let (mut fits, mut at_fit) = [1, 2]
-            .into_iter()
-            .find_map(|batch| Some((batch, need(batch)?)))
+        // Some nets cannot run on a single sample, or on a small image.
+        let (mut fits, at_fit) = (0..12)
+            .map(|power| 1 << power)
+            .find_map(|size| Some((size, need(size)?)))
             .filter(|(_, need)| *need <= self.budget)?;
-        let (mut too_many, mut slope) = (None::<u64>, None::<f64>);
-        // The peak is nearly a straight line in the batch, so following its slope takes a few tries.
+        let (mut too_many, mut tried) = (None::<u64>, vec![(fits as f64, at_fit as f64)]);
         for round in 0.. {
-            let along_line = slope.map_or(fits + 1, |slope| {
-                fits.saturating_add(((self.budget - at_fit) as f64 / slope.max(1.0)) as u64)
-            });
-            let batch = match too_many {
+            let guess = crossing(&tried, self.budget as f64).map_or(fits * 2, |size| size as u64);
+            let size = match too_many {
                 Some(limit) if limit == fits + 1 => break,
                 Some(limit) if round > 8 => fits.midpoint(limit),
-                Some(limit) => along_line.clamp(fits + 1, limit - 1),
-                None => along_line.clamp(fits + 1, fits.saturating_mul(1 << 10)),
+                Some(limit) => guess.clamp(fits + 1, limit - 1),
+                None => guess.clamp(fits + 1, fits.saturating_mul(1 << 10)),
             };
-            let needed = need(batch);
-            slope = needed
-                .map(|needed| (needed as f64 - at_fit as f64) / (batch - fits) as f64)
-                .or(slope);
+            let needed = need(size);
+            tried.extend(needed.map(|needed| (size as f64, needed as f64)));
             match needed {
-                Some(needed) if needed <= self.budget => (fits, at_fit) = (batch, needed),
-                _ => too_many = Some(batch),
+                Some(needed) if needed <= self.budget => fits = size,
+                _ => too_many = Some(size),
             }
         }
         Some(fits)

@@ -1,6 +1,7 @@
 """The worker's end of `verify`. Names and layouts are Burn's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,20 +10,45 @@ from torch import Tensor, nn
 NORM_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
-def _tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+View = Callable[[Tensor], Tensor]
+GATES = {
+    "LSTM": ("input_gate", "forget_gate", "cell_gate", "output_gate"),
+    "GRU": ("reset_gate", "update_gate", "new_gate"),
+}
+
+
+def gate_parts(kind: str, field: str) -> Iterator[tuple[str, View]]:
+    """Burn's name and view for each gate's share of a field such as `weight_ih_l0`."""
+    gates, (what, source) = GATES[kind], field.split("_")[:2]
+    transform = "input_transform" if source == "ih" else "hidden_transform"
+    for at, gate in enumerate(gates):
+        yield f"{gate}.{transform}.{what}", partial(_gate, at, len(gates))
+
+
+def _gate(at: int, count: int, tensor: Tensor) -> Tensor:
+    return tensor.chunk(count)[at].t()
+
+
+def _parts(module: nn.Module, field: str) -> Iterator[tuple[str, View]]:
+    kind = type(module).__name__
+    if kind in GATES:
+        yield from gate_parts(kind, field)
+    elif isinstance(module, nn.Linear):
+        yield field, torch.t
+    else:
+        yield NORM_NAMES.get(field, field) if "Norm" in kind else field, torch.detach
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Tensor, View]]:
+    """Each of Burn's tensors: its name, where it is here, and its view in Burn's layout."""
     for path, module in model.named_modules():
         for field, tensor in (
             *module.named_parameters("", False),
             *module.named_buffers("", False),
         ):
             if tensor.is_floating_point():
-                is_norm = "Norm" in type(module).__name__
-                name = NORM_NAMES.get(field, field) if is_norm else field
-                yield f"{path}.{name}", module, field, tensor
-
-
-def _in_burns_layout(module: nn.Module, field: str, tensor: Tensor) -> Tensor:
-    return tensor.T if isinstance(module, nn.Linear) and field == "weight" else tensor
+                for name, view in _parts(module, field):
+                    yield f"{path}.{name}", module, field, tensor, view
 
 
 class Exchange:
@@ -42,9 +68,9 @@ class Exchange:
         stored.reshape(tensor.shape).copy_(tensor.detach())
 
     def share_weights(self, prefix: str, model: nn.Module) -> None:
-        for name, module, field, tensor in _tensors(model):
+        for name, module, field, tensor, view in _tensors(model):
             target, shared = (
-                _in_burns_layout(module, field, tensor.detach()),
+                view(tensor.detach()),
                 self.given(f"weight.{prefix}{name}"),
             )
             if target.shape != shared.shape:
@@ -61,9 +87,9 @@ class Exchange:
             self.variances[norm].lerp_(batch, 0.1)
 
     def report_gradients(self, prefix: str, model: nn.Module) -> None:
-        for name, module, field, tensor in _tensors(model):
+        for name, module, field, tensor, view in _tensors(model):
             if tensor.grad is not None:
-                self.found(f"gradient.{prefix}{name}", _in_burns_layout(module, field, tensor.grad))
+                self.found(f"gradient.{prefix}{name}", view(tensor.grad))
             elif field.startswith("running_"):
                 own = self.variances[module] if field == "running_var" else tensor
                 self.found(f"statistic.{prefix}{name}", own)

@@ -11,7 +11,7 @@ import card
 import torch
 from events import emit, fail
 
-Reading = dict[str, "int | None"]
+Reading = dict[str, float | None]
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 

@@ -68,7 +68,7 @@ class Session:
         emit("step_ended", step=self.meter.step)
 
     def adopt(self, model: M) -> M:
-        emit("params", count=sum(weight.numel() for weight in model.parameters()))
+        emit("params", count=sum(weight.numel() for weight in _trained(model)))
         model.to(self.device)
         if self.exchange:
             self.exchange.share_weights(self.prefix, model)
@@ -93,6 +93,10 @@ class Session:
         self.layout = CHANNELS_LAST.get(images.dim()) if self.is_lean else None
         return images if self.layout is None else images.contiguous(memory_format=self.layout)
 
+    def output(self, output: Tensor) -> None:
+        if self.exchange:
+            self.exchange.found(f"output.{self.prefix}value", output)
+
     def dropout(self, rate: float) -> float:
         return 0.0 if self.exchange else rate
 
@@ -107,7 +111,7 @@ class Session:
     def optimizer(self, rule: str, model: nn.Module, may_step_early: bool = True) -> Optimizer:
         """What is left to step after backward: lean steps its large weights during it."""
         late: list[Tensor] = []
-        for weight in model.parameters():
+        for weight in _trained(model):
             is_early = self.is_lean and may_step_early and not self.exchange
             if is_early and weight.numel() >= STEP_IN_BACKWARD_FROM:
                 step = _stepper([self._torch_optimizer(rule, [weight])])
@@ -150,6 +154,10 @@ class Session:
                 weight.grad = self.exchange.given(f"optimizer.gradient{step}").to(weight)
                 optimizer.step()
             self.exchange.found("update.optimizer", weight - start)
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
 
 
 def _stepper(optimizer: Optimizer) -> Callable[[object], None]:

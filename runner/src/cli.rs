@@ -30,6 +30,8 @@ pub enum Command {
     Explain(ExplainArgs),
     /// Predict the peak without running; with --budget, find what fits
     Plan(PlanArgs),
+    /// Write a scenario file from a PyTorch model
+    Import(ImportArgs),
     /// Write a commented scenario file to start from
     New(NewArgs),
     /// Show which backends work here, and what to do about each that does not
@@ -223,6 +225,33 @@ pub struct ExplainArgs {
 }
 
 #[derive(Args)]
+pub struct ImportArgs {
+    /// torchvision:NAME, hf:NAME_OR_FOLDER, FILE.py:CALLABLE or FILE.pt2
+    pub source: String,
+    /// The scenario file to write
+    #[arg(long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// A shape, once for each input: 16,3,224,224, or 2,tokens=1024:int for tokens with a named axis
+    #[arg(long = "input", value_name = "SHAPE")]
+    pub inputs: Vec<crate::importer::Input>,
+    /// mse, cross_entropy, bce or mean [default: cross_entropy for a model with a known head, else mse]
+    #[arg(long, value_name = "NAME")]
+    pub loss: Option<String>,
+    /// none, sgd, momentum, adam or adamw [default: adamw]
+    #[arg(long, value_name = "NAME")]
+    pub optimizer: Option<String>,
+    /// Run the original and the file from the same weights, and compare the output and every gradient
+    #[arg(long)]
+    pub check: bool,
+    /// The interpreter [default: $BURN_REPRO_PYTHON, or python3]
+    #[arg(long, value_name = "PATH")]
+    pub python: Option<PathBuf>,
+    /// Print JSON in place of text
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
 pub struct PlanArgs {
     /// A built-in name or the path of a TOML file
     pub scenario: String,
@@ -232,6 +261,9 @@ pub struct PlanArgs {
     /// Find the largest batch, and the quickest settings, whose peak stays within this
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = size)]
     pub budget: Option<u64>,
+    /// The size that --budget makes as large as fits
+    #[arg(long, value_name = "KEY", default_value = "batch", requires = "budget")]
+    pub over: String,
     /// Answer at once from the rules, even where the GPU backend could be asked
     #[arg(long)]
     pub by_rules: bool,

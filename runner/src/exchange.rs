@@ -40,6 +40,11 @@ impl Store {
         Ok(values)
     }
 
+    pub fn remove(&self, name: &str) {
+        // What stays is found missing on the other side.
+        let _ = std::fs::remove_file(self.0.join(format!("{name}.f32")));
+    }
+
     pub fn dims(&self, name: &str) -> io::Result<Vec<usize>> {
         let text = std::fs::read_to_string(self.0.join(format!("{name}.shape")))?;
         text.split_whitespace().map(|len| len.parse().map_err(io::Error::other)).collect()

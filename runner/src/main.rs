@@ -6,6 +6,7 @@ mod cli;
 mod commands;
 mod cures;
 mod exchange;
+mod importer;
 mod lab;
 mod machine;
 mod rehearsal;

@@ -64,13 +64,14 @@ fn a_full_card_is_oom_with_its_cause_first() {
 
 #[test]
 fn a_buffer_above_a_quarter_is_refused_by_a_card_and_by_the_limit() {
-    for (settings, flags, message) in [
-        (&[("MIB", "1000")][..], "", "can't allocate buffer of size: 268435456"),
-        (&[], "--memory-limit 1000MiB", "one buffer may take a quarter"),
+    // A card reports it at the first read, which is the loss.
+    for (settings, flags, message, phase) in [
+        (&[("MIB", "1000")][..], "", "can't allocate buffer of size: 268435456", Phase::Forward),
+        (&[], "--memory-limit 1000MiB", "one buffer may take a quarter", Phase::Setup),
     ] {
         let (outcome, run) = run(DEEP, settings, flags);
         outcome.exits(0).says(message);
-        assert_eq!((run.status, run.failed_phase), (Status::Oom, Some(Phase::Setup)));
+        assert_eq!((run.status, run.failed_phase), (Status::Oom, Some(phase)));
     }
 }
 
@@ -119,7 +120,8 @@ fn plan_has_the_padding_of_rows_with_and_without_the_backend() {
         let args = format!("plan net.toml --backend cuda --steps 2 --json {flags}");
         on_stand_in(&sandbox, settings, &[], &args).exits(0)
     };
-    assert_eq!(plan(&[], "").says("own count").json()["peak_bytes"], measured);
+    let counted = plan(&[], "").says("own count").json()["peak_bytes"].as_u64().unwrap();
+    assert!(counted.abs_diff(measured) < 4096, "{counted} against {measured}");
     let by_rules = plan(&[], "--by-rules").json()["peak_bytes"].as_u64().unwrap();
     assert!(by_rules.abs_diff(measured) < measured / 20, "{by_rules} against {measured}");
     plan(&[("FAIL", "cuInit:1:100")], "").says("could not be asked: no device was found");

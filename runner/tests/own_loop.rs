@@ -14,6 +14,7 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 /// The user's program: it keeps `KEEP` MiB each step, and ends in step 40 as `END` says.
 #[test]
 #[ignore = "the other tests run it"]
+#[inline(never)]
 fn program() {
     let Ok(end) = std::env::var("END") else { return };
     let (device, keep) =

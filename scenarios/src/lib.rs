@@ -130,6 +130,27 @@ mod tests {
     }
 
     #[test]
+    fn the_zoo_has_pytorchs_parameters() {
+        for (name, params) in [
+            ("gpt2", 124_439_808),
+            ("llama-135m", 134_515_008),
+            ("llama-135m-lora", 460_800),
+            ("bert-base", 109_514_298),
+            ("vit-b-16", 86_567_656),
+            ("resnet50", 25_557_032),
+            ("mobilenet-v2", 3_504_872),
+            ("lstm-lm", 19_780_400),
+        ] {
+            let scenario = Scenario::load(name).unwrap();
+            assert_eq!(
+                scenario.model.census(&scenario.settings(false, &[]).unwrap()).unwrap().0,
+                params,
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
     fn a_key_follows_another_until_it_is_set() {
         let giant = Scenario::load("giant-conv1d").unwrap();
         let kernel = |sets: &[&str]| {

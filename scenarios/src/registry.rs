@@ -15,12 +15,12 @@ pub const MODELS: &[(&str, Constructor)] = &[
 ];
 
 macro_rules! embedded {
-    ($($name:literal),* $(,)?) => {
-        &[$(($name, include_str!(concat!("../builtin/", $name, ".toml")))),*]
+    ($($folder:literal: [$($name:literal),* $(,)?]),* $(,)?) => {
+        &[$($(($name, include_str!(concat!("../", $folder, "/", $name, ".toml")))),*),*]
     };
 }
 
-pub const BUILT_IN: &[(&str, &str)] = embedded![
+pub const BUILT_IN: &[(&str, &str)] = embedded!["builtin": [
     "split-regressor",
     "giant-conv1d",
     "c3d-256",
@@ -34,4 +34,4 @@ pub const BUILT_IN: &[(&str, &str)] = embedded![
     "wide-kernel",
     "growing-input",
     "unet2d",
-];
+], "zoo": ["gpt2", "llama-135m", "llama-135m-lora", "bert-base", "vit-b-16", "resnet50", "mobilenet-v2", "lstm-lm"]];

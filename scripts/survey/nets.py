@@ -31,7 +31,7 @@ class Net:
 
     def size(self, most: float) -> int:
         """Small and large ones are equally likely."""
-        return max(1, round(max(most, 1) ** self.rng.random()))
+        return int(max(1, round(max(most, 1) ** self.rng.random())))
 
     def random_shape(self, rank: int) -> Shape:
         shares = [self.rng.random() * (1 if axis < 2 else 1.6) for axis in range(rank)]

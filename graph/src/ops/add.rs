@@ -1,23 +1,31 @@
-//! The sum of tensors of one shape.
+//! The sum of tensors, which are broadcast, and of a number.
 
 use super::prelude::*;
-use crate::keys::Keys;
-use toml::Value;
 
 inventory::submit!(Kind { names: "add", parse });
 
 #[derive(Debug)]
-struct Add;
+struct Add {
+    value: Option<f64>,
+}
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
-    read_with(layer);
-    Arc::new(Add)
+    let value = layer.keys.number(&["value"]);
+    layer.read_with(value.is_none().into(), usize::MAX);
+    Arc::new(Add { value })
+}
+
+impl Add {
+    fn sum<const D: usize>(&self, terms: impl Iterator<Item = Tensor<D>>) -> Tensor<D> {
+        self.value
+            .into_iter()
+            .fold(terms.reduce(Tensor::add).expect("one or more"), Tensor::add_scalar)
+    }
 }
 
 impl Op for Add {
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        require_alike(inputs, None)?;
-        floats(wide(inputs[0].dims))
+        floats(wide(&common_shape(inputs)?))
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -25,12 +33,12 @@ impl Op for Add {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(0)
+        Traits { follows_layout: true, ..Traits::keeping(0) }
     }
 
     fn stock(&self, call: Call) -> Vec<Any> {
         let terms = call.inputs.into_iter().map(Any::floats);
-        vec![ranked!(call.input.len(), D => terms.map(cast::<1, D>).reduce(Tensor::add).expect("two or more")).into()]
+        vec![ranked!(call.output.len(), D => self.sum(terms.map(widened::<D>))).into()]
     }
 
     fn lean(&self, rank: usize) -> Lean<'_> {
@@ -38,41 +46,25 @@ impl Op for Add {
             return Lean::Stock;
         }
         Lean::Own(Box::new(move |call, _| {
-            ranked!(rank, D in [3 4 5] => {
-                by_channel::<D>(call).reduce(Tensor::add).expect("two or more").movedim(D - 1, 1)
-            })
+            if call.output.len() != rank {
+                return self.stock(call).remove(0).floats();
+            }
+            ranked!(rank, D in [3 4 5] => self.sum(by_channel::<D>(call)).movedim(D - 1, 1))
         }))
     }
 
     fn pytorch(&self, call: &Source) -> String {
-        call.inputs.join(" + ")
+        Vec::from_iter(call.inputs.iter().cloned().chain(self.value.map(python_float))).join(" + ")
     }
 }
 
-/// The key that `add` and `concat` share.
-pub(super) fn read_with(layer: &mut Layer) {
-    let names = |_: &Keys, value: &Value| match value.as_array() {
-        Some(names) => names.iter().map(|name| name.as_str().map(str::to_owned)).collect(),
-        None => Some(vec![value.as_str()?.to_owned()]),
-    };
-    let names =
-        layer.keys.read(&["with"], "the name of an earlier tensor, or a list of names", names);
-    layer.with = layer.keys.need("with", names.filter(|names: &Vec<String>| !names.is_empty()));
-}
-
-/// All inputs must agree, but for the axis `free`.
-pub(super) fn require_alike(inputs: &[Operand], free: Option<usize>) -> Result<(), String> {
-    let x = inputs[0].dims;
-    inputs.iter().try_for_each(|Operand { dims, name, .. }| {
-        let matches = dims.len() == x.len()
-            && (0..x.len()).all(|axis| Some(axis) == free || dims[axis] == x[axis]);
-        require(matches, || format!("{} doesn't match `{name}` {}", show(x), show(dims)))
-    })
+pub(super) fn common_shape(inputs: &[Operand]) -> Result<Vec<usize>, String> {
+    inputs.iter().try_fold(Vec::new(), |shape, input| broadcast(&shape, input.dims, input.name))
 }
 
 /// The inputs with their channels last, where a channels-last tensor is row-major.
 pub(super) fn by_channel<const D: usize>(call: Call) -> impl Iterator<Item = Tensor<D>> {
-    call.inputs.into_iter().map(|x| cast::<1, D>(x.floats()).movedim(1, D - 1))
+    call.inputs.into_iter().map(|x| widened::<D>(x.floats()).movedim(1, D - 1))
 }
 
 #[test]
@@ -85,7 +77,7 @@ fn gives_the_shape_that_it_states() {
     );
     assert_refused(
         &[2, 3],
-        "{ op = 'linear', out = 1 }, { op = 'add', with = 'input' }",
+        "{ op = 'linear', out = 2 }, { op = 'add', with = 'input' }",
         "doesn't match",
     );
 }

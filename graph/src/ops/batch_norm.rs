@@ -9,11 +9,15 @@ inventory::submit!(Kind { names: "batch_norm batch_norm1d batch_norm2d batch_nor
 #[derive(Debug)]
 struct Norm {
     frozen: bool,
+    epsilon: f64,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.may_state("num_features", 1);
-    Arc::new(Norm { frozen: layer.keys.flag("frozen").unwrap_or(false) })
+    Arc::new(Norm {
+        frozen: layer.keys.flag("frozen").unwrap_or(false),
+        epsilon: layer.keys.positive(&["eps"]).unwrap_or(1e-5),
+    })
 }
 
 impl Op for Norm {
@@ -33,19 +37,20 @@ impl Op for Norm {
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
         let (channels, axes, trains) =
             (inputs[0].dims[1], inputs[0].dims.len().max(3) - 2, !self.frozen);
+        let epsilon = self.epsilon;
         let init = move |device: &Device| {
-            let norm = BatchNormConfig::new(channels).init(device);
+            let norm = BatchNormConfig::new(channels).with_epsilon(epsilon).init(device);
             BatchNorm { training: norm.training.with_value(trains), ..norm }
         };
         Some(WeightSpec::new(
             vec![channels],
             init,
-            format!("nn.BatchNorm{axes}d({channels}).train({})", python_bool(trains)),
+            format!("nn.BatchNorm{axes}d({channels}, {epsilon:?}).train({})", python_bool(trains)),
         ))
     }
 
     fn traits(&self) -> Traits {
-        Traits { differs_in_training: !self.frozen, ..Traits::keeping(1) }
+        Traits { differs_in_training: !self.frozen, ..Traits::keeping(1).in_full() }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {

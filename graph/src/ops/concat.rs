@@ -1,6 +1,6 @@
 //! Joins tensors along one axis.
 
-use super::add::{by_channel, read_with, require_alike};
+use super::add::by_channel;
 use super::prelude::*;
 
 inventory::submit!(Kind { names: "concat cat", parse });
@@ -11,7 +11,7 @@ struct Concat {
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
-    read_with(layer);
+    layer.read_with(1, usize::MAX);
     Arc::new(Concat { axis: layer.axis(&["axis", "dim"]).unwrap_or(1) })
 }
 
@@ -19,7 +19,11 @@ impl Op for Concat {
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
         let x = inputs[0].dims;
         require(self.axis < x.len(), || format!("its input {} has no such axis", show(x)))?;
-        require_alike(inputs, Some(self.axis))?;
+        for Operand { dims, name, .. } in inputs {
+            let matches = dims.len() == x.len()
+                && (0..x.len()).all(|axis| axis == self.axis || dims[axis] == x[axis]);
+            require(matches, || format!("{} doesn't match `{name}` {}", show(x), show(dims)))?;
+        }
         let mut y = wide(x);
         y[self.axis] = inputs.iter().map(|input| input.dims[self.axis] as i128).sum();
         floats(y)
@@ -30,7 +34,7 @@ impl Op for Concat {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(0)
+        Traits { follows_layout: true, ..Traits::keeping(0) }
     }
 
     fn stock(&self, call: Call) -> Vec<Any> {

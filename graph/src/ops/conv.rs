@@ -24,11 +24,13 @@ struct Conv {
     bias: bool,
     /// `Some` makes it a transposed convolution.
     output_padding: Option<Vec<usize>>,
+    /// Its filter is another layer's result, as under weight norm or a mask. It then has no bias.
+    is_given: bool,
 }
 
 fn parse(axes: usize, is_transposed: bool, layer: &mut Layer) -> Arc<dyn Op> {
     layer.may_state("in_channels", 1);
-    let keys = &mut layer.keys;
+    let (is_given, keys) = (layer.read_operand("filter"), &mut layer.keys);
     let (out, kernel) =
         (keys.size(&["out", "out_channels"]), keys.per_axis(&["kernel", "kernel_size"], axes, 1));
     let (out, kernel): (_, Vec<usize>) = (keys.need("out", out), keys.need("kernel", kernel));
@@ -56,7 +58,8 @@ fn parse(axes: usize, is_transposed: bool, layer: &mut Layer) -> Arc<dyn Op> {
         padding: padding.unwrap_or(vec![(0, 0); axes]),
         dilation,
         groups: keys.size(&["groups"]).unwrap_or(1),
-        bias: keys.flag("bias").unwrap_or(true),
+        bias: !is_given && keys.flag("bias").unwrap_or(true),
+        is_given,
         output_padding: is_transposed
             .then(|| keys.per_axis(&["output_padding"], axes, 0).unwrap_or(vec![0; axes])),
     })
@@ -70,6 +73,12 @@ impl Op for Conv {
         require(x[1].is_multiple_of(groups) && out.is_multiple_of(groups), || {
             format!("{groups} groups must divide both {} and {out} channels", x[1])
         })?;
+        if let Some(Operand { dims, name, .. }) = inputs.get(1) {
+            let shape = self.filter(x[1]);
+            require(*dims == shape, || {
+                format!("its filter must be {}, but `{name}` is {}", show(&shape), show(dims))
+            })?;
+        }
         let (mut y, mut padded) = (wide(&[x[0], out]), wide(&x[..2]));
         for axis in 0..self.kernel.len() {
             let [input, kernel, stride, dilation] =
@@ -104,21 +113,19 @@ impl Op for Conv {
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
         let (&Self { out, groups, bias, .. }, channels) = (self, inputs[0].dims[1]);
         let Self { kernel, stride, dilation, .. } = self;
-        let (front, kind, extra) = match &self.output_padding {
-            Some(extra) => {
-                ([channels, out / groups], "ConvTranspose", format!(", output_padding={extra:?}"))
-            }
-            None => ([out, channels / groups], "Conv", String::new()),
+        let (kind, extra) = match &self.output_padding {
+            _ if self.is_given => return None,
+            Some(extra) => ("ConvTranspose", format!(", output_padding={extra:?}")),
+            None => ("Conv", String::new()),
         };
-        let before = Vec::from_iter(self.padding.iter().map(|(before, _)| before));
-        let padding = if self.is_even() { format!("{before:?}") } else { "'same'".to_owned() };
+        let padding = self.python_padding();
         let pytorch = format!(
             "nn.{kind}{}d({channels}, {out}, {kernel:?}, stride={stride:?}, padding={padding}, \
              dilation={dilation:?}, groups={groups}, bias={}{extra})",
             kernel.len(),
             python_bool(bias)
         );
-        let (shape, bias) = ([&front[..], kernel].concat(), bias.then_some(out));
+        let (shape, bias) = (self.filter(channels), bias.then_some(out));
         Some(WeightSpec::new(
             shape.clone(),
             move |device| Filters::new(&shape, bias, device),
@@ -127,12 +134,12 @@ impl Op for Conv {
     }
 
     fn traits(&self) -> Traits {
-        Traits { has_workspace: true, ..Traits::keeping(1) }
+        Traits { has_workspace: true, ..Traits::keeping(1).in_half() }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let (mut x, (weight, bias), mut conv) =
-            (call.floats(), call.module::<Filters>().values(), self.clone());
+            (call.floats(), self.values(&mut call), self.clone());
         let axes = self.kernel.len();
         if !self.is_even() {
             let padding =
@@ -158,7 +165,7 @@ impl Op for Conv {
 
     fn lean(&self, rank: usize) -> Lean<'_> {
         Lean::Own(Box::new(move |mut call, conv| {
-            let (x, (weight, bias)) = (call.floats(), call.module::<Filters>().values());
+            let (x, (weight, bias)) = (call.floats(), self.values(&mut call));
             ranked!(rank, D in [3 4 5] => match self.output_padding {
                 None => conv.apply::<D, { D - 2 }>(cast(x), cast(weight), bias, self.options()),
                 Some(_) => conv.apply_transposed::<D, { D - 2 }>(cast(x), cast(weight), bias, self.transposed()),
@@ -167,11 +174,41 @@ impl Op for Conv {
     }
 
     fn pytorch(&self, call: &Source) -> String {
-        call.forward()
+        if !self.is_given {
+            return call.forward();
+        }
+        let Self { stride, dilation, groups, .. } = self;
+        let (kind, extra) = self.output_padding.as_ref().map_or(("", String::new()), |extra| {
+            ("_transpose", format!(", output_padding={extra:?}"))
+        });
+        format!(
+            "F.conv{kind}{}d({}, stride={stride:?}, padding={}, dilation={dilation:?}, groups={groups}{extra})",
+            stride.len(),
+            call.inputs.join(", "),
+            self.python_padding()
+        )
     }
 }
 
 impl Conv {
+    fn filter(&self, channels: usize) -> Vec<usize> {
+        let front = if self.output_padding.is_some() {
+            [channels, self.out / self.groups]
+        } else {
+            [self.out, channels / self.groups]
+        };
+        [&front[..], &self.kernel].concat()
+    }
+
+    fn values(&self, call: &mut Call) -> (Floats, Option<Tensor<1>>) {
+        if self.is_given { (call.floats(), None) } else { call.module::<Filters>().values() }
+    }
+
+    fn python_padding(&self) -> String {
+        let before = Vec::from_iter(self.padding.iter().map(|(before, _)| before));
+        if self.is_even() { format!("{before:?}") } else { "'same'".to_owned() }
+    }
+
     fn is_even(&self) -> bool {
         self.padding.iter().all(|(before, after)| before == after)
     }

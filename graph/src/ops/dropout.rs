@@ -11,11 +11,7 @@ struct Dropout {
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
-    let p = layer.keys.read(&["p"], "at least 0 and below 1", |_, value| {
-        let number = value.as_float().or(value.as_integer().map(|number| number as f64));
-        number.filter(|p| (0.0..1.0).contains(p))
-    });
-    Arc::new(Dropout { p: p.unwrap_or(0.5) })
+    Arc::new(Dropout { p: layer.keys.rate("p").unwrap_or(0.5) })
 }
 
 impl Op for Dropout {

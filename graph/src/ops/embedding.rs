@@ -1,7 +1,6 @@
 //! Looks each token up in a table.
 
 use super::prelude::*;
-use crate::types::Element;
 use burn::nn::{Embedding, EmbeddingConfig};
 
 inventory::submit!(Kind { names: "embedding", parse });
@@ -19,6 +18,11 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     Arc::new(Table { count: keys.need("count", count), out: keys.need("out", out) })
 }
 
+pub(super) fn table(count: usize, out: usize) -> WeightSpec {
+    let init = move |device: &Device| EmbeddingConfig::new(count, out).init(device);
+    WeightSpec::new(vec![count, out], init, format!("nn.Embedding({count}, {out})"))
+}
+
 impl Op for Table {
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
         require(inputs[0].element == Element::Int, || "its input must be tokens".into())?;
@@ -26,13 +30,11 @@ impl Op for Table {
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
-        let Self { count, out } = *self;
-        let init = move |device: &Device| EmbeddingConfig::new(count, out).init(device);
-        Some(WeightSpec::new(vec![count, out], init, format!("nn.Embedding({count}, {out})")))
+        Some(table(self.count, self.out))
     }
 
     fn traits(&self) -> Traits {
-        Traits { tokens: Some(self.count), ..Traits::keeping(0) }
+        Traits { tokens: Some(self.count), any_kind_from: 0, ..Traits::keeping(0) }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -40,7 +42,7 @@ impl Op for Table {
         let rows = [call.input[0], call.input[1..].iter().product()];
         let vectors =
             ranked!(call.input.len(), D => table.forward(tokens.ints::<D>().reshape(rows)));
-        vec![reshaped(vectors, 3, call.output).into()]
+        vec![reshaped(vectors, call.output).into()]
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {

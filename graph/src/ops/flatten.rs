@@ -31,7 +31,7 @@ impl Op for Flatten {
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
-        vec![reshaped(call.floats(), call.input.len(), call.output).into()]
+        vec![reshaped(call.floats(), call.output).into()]
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {

@@ -24,7 +24,7 @@ impl Op for GlobalAverage {
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let (x, rank) = (call.floats(), call.input.len());
         let means = ranked!(rank, D => cast::<1, D>(x).mean_dims(&Vec::from_iter(2..rank)));
-        vec![reshaped(means, rank, call.output).into()]
+        vec![reshaped(means, call.output).into()]
     }
 
     fn lean(&self, rank: usize) -> Lean<'_> {

@@ -1,25 +1,42 @@
-//! Normalises each sample over groups of its channels.
+//! Normalises each sample over groups of its channels, or for an instance norm over each.
 
 use super::prelude::*;
 use burn::nn::{GroupNorm, GroupNormConfig};
 
 inventory::submit!(Kind { names: "group_norm", parse });
 
+inventory::submit!(Kind {
+    names: "instance_norm instance_norm1d instance_norm2d instance_norm3d",
+    parse: |layer| {
+        layer.may_state("num_features", 1);
+        with_options(None, layer)
+    }
+});
+
 #[derive(Debug)]
 struct Norm {
-    groups: usize,
+    /// `None` is one for each channel.
+    groups: Option<usize>,
+    epsilon: f64,
+    is_affine: bool,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.may_state("num_channels", 1);
     let groups = layer.keys.size(&["groups", "num_groups"]);
-    Arc::new(Norm { groups: layer.keys.need("groups", groups) })
+    with_options(Some(layer.keys.need("groups", groups)), layer)
+}
+
+fn with_options(groups: Option<usize>, Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
+    let is_affine = keys.flag("affine").unwrap_or(groups.is_some());
+    Arc::new(Norm { groups, epsilon: keys.positive(&["eps"]).unwrap_or(1e-5), is_affine })
 }
 
 impl Op for Norm {
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        let (x, groups) = (inputs[0].dims, self.groups);
+        let x = inputs[0].dims;
         require(x.len() > 1, || format!("its input {} has no channels", show(x)))?;
+        let groups = self.groups.unwrap_or(x[1]);
         require(x[1].is_multiple_of(groups), || {
             format!("{groups} groups must divide {} channels", x[1])
         })?;
@@ -30,16 +47,33 @@ impl Op for Norm {
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (groups, channels) = (self.groups, inputs[0].dims[1]);
-        let init = move |device: &Device| GroupNormConfig::new(groups, channels).init(device);
-        Some(WeightSpec::new(vec![channels], init, format!("nn.GroupNorm({groups}, {channels})")))
+        let (channels, epsilon) = (inputs[0].dims[1], self.epsilon);
+        let groups = self.groups.unwrap_or(channels);
+        let init = move |device: &Device| {
+            GroupNormConfig::new(groups, channels).with_epsilon(epsilon).init(device)
+        };
+        self.is_affine.then(|| {
+            WeightSpec::new(
+                vec![channels],
+                init,
+                format!("nn.GroupNorm({groups}, {channels}, {epsilon:?})"),
+            )
+        })
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(2)
+        Traits::keeping(2).in_full()
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
+        if !self.is_affine {
+            let rows = call.input[0] * self.groups.unwrap_or(call.input[1]);
+            let x = reshaped(call.floats(), &[rows, call.input.iter().product::<usize>() / rows]);
+            return vec![
+                reshaped(super::layer_norm::standardised(cast(x), self.epsilon), call.output)
+                    .into(),
+            ];
+        }
         let norm: &GroupNorm = call.module();
         vec![ranked!(call.input.len(), D => norm.forward::<D>(cast(call.floats()))).into()]
     }
@@ -49,7 +83,14 @@ impl Op for Norm {
     }
 
     fn pytorch(&self, call: &Source) -> String {
-        call.forward()
+        let x = &call.inputs[0];
+        let groups =
+            self.groups.map_or_else(|| format!("{x}.shape[1]"), |groups| groups.to_string());
+        if self.is_affine {
+            call.forward()
+        } else {
+            format!("F.group_norm({x}, {groups}, eps={:?})", self.epsilon)
+        }
     }
 }
 
@@ -62,5 +103,6 @@ fn gives_the_shape_that_it_states() {
         "{ op = 'GroupNorm', num_groups = 3, num_channels = 6 }",
         &[2, 6, 4, 5],
     );
+    assert_runs(&[2, 6, 4], "{ op = 'InstanceNorm1d' }", &[2, 6, 4]);
     assert_refused(&[2, 6, 4], "{ op = 'group_norm', groups = 4 }", "must divide 6");
 }

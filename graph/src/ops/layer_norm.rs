@@ -8,10 +8,20 @@ inventory::submit!(Kind { names: "layer_norm", parse });
 #[derive(Debug)]
 struct Norm {
     axes: usize,
+    epsilon: f64,
+    bias: bool,
+    is_affine: bool,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
-    Arc::new(Norm { axes: layer.keys.size(&["axes"]).unwrap_or(1) })
+    let keys = &mut layer.keys;
+    let [bias, is_affine] = ["bias", "affine"].map(|key| keys.flag(key).unwrap_or(true));
+    Arc::new(Norm {
+        axes: keys.size(&["axes"]).unwrap_or(1),
+        epsilon: keys.positive(&["eps"]).unwrap_or(1e-5),
+        bias,
+        is_affine,
+    })
 }
 
 impl Op for Norm {
@@ -25,18 +35,33 @@ impl Op for Norm {
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
         let width: usize = inputs[0].dims.iter().rev().take(self.axes).product();
-        let init = move |device: &Device| LayerNormConfig::new(width).init(device);
-        Some(WeightSpec::new(vec![width], init, format!("nn.LayerNorm({width})")))
+        let Self { epsilon, bias, .. } = *self;
+        let init = move |device: &Device| {
+            LayerNormConfig::new(width).with_epsilon(epsilon).with_bias(bias).init(device)
+        };
+        self.is_affine.then(|| {
+            WeightSpec::new(
+                vec![width],
+                init,
+                format!("nn.LayerNorm({width}, {epsilon:?}, bias={})", python_bool(bias)),
+            )
+        })
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(2)
+        Traits::keeping(2).in_full()
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
-        let (x, norm): (_, &LayerNorm) = (call.floats(), call.module());
-        let rows = ranked!(call.input.len(), D => cast::<1, D>(x).reshape([-1, norm.gamma.dims()[0] as i64]));
-        vec![reshaped(cast(norm.forward::<2>(cast(rows))), 2, call.output).into()]
+        let (outer, inner) = call.input.split_at(call.input.len() - self.axes);
+        let rows: Tensor<2> =
+            cast(reshaped(call.floats(), &[outer, inner].map(|dims| dims.iter().product())));
+        let y = if self.is_affine {
+            call.module::<LayerNorm>().forward(rows)
+        } else {
+            standardised(rows, self.epsilon)
+        };
+        vec![reshaped(y, call.output).into()]
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
@@ -45,8 +70,20 @@ impl Op for Norm {
 
     fn pytorch(&self, call: &Source) -> String {
         let x = &call.inputs[0];
+        if !self.is_affine {
+            return format!(
+                "F.layer_norm({x}, {x}.shape[-{}:], eps={:?})",
+                self.axes, self.epsilon
+            );
+        }
         format!("{}({x}.flatten(-{})).reshape({x}.shape)", call.module, self.axes)
     }
+}
+
+/// Each row with a mean of 0 and a variance of 1.
+pub(super) fn standardised(rows: Tensor<2>, epsilon: f64) -> Tensor<2> {
+    let centred = rows.clone() - rows.mean_dim(1);
+    centred.clone() / (centred.square().mean_dim(1) + epsilon).sqrt()
 }
 
 #[test]

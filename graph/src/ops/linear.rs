@@ -1,7 +1,8 @@
 //! A matrix and a bias, on the last axis.
 
 use super::prelude::*;
-use burn::nn::{Linear, LinearConfig};
+use burn::nn::{Embedding, Linear, LinearConfig};
+use burn::tensor::module::linear;
 
 inventory::submit!(Kind { names: "linear", parse });
 
@@ -9,13 +10,45 @@ inventory::submit!(Kind { names: "linear", parse });
 struct Dense {
     out: usize,
     bias: bool,
+    form: Form,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Form {
+    Own,
+    /// The matrix is an embedding's table.
+    Tied,
+    /// A frozen matrix, and a trained product of this rank beside it.
+    Lora(usize),
+}
+
+#[derive(Module, Debug)]
+struct Adapted {
+    base: Linear,
+    down: Linear,
+    up: Linear,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.may_state("in_features", layer.rank - 1);
     let keys = &mut layer.keys;
-    let out = keys.size(&["out", "out_features"]);
-    Arc::new(Dense { out: keys.need("out", out), bias: keys.flag("bias").unwrap_or(true) })
+    let (out, bias) = (keys.size(&["out", "out_features"]), keys.flag("bias"));
+    let rank = keys
+        .read(&["lora"], "a rank, or 0 for none", |keys, value| keys.integer(value, 0))
+        .filter(|rank| *rank > 0);
+    layer.weights_of = keys.text(&["tied"]);
+    let form = match (&layer.weights_of, rank) {
+        (None, rank) => rank.map_or(Form::Own, |rank| Form::Lora(rank as usize)),
+        (Some(_), None) if bias != Some(true) => Form::Tied,
+        _ => {
+            keys.refuse(
+                "tied",
+                "a tied layer has no bias and no `lora`; add a `parameter` for a bias".to_owned(),
+            );
+            Form::Tied
+        }
+    };
+    Arc::new(Dense { out: keys.need("out", out), bias: bias.unwrap_or(true), form })
 }
 
 impl Op for Dense {
@@ -26,23 +59,44 @@ impl Op for Dense {
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (Self { out, bias }, width) = (*self, *inputs[0].dims.last()?);
+        let (Self { out, bias, form }, width) = (*self, *inputs[0].dims.last()?);
         let init =
             move |device: &Device| LinearConfig::new(width, out).with_bias(bias).init(device);
-        Some(WeightSpec::new(
-            vec![width, out],
-            init,
-            format!("nn.Linear({width}, {out}, {})", python_bool(bias)),
-        ))
+        let pytorch = format!("nn.Linear({width}, {out}, {})", python_bool(bias));
+        Some(match form {
+            Form::Own => WeightSpec::new(vec![width, out], init, pytorch),
+            Form::Tied => super::embedding::table(out, width),
+            Form::Lora(rank) => {
+                let adapted = move |device: &Device| {
+                    let factor =
+                        |from, to| LinearConfig::new(from, to).with_bias(false).init(device);
+                    Adapted {
+                        base: init(device).no_grad(),
+                        down: factor(width, rank),
+                        up: factor(rank, out),
+                    }
+                };
+                WeightSpec::new(vec![width, out, 1], adapted, format!("Adapted({pytorch}, {rank})"))
+            }
+        })
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(1)
+        Traits { is_adapter: matches!(self.form, Form::Lora(_)), ..Traits::keeping(1).in_half() }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
-        let linear: &Linear = call.module();
-        vec![ranked!(call.input.len(), D => linear.forward::<D>(cast(call.floats()))).into()]
+        vec![ranked!(call.input.len(), D => {
+            let x: Tensor<D> = cast(call.floats());
+            match self.form {
+                Form::Own => call.module::<Linear>().forward(x),
+                Form::Tied => linear(x, call.module::<Embedding>().weight.val().transpose(), None),
+                Form::Lora(_) => {
+                    let Adapted { base, down, up } = call.module();
+                    base.forward(x.clone()) + up.forward(down.forward(x))
+                }
+            }
+        }).into()]
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
@@ -50,7 +104,11 @@ impl Op for Dense {
     }
 
     fn pytorch(&self, call: &Source) -> String {
-        call.forward()
+        if self.form == Form::Tied {
+            format!("F.linear({}, {}.weight)", call.inputs[0], call.module)
+        } else {
+            call.forward()
+        }
     }
 }
 
@@ -58,5 +116,10 @@ impl Op for Dense {
 fn gives_the_shape_that_it_states() {
     use crate::testing::*;
     assert_runs(&[2, 3, 4], "{ op = 'linear', out = 5, in_features = 4 }", &[2, 3, 5]);
+    assert_runs(
+        &[2, 3],
+        "{ op = 'embedding', count = 9, out = 4, name = 'e' }, { op = 'linear', out = 4, lora = 2 }, { op = 'linear', out = 9, tied = 'e' }",
+        &[2, 3, 9],
+    );
     assert_refused(&[2, 3], "{ op = 'linear', out = 5, in_features = 4 }", "says that it takes 4");
 }

@@ -1,33 +1,58 @@
 //! One file for each op. Naming its file here is all the registration that it needs.
 
+mod adaptive_pool;
 mod add;
+mod along_axis;
+mod arithmetic;
+mod attention;
 mod batch_norm;
 mod concat;
 mod conv;
+mod convert;
 mod crop;
 mod dropout;
 mod elementwise;
 mod embedding;
+mod expand;
 mod flatten;
+mod flip;
+mod gather;
 mod global_avg_pool;
 mod group_norm;
 mod layer_norm;
 mod linear;
+mod masked;
+mod matmul;
+mod noise;
+mod pad;
+mod parameter;
 mod permute;
+mod pixel_shuffle;
 mod planes;
 mod pool;
+mod positions;
+mod recurrent;
+mod reduce;
 mod reshape;
+mod rms_norm;
+mod rotary;
+mod scalar;
+mod slice;
+mod split;
 mod upsample;
 
 /// What every op's file needs.
 mod prelude {
+    pub(crate) use crate::op::bare;
     pub use crate::op::{
         Call, Kind, Layer, Lean, Op, Operand, Part, Source, Traits, WeightSpec, python_bool,
+        python_float,
     };
     pub use crate::ranked;
-    pub(crate) use crate::tensor::{Any, Floats, array, cast, reshaped};
+    pub(crate) use crate::tensor::{Any, Floats, array, cast, reshaped, widened};
     pub use crate::types::{
-        Type, checked, floats, require, require_axes, require_spatial, show, wide,
+        Element, Type, broadcast, checked, floats, require, require_axes, require_spatial, show,
+        wide,
     };
     pub use burn::prelude::*;
     pub use std::sync::Arc;

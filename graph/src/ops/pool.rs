@@ -18,6 +18,9 @@ struct Pool {
     kernel: Vec<usize>,
     stride: Vec<usize>,
     padding: Vec<usize>,
+    /// A last window may hang over the end.
+    ceil: bool,
+    counts_padding: bool,
 }
 
 fn parse(axes: usize, is_max: bool, Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
@@ -25,7 +28,11 @@ fn parse(axes: usize, is_max: bool, Layer { keys, .. }: &mut Layer) -> Arc<dyn O
     let kernel: Vec<usize> = keys.need("kernel", kernel);
     let stride = keys.per_axis(&["stride"], axes, 1).unwrap_or_else(|| kernel.clone());
     let padding = keys.per_axis(&["padding"], axes, 0).unwrap_or(vec![0; axes]);
-    Arc::new(Pool { is_max, kernel, stride, padding })
+    let (ceil, counts_padding) = (
+        keys.flag("ceil_mode").unwrap_or(false),
+        is_max || keys.flag("count_include_pad").unwrap_or(true),
+    );
+    Arc::new(Pool { is_max, kernel, stride, padding, ceil, counts_padding })
 }
 
 impl Op for Pool {
@@ -37,10 +44,12 @@ impl Op for Pool {
             let [kernel, stride, padding] =
                 [&self.kernel, &self.stride, &self.padding].map(|values| values[axis] as i128);
             require(2 * padding <= kernel, || "`padding` may be at most half the kernel".into())?;
-            require(kernel <= *size + 2 * padding, || {
+            let room = *size + 2 * padding - kernel + if self.ceil { stride - 1 } else { 0 };
+            require(room >= 0, || {
                 format!("the kernel {} is longer than its input {}", show(&self.kernel), show(x))
             })?;
-            *size = (*size + 2 * padding - kernel) / stride + 1;
+            // A window must start within the input.
+            *size = (room / stride).min((*size + padding - 1) / stride) + 1;
         }
         floats(y)
     }
@@ -64,14 +73,18 @@ impl Op for Pool {
                 _ if [kernel, stride] == [[1, 1]; 2] => x,
                 true => max_pool2d(
                     x,
-                    MaxPoolOptions::new(kernel).with_stride(stride).with_padding(padding),
+                    MaxPoolOptions::new(kernel)
+                        .with_stride(stride)
+                        .with_padding(padding)
+                        .with_ceil_mode(self.ceil),
                 ),
                 false => avg_pool2d(
                     x,
                     AvgPoolOptions::new(kernel)
                         .with_stride(stride)
                         .with_padding(padding)
-                        .with_count_include_pad(true),
+                        .with_count_include_pad(self.counts_padding)
+                        .with_ceil_mode(self.ceil),
                 ),
             }
         });
@@ -81,6 +94,7 @@ impl Op for Pool {
     fn lean(&self, rank: usize) -> Lean<'_> {
         let window = [&self.kernel, &self.stride, &self.padding].map(Vec::as_slice);
         match rank {
+            _ if self.ceil || !self.counts_padding => Lean::Stock,
             _ if self.is_max => Lean::Fused(Part::MaxPool(window)),
             5 => Lean::Own(Box::new(move |mut call, _| {
                 let [kernel, stride, padding] = window.map(array);
@@ -91,9 +105,14 @@ impl Op for Pool {
     }
 
     fn pytorch(&self, call: &Source) -> String {
-        let (Self { is_max, kernel, stride, padding }, x) = (self, &call.inputs[0]);
+        let (Self { is_max, kernel, stride, padding, .. }, x) = (self, &call.inputs[0]);
         let kind = if *is_max { "max" } else { "avg" };
-        format!("F.{kind}_pool{}d({x}, {kernel:?}, {stride:?}, {padding:?})", kernel.len())
+        let extra = if self.counts_padding { "" } else { ", count_include_pad=False" };
+        format!(
+            "F.{kind}_pool{}d({x}, {kernel:?}, {stride:?}, {padding:?}, ceil_mode={}{extra})",
+            kernel.len(),
+            python_bool(self.ceil)
+        )
     }
 }
 
@@ -104,6 +123,11 @@ fn gives_the_shape_that_it_states() {
         &[2, 3, 9],
         "{ op = 'max_pool1d', kernel = 3, stride = 2, padding = 1 }",
         &[2, 3, 5],
+    );
+    assert_runs(
+        &[2, 3, 6, 5],
+        "{ op = 'max_pool2d', kernel = 3, stride = 2, ceil_mode = true }",
+        &[2, 3, 3, 2],
     );
     assert_runs(&[2, 3, 4, 6, 5], "{ op = 'avg_pool3d', kernel = [2, 3, 1] }", &[2, 3, 2, 2, 5]);
 }

@@ -1,23 +1,27 @@
-//! Enlarges the spatial axes by whole factors.
+//! Enlarges the spatial axes by whole factors, or resizes them.
 
 use super::planes::by_planes;
 use super::prelude::*;
 use burn::tensor::module::interpolate;
 use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
 
-inventory::submit!(Kind { names: "upsample", parse });
+inventory::submit!(Kind { names: "upsample interpolate", parse });
 
 #[derive(Debug)]
 struct Upsample {
     scale: Vec<usize>,
+    size: Option<Vec<usize>>,
     is_linear: bool,
+    aligns_corners: bool,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     let (axes, keys) = (layer.rank.saturating_sub(2), &mut layer.keys);
     let scale = keys.per_axis(&["scale", "scale_factor"], axes, 1).unwrap_or(vec![2; axes]);
     let modes = [("nearest", false), ("linear bilinear trilinear", true)];
-    Arc::new(Upsample { scale, is_linear: keys.choice("mode", &modes).unwrap_or(false) })
+    let is_linear = keys.choice("mode", &modes).unwrap_or(false);
+    let aligns_corners = is_linear && keys.flag("align_corners").unwrap_or(false);
+    Arc::new(Upsample { scale, size: keys.per_axis(&["size"], axes, 1), is_linear, aligns_corners })
 }
 
 impl Op for Upsample {
@@ -28,7 +32,7 @@ impl Op for Upsample {
         require_axes(x, self.scale.len())?;
         let mut y = wide(x);
         y[2..].iter_mut().zip(&self.scale).for_each(|(size, scale)| *size *= *scale as i128);
-        floats(y)
+        floats(self.size.as_ref().map_or(y, |size| wide(&[&x[..2], size].concat())))
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -45,7 +49,9 @@ impl Op for Upsample {
         let resize = |x, _, size| {
             interpolate(
                 x,
-                InterpolateOptions::new(mode()).with_align_corners(false).with_output_size(size),
+                InterpolateOptions::new(mode())
+                    .with_align_corners(self.aligns_corners)
+                    .with_output_size(size),
             )
         };
         vec![by_planes(call, resize).into()]
@@ -61,7 +67,8 @@ impl Op for Upsample {
         } else {
             "nearest"
         };
-        format!("F.interpolate({}, {}[2:], mode='{mode}')", call.inputs[0], call.output)
+        let corners = if self.aligns_corners { ", align_corners=True" } else { "" };
+        format!("F.interpolate({}, {}[2:], mode='{mode}'{corners})", call.inputs[0], call.output)
     }
 }
 

@@ -87,6 +87,10 @@ fn a_zero_or_tiny_gradient_is_no_nan_in_half_precision() {
 }
 
 #[test]
+#[cfg_attr(
+    feature = "cuda",
+    ignore = "Burn loads a state onto its default device, which needs a card"
+)]
 fn a_saved_state_resumes_exactly_in_either_form() {
     for_each_case(1, |_, device| {
         let (start, x) = (burn::nn::LinearConfig::new(4, 3).init(device), normal([5, 4], device));

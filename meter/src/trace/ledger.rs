@@ -239,6 +239,8 @@ impl Ledger {
                     .insert(*call, (row, self.held[Activations].saturating_sub(self.base + bytes)));
             }
             Mark::LayerParams { count } => {
+                // Such layers' names are not paths, and may only look like one.
+                self.params.clear();
                 self.open.last().into_iter().for_each(|row| self.rows[*row].0.params = *count)
             }
             Mark::Backward { call } => {

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from session import Optimizer, Session, recomputed
 from torch import Tensor, nn
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[list[Tensor], Tensor]
+HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Loop:
@@ -28,7 +29,7 @@ class Loop:
         """Makes whatever is missing."""
         session = self.session
         if not self.batches:
-            self.batches.append(self.batch(*self.shapes[step % len(self.shapes)]))
+            self.batches.append(self.batch(self.shapes[step % len(self.shapes)]))
         if not self.learners:
             model = session.adopt(self.generated["Network"](session.dropout, recomputed))
             if self.net["mode"] == "eval":
@@ -37,30 +38,43 @@ class Loop:
             optimizer = session.optimizer(self.rule, model, is_whole_step) if self.rule else []
             self.learners.append((model, optimizer))
 
-    def batch(self, shape: list[int], y: list[int]) -> Batch:
-        session, loss = self.session, self.net["loss"]
-        if self.net["tokens"]:
-            x = session.labels("tokens", self.net["tokens"], *shape).reshape(shape)
-        else:
-            x = session.normal("x", *shape)
-            if session.description["has_one_layout"]:
-                x = session.fast_layout(x)
+    def drawn(self, at: int, shape: list[int]) -> Tensor:
+        session, draw = self.session, self.net["inputs"][at]
+        name = f"data{at}" if at else "x" if draw["kind"] == "normal" else "tokens"
+        if draw["kind"] in ("below", "flags"):
+            integers = session.labels(name, draw.get("bounds", 2), *shape).reshape(shape)
+            return integers.bool() if draw["kind"] == "flags" else integers
+        x = session.normal(name, *shape)
+        if draw["kind"] == "uniform" and not session.exchange:
+            x.uniform_(*draw["bounds"])
+        return session.fast_layout(x) if at == 0 and session.description["has_one_layout"] else x
+
+    def batch(self, shapes: list[list[int]]) -> Batch:
+        session, loss, y = self.session, self.net["loss"], shapes[-1]
+        x = [self.drawn(at, shape) for at, shape in enumerate(shapes[:-1])]
         if loss == "mse":
             return x, session.normal("target", *y)
         if loss == "cross_entropy":
-            return x, session.labels("target", y[1], y[0], *y[2:]).reshape(y[0], *y[2:])
+            axis = self.net["class_axis"]
+            others = y[:axis] + y[axis + 1 :]
+            return x, session.labels("target", y[axis], *others).reshape(others)
         if loss == "bce":
             return x, session.labels("target", 2, *y).reshape(y).to(session.dtype)
         return x, torch.empty(0)
 
     def loss(self, step: int) -> Tensor:
         (x, target), kind = self.batches[0], self.net["loss"]
-        with nullcontext() if self.is_tracked else torch.no_grad():
-            if self.net["tracks_input"] and self.is_tracked:
-                x = x.detach().requires_grad_()
-            output = self.learners[0][0](step % len(self.shapes), x)
+        half = None if self.session.exchange else HALVES.get(self.net["autocast"])
+        mixed = torch.autocast(self.session.device.type, half, enabled=half is not None)
+        with nullcontext() if self.is_tracked else torch.no_grad(), mixed:
+            if self.net["tracks_input"] and self.is_tracked and x[0].is_floating_point():
+                x = [x[0].detach().requires_grad_(), *x[1:]]
+            output = scores = self.learners[0][0](step % len(self.shapes), *x)
+            self.session.output(output)
+            if kind == "cross_entropy" and self.net["class_axis"] > 1:
+                scores, target = output.flatten(0, -2), target.flatten()
             name = {"mse": "mse_loss", "bce": "binary_cross_entropy_with_logits"}.get(kind, kind)
-            loss: Tensor = output.mean() if kind == "mean" else getattr(F, name)(output, target)
+            loss: Tensor = output.mean() if kind == "mean" else getattr(F, name)(scores, target)
         kept = {"outputs": [output], "losses": [loss]}.get(self.net["keep"], [])
         self.kept += [tensor.detach() if self.session.is_lean else tensor for tensor in kept]
         return loss

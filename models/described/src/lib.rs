@@ -1,5 +1,6 @@
 //! Trains the network that a scenario file describes.
 
+mod batch;
 mod remedy;
 mod steps;
 mod training;
@@ -61,6 +62,10 @@ impl Model for Described {
         u32::MAX
     }
 
+    fn census(&self, settings: &Settings) -> Option<(u64, usize)> {
+        self.resolve(settings).ok().map(|net| (net.graph.params(), net.graph.layer_names().len()))
+    }
+
     fn warnings(&self, settings: &Settings) -> Vec<String> {
         let Ok(net) = self.resolve(settings) else { return Vec::new() };
         let stranded = Vec::from_iter(net.graph.stranded().into_iter().map(|(_, name)| name));
@@ -117,7 +122,13 @@ impl Model for Described {
 
     fn for_twin(&self, job: &Job) -> serde_json::Value {
         let Ok(net) = self.resolve(&job.settings) else { return Default::default() };
-        let ends = |types: &Vec<Type>| [0, net.graph.output].map(|value| types[value].dims.clone());
+        let ends = |types: &Vec<Type>| {
+            Vec::from_iter(
+                (0..net.graph.inputs)
+                    .chain([net.graph.output])
+                    .map(|value| types[value].dims.clone()),
+            )
+        };
         serde_json::json!({
             "net": net,
             "shapes": Vec::from_iter(net.graph.types.iter().map(ends)),

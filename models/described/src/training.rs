@@ -1,79 +1,12 @@
 //! The loop, with the habits that the file asks for. `lean` runs each habit corrected.
 
+use crate::batch::Batch;
 use crate::steps::Sizes;
-use burn::nn::loss::{BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, MseLoss};
 use burn::prelude::*;
+use burn::tensor::FloatDType;
 use burn_meter::{Phase, layer};
-use burn_repro_graph::{
-    Any, Floats, Forward, Keep, Loss, Mode, Net, Network, Style, array, cast, ranked,
-};
+use burn_repro_graph::{Any, Floats, Forward, Keep, Mode, Net, Network, Style, cast, ranked};
 use burn_repro_model::{Gradients, Optimizer, Session, values_of};
-
-struct Batch {
-    /// Which of the net's input shapes this has.
-    shape: usize,
-    input: Any,
-    targets: Option<Tensor<1>>,
-    labels: Option<Tensor<1, Int>>,
-}
-
-/// On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
-fn mean<const D: usize>(x: Tensor<D>) -> Tensor<1> {
-    if x.dims().iter().skip(2).any(|size| *size == 1) { x.reshape([-1]).mean() } else { x.mean() }
-}
-
-impl Batch {
-    fn new(session: &Session, net: &Net, shape: usize) -> Self {
-        let [x, y] = [0, net.graph.output].map(|value| &net.graph.types[shape][value].dims);
-        let len: usize = y.iter().product();
-        let input = match net.tokens {
-            Some(count) => match x.len() {
-                1 => session.labels("tokens", array::<_, 1>(x), count).into(),
-                2 => session.labels("tokens", array::<_, 2>(x), count).into(),
-                3 => session.labels("tokens", array::<_, 3>(x), count).into(),
-                4 => session.labels("tokens", array::<_, 4>(x), count).into(),
-                _ => session.labels("tokens", array::<_, 5>(x), count).into(),
-            },
-            None => ranked!(x.len(), D => session.normal("x", array::<_, D>(x))).into(),
-        };
-        let (targets, labels) = match net.loss {
-            Loss::Mse => {
-                (Some(ranked!(y.len(), D => session.normal("target", array::<_, D>(y)))), None)
-            }
-            Loss::CrossEntropy => (None, Some(session.labels("target", [len / y[1]], y[1]))),
-            Loss::Bce => (None, Some(session.labels("target", [len], 2))),
-            Loss::Mean => (None, None),
-        };
-        Self { shape, input, targets, labels }
-    }
-
-    /// Off the autodiff device.
-    fn for_inference(self) -> Self {
-        let Self { shape, input, targets, labels } = self;
-        let input = match input {
-            Any::Float(values) => Any::Float(values_of(values)),
-            Any::Int(tokens) => Any::Int(tokens.inner()),
-            Any::Bool(flags) => Any::Bool(flags.inner()),
-        };
-        Self { shape, input, targets: targets.map(values_of), labels: labels.map(Tensor::inner) }
-    }
-
-    fn loss(&self, net: &Net, output: Floats) -> Tensor<1> {
-        let (rank, device) = (output.shape().len(), output.device());
-        ranked!(rank, D => {
-            let output: Tensor<D> = cast(output);
-            match (net.loss, self.targets.clone(), self.labels.clone()) {
-                (_, Some(targets), _) => mean(MseLoss::new().forward_no_reduction(output, cast(targets))),
-                (Loss::Bce, _, Some(labels)) => BinaryCrossEntropyLossConfig::new().with_logits(true).init(&device).forward(output.reshape([-1]), labels),
-                (_, _, Some(labels)) => {
-                    let classes = output.shape()[1] as i64;
-                    CrossEntropyLossConfig::new().init(&device).forward(output.movedim(1, D - 1).reshape([-1, classes]), labels)
-                }
-                _ => mean(output),
-            }
-        })
-    }
-}
 
 struct Learner {
     model: Network,
@@ -92,9 +25,12 @@ struct Loop<'a> {
 
 pub fn run(session: &Session, net: Net) {
     let (job, is_lean) = (session.job, session.job.is_lean());
+    let has_dropout = session.dropout(1.0) > 0.0;
     let style = Style {
         lean: (is_lean && !job.is_plain).then(|| job.conv()),
-        has_dropout: session.dropout(1.0) > 0.0,
+        has_dropout,
+        // Its rounding would hide a wrong gradient, as the masks would.
+        autocast: net.autocast.filter(|_| has_dropout).map(|half| FloatDType::from(half).into()),
     };
     let forward = Forward::new(net.graph.clone(), style, crate::segments(&net, job));
     let is_tracked = net.mode == Mode::Train || (net.mode == Mode::Forward && !is_lean);
@@ -166,16 +102,20 @@ impl Loop<'_> {
         let mut total: Option<Gradients> = None;
         session.rounds(net.accumulate, &[net.accumulate - 1], &|_| 1.0, |_| {
             let loss = session.forward(|| {
-                let input = match batch.input.clone() {
-                    Any::Float(x) if net.tracks_input && self.is_tracked => {
-                        Any::Float(x.detach().require_grad())
-                    }
-                    input => input,
-                };
-                let output = self.forward.run(&model, batch.shape, vec![input], &|end| {
+                let mut inputs = batch.inputs.clone();
+                if let (Any::Float(x), true) = (&mut inputs[0], net.tracks_input && self.is_tracked)
+                {
+                    *x = x.clone().detach().require_grad();
+                }
+                let output = self.forward.run(&model, batch.shape, inputs, &|end| {
                     if net.mode == Mode::Train {
                         session.with_its_graph(end);
                     }
+                });
+                let output = ranked!(output.shape().len(), D => {
+                    let output: Tensor<D> = cast(output);
+                    session.output(&output);
+                    output
                 });
                 let mut keep = |what: Keep, tensor: &Floats| {
                     let detached = || {

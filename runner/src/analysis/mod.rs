@@ -2,6 +2,7 @@
 
 pub mod causes;
 pub mod growth;
+pub mod modules;
 pub mod regression;
 pub mod summary;
 

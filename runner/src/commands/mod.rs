@@ -3,6 +3,7 @@
 mod compare;
 mod doctor;
 mod explain;
+mod import;
 mod list;
 mod new;
 mod plan;
@@ -27,6 +28,7 @@ pub fn dispatch(command: Command) -> Fallible<Exit> {
         Command::Report(args) => report::report(&args),
         Command::Explain(args) => explain::explain(&args),
         Command::Plan(args) => plan::plan(&args),
+        Command::Import(args) => import::import(&args),
         Command::New(args) => new::new(&args),
         Command::Doctor(args) => Ok(doctor::doctor(&args)),
         Command::Worker => crate::worker::burn::serve(),

@@ -6,7 +6,7 @@ use crate::{Exit, Fallible, lab, rehearsal, shell};
 use burn_meter::ledger::Kind;
 use burn_repro_model::{
     Variant,
-    text::{bytes, count},
+    text::{self, bytes, count},
 };
 use burn_repro_plan::budget::{Choice, Search, with_margin};
 use burn_repro_scenarios::Scenario;
@@ -78,15 +78,22 @@ fn within(
 ) -> Fallible<Value> {
     let workload = &args.workload;
     document.subheading(format!("Within {}", bytes(search.budget)));
-    let batches = [Variant::STOCK, Variant::LEAN]
-        .map(|variant| (variant.name, search.largest_batch(variant.name)));
-    if scenario.settings(workload.quick, &workload.assignments)?.0.contains_key("batch") {
-        let line = |(variant, batch): (&str, Option<u64>)| match batch {
-            Some(batch) => format!("The largest batch for {variant} is {}.", count(batch)),
-            None => format!("No batch fits for {variant}."),
-        };
-        document.list(batches.map(line).to_vec());
+    let key = args.over.as_str();
+    let keys = scenario.settings(workload.quick, &workload.assignments)?.0;
+    if key != "batch" && !keys.contains_key(key) {
+        return Err(format!("--over: {}", text::unknown("key", key, &Vec::from_iter(keys.keys()))));
     }
+    let largest = [Variant::STOCK, Variant::LEAN]
+        .map(|variant| (variant.name, search.largest(key, variant.name)));
+    if keys.contains_key(key) {
+        let what = if key == "batch" { key.to_owned() } else { format!("value of `{key}`") };
+        let line = |(variant, size): (&str, Option<u64>)| match size {
+            Some(size) => format!("The largest {what} for {variant} is {}.", count(size)),
+            None => format!("No {what} fits for {variant}."),
+        };
+        document.list(largest.map(line).to_vec());
+    }
+    let largest = json!({ largest[0].0: largest[0].1, largest[1].0: largest[1].1 });
 
     let cheapest = search.cheapest()?;
     let (Ok(Choice { assignments, prediction }) | Err(Choice { assignments, prediction })) =
@@ -106,12 +113,12 @@ fn within(
     let (peak, breakdown, flags) = (prediction.peak(), &prediction.breakdown, shell::line(flags));
     if cheapest.is_ok() {
         document.paragraph(format!(
-            "At the batch as given, the quickest that fits should peak at {}:",
+            "At the sizes as given, the quickest that fits should peak at {}:",
             bytes(peak)
         ));
     } else {
         document.paragraph(format!(
-            "Nothing fits at the batch as given. With room for error, the floor is {}.",
+            "Nothing fits at the sizes as given. With room for error, the floor is {}.",
             bytes(with_margin(prediction))
         ));
         views::breakdown::by_kind(document, breakdown, None);
@@ -119,7 +126,9 @@ fn within(
     document.code("sh", shell::run(&args.scenario, &format!("--backend {backend} {flags}")));
     Ok(json!({
         "bytes": search.budget,
-        "largest_batch": { batches[0].0: batches[0].1, batches[1].0: batches[1].1 },
+        "over": key,
+        "largest": largest,
+        "largest_batch": (key == "batch").then_some(&largest),
         "fits": cheapest.is_ok(),
         "flags": flags,
         "peak_bytes": peak,

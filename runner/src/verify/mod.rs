@@ -297,7 +297,9 @@ impl<'a> Verification<'a> {
             (fresh_store(self.folder.path(), "nudged")?, fastrand::Rng::with_seed(draw));
         for name in self.given.names()? {
             let mut values = self.given.read(&name)?;
-            if name.starts_with("weight.") || name.starts_with("input.") {
+            // An imported model computes what its file has as data, so that must stay as it is.
+            if name.starts_with("weight.") || name.starts_with("input.") && !name.contains(".data")
+            {
                 values
                     .iter_mut()
                     .for_each(|value| *value *= if rng.bool() { 1.0 + nudge } else { 1.0 - nudge });

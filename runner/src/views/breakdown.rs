@@ -47,7 +47,10 @@ pub fn by_kind(document: &mut Document, breakdown: &Breakdown, record: Option<&R
     }
 }
 
+/// The layers' rows, with those of one module added up if there are too many for a screen.
 pub fn by_layer(breakdown: &Breakdown) -> Table {
+    let folded = crate::analysis::modules::folded(&breakdown.layers);
+    let breakdown = &Breakdown { layers: folded, ..Default::default() };
     let mut table =
         Table::new(&["layer", "output", "params", "kept", "scratch", "forward", "backward"]);
     let is_container = |at: usize| {

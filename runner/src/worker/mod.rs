@@ -7,7 +7,7 @@
 pub mod burn;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod python;
+pub mod python;
 mod question;
 mod report;
 mod supervise;

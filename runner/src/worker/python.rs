@@ -1,30 +1,53 @@
-//! Unpacks the PyTorch worker, which ships inside the binary.
+//! Unpacks the PyTorch worker and the importer, which ship inside the binary.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use tempfile::TempDir;
 
-const HARNESS: [(&str, &str); 6] = [
-    ("card.py", include_str!("../../python/card.py")),
+const HARNESS: [(&str, &str); 5] = [
     ("worker.py", include_str!("../../python/worker.py")),
+    ("card.py", include_str!("../../python/card.py")),
     ("session.py", include_str!("../../python/session.py")),
     ("meter.py", include_str!("../../python/meter.py")),
     ("events.py", include_str!("../../python/events.py")),
-    ("exchange.py", include_str!("../../python/exchange.py")),
 ];
+const EXCHANGE: (&str, &str) = ("exchange.py", include_str!("../../python/exchange.py"));
 
-/// The command, and the folder that must outlive it.
-pub fn command(interpreter: Option<&Path>, twin: &str) -> std::io::Result<(Command, TempDir)> {
+macro_rules! importer {
+    ($($name:literal)*) => { [$((concat!($name, ".py"), include_str!(concat!("../../python/importer/", $name, ".py")))),*] };
+}
+
+const IMPORTER: [(&str, &str); 14] = importer!(
+    "importer" "aten_math" "aten_modules" "aten_recurrent" "aten_shapes" "checking" "constants"
+    "conversion" "converter" "folding" "net" "sources" "tracing" "writing"
+);
+
+/// A command, and the folder that must outlive it.
+type Unpacked = std::io::Result<(Command, TempDir)>;
+
+/// Runs the first of `files`.
+fn unpacked(interpreter: Option<&Path>, files: &[(&str, &str)]) -> Unpacked {
     let folder = tempfile::tempdir()?;
-    for (name, source) in HARNESS.into_iter().chain([("twin.py", twin)]) {
+    for (name, source) in files {
         std::fs::write(folder.path().join(name), source)?;
     }
     let from_environment = std::env::var_os("BURN_REPRO_PYTHON").map(PathBuf::from);
     let default = if cfg!(windows) { "python" } else { "python3" };
     let mut command =
         Command::new(interpreter.or(from_environment.as_deref()).unwrap_or(Path::new(default)));
+    command.arg(folder.path().join(files[0].0));
+    Ok((command, folder))
+}
+
+pub fn command(interpreter: Option<&Path>, twin: &str) -> Unpacked {
+    let (mut command, folder) =
+        unpacked(interpreter, &[&HARNESS[..], &[EXCHANGE, ("twin.py", twin)]].concat())?;
     let threads =
         burn_meter::events::Platform::of(&burn::tensor::Device::flex()).threads.unwrap_or(1);
-    command.arg(folder.path().join("worker.py")).arg(threads.to_string());
+    command.arg(threads.to_string());
     Ok((command, folder))
+}
+
+pub fn importer(interpreter: Option<&Path>) -> Unpacked {
+    unpacked(interpreter, &[&IMPORTER[..], &[EXCHANGE]].concat())
 }

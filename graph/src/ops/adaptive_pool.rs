@@ -1,0 +1,43 @@
+//! The mean over windows that give an output of a stated size.
+
+use super::planes::by_planes;
+use super::prelude::*;
+use burn::tensor::module::adaptive_avg_pool2d;
+
+inventory::submit!(Kind {
+    names: "adaptive_avg_pool adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
+    parse
+});
+
+#[derive(Debug)]
+struct Pool(Vec<usize>);
+
+fn parse(Layer { keys, rank, .. }: &mut Layer) -> Arc<dyn Op> {
+    let size = keys.per_axis(&["size", "output_size"], rank.saturating_sub(2), 1);
+    Arc::new(Pool(keys.need("size", size)))
+}
+
+impl Op for Pool {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let x = inputs[0].dims;
+        require_axes(x, self.0.len().clamp(1, 3))?;
+        floats(wide(&[&x[..2], &self.0].concat()))
+    }
+
+    bare!(Traits::keeping(1));
+
+    fn stock(&self, call: Call) -> Vec<Any> {
+        vec![by_planes(call, |x, _, size| adaptive_avg_pool2d(x, size)).into()]
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        format!("F.adaptive_avg_pool{}d({}, {:?})", self.0.len(), call.inputs[0], self.0)
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 7, 5], "{ op = 'AdaptiveAvgPool2d', output_size = [3, 1] }", &[2, 3, 3, 1]);
+    assert_refused(&[2, 3], "{ op = 'adaptive_avg_pool', size = 1 }", "1 more");
+}

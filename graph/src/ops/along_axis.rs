@@ -1,0 +1,68 @@
+//! Functions of all the values along one axis, which keep the shape.
+
+use super::prelude::*;
+use burn::tensor::activation::{log_softmax, softmax};
+
+inventory::submit!(Kind {
+    names: "softmax",
+    parse: |layer| Arc::new(Along(Function::Softmax, layer.axis_or_last()))
+});
+inventory::submit!(Kind {
+    names: "log_softmax",
+    parse: |layer| Arc::new(Along(Function::LogSoftmax, layer.axis_or_last()))
+});
+inventory::submit!(Kind {
+    names: "cumsum",
+    parse: |layer| Arc::new(Along(Function::Cumsum, layer.axis_or_last()))
+});
+
+#[derive(Debug)]
+enum Function {
+    Softmax,
+    LogSoftmax,
+    Cumsum,
+}
+
+#[derive(Debug)]
+struct Along(Function, usize);
+
+impl Op for Along {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        floats(wide(inputs[0].dims))
+    }
+
+    bare!(Traits::keeping(2).in_full());
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        vec![
+            ranked!(call.input.len(), D => {
+                let x: Tensor<D> = cast(call.floats());
+                match self.0 {
+                    Function::Softmax => softmax(x, self.1),
+                    Function::LogSoftmax => log_softmax(x, self.1),
+                    Function::Cumsum => x.cumsum(self.1),
+                }
+            })
+            .into(),
+        ]
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        let function = match self.0 {
+            Function::Softmax => "softmax",
+            Function::LogSoftmax => "log_softmax",
+            Function::Cumsum => "cumsum",
+        };
+        format!("{}.{function}({})", call.inputs[0], self.1)
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 3],
+        "{ op = 'softmax' }, { op = 'log_softmax', axis = 0 }, { op = 'cumsum' }",
+        &[2, 3],
+    );
+}

@@ -1,0 +1,186 @@
+//! Scaled dot-product attention of queries with keys and values, which may have fewer heads.
+//!
+//! All three are `[batch, heads, tokens, width]`, or with the key `heads` `[batch, tokens, width]`.
+
+use super::prelude::*;
+use burn::nn::DropoutConfig;
+use burn::tensor::activation::softmax;
+use burn::tensor::module::attention;
+use burn::tensor::ops::AttentionModuleOptions;
+
+inventory::submit!(Kind { names: "attention scaled_dot_product_attention", parse });
+
+#[derive(Debug)]
+struct Attention {
+    heads: Option<usize>,
+    is_causal: bool,
+    has_mask: bool,
+    has_bias: bool,
+    scale: Option<f64>,
+    dropout: f64,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    layer.read_with(2, 2);
+    let (has_mask, has_bias, keys) =
+        (layer.read_operand("mask"), layer.read_operand("bias"), &mut layer.keys);
+    let (heads, is_causal) =
+        (keys.size(&["heads", "num_heads"]), keys.flag("causal").unwrap_or(false));
+    Arc::new(Attention {
+        heads,
+        is_causal,
+        has_mask,
+        has_bias,
+        scale: keys.positive(&["scale"]),
+        dropout: keys.rate("dropout").unwrap_or(0.0),
+    })
+}
+
+impl Attention {
+    /// Of queries, keys and values, each as `[batch, heads, tokens, width]`.
+    fn by_head(&self, [q, k, v]: [&[usize]; 3]) -> Option<[[usize; 4]; 3]> {
+        let Some(heads) = self.heads else {
+            return Some([q.try_into().ok()?, k.try_into().ok()?, v.try_into().ok()?]);
+        };
+        let shared = k.get(2)? / (q.get(2)? / heads).max(1);
+        let split = |dims: &[usize], heads: usize| match *dims {
+            [batch, tokens, width] if width.is_multiple_of(heads) => {
+                Some([batch, heads, tokens, width / heads])
+            }
+            _ => None,
+        };
+        Some([split(q, heads)?, split(k, shared)?, split(v, shared)?])
+    }
+}
+
+impl Op for Attention {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let given = [0, 1, 2].map(|at| inputs[at].dims);
+        let fits = |[q, k, v]: &[[usize; 4]; 3]| {
+            k[..3] == v[..3] && [q[0], q[3]] == [k[0], k[3]] && q[1].is_multiple_of(k[1])
+        };
+        let [q, k, v] = self.by_head(given).filter(fits).ok_or_else(|| {
+            let ([q, k, v], form) = (
+                given.map(show),
+                self.heads.map_or(
+                    "[batch, heads, tokens, width], since `heads` is not set".to_owned(),
+                    |heads| format!("[batch, tokens, width] with {heads} heads"),
+                ),
+            );
+            format!("queries {q}, keys {k} and values {v} do not fit each other as {form}")
+        })?;
+        require(!self.is_causal || q[2] == k[2], || {
+            "`causal` needs as many keys as queries".into()
+        })?;
+        let scores = checked(wide(&[q[0], q[1], q[2], k[2]]))
+            .map_err(|cause| format!("its scores {cause}"))?;
+        for Operand { dims, name, .. } in &inputs[3..] {
+            require(broadcast(&scores, dims, name)? == scores, || {
+                format!("`{name}` {} is larger than the scores {}", show(dims), show(&scores))
+            })?;
+        }
+        floats(wide(&if self.heads.is_some() {
+            vec![q[0], q[2], q[1] * v[3]]
+        } else {
+            vec![q[0], q[1], q[2], v[3]]
+        }))
+    }
+
+    bare!(this => Traits { any_kind_from: 3, differs_in_training: this.dropout > 0.0, ..Traits::keeping(3).in_half() });
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let given = [(); 3].map(|()| call.floats());
+        let shapes = given.each_ref().map(Tensor::shape);
+        let [of_q, of_k, of_v] = self
+            .by_head(shapes.each_ref().map(|shape| &shape[..]))
+            .expect("the shapes were checked");
+        let scores = [of_q[0], of_q[1], of_q[2], of_k[2]];
+        let prepare = |x: Floats, [batch, heads, tokens, width]: [usize; 4]| {
+            let x: Tensor<4> = match self.heads {
+                Some(_) => cast::<1, 3>(x).reshape([batch, tokens, heads, width]).swap_dims(1, 2),
+                None => cast(x),
+            };
+            match of_q[1] / heads {
+                1 => x,
+                group => x
+                    .unsqueeze_dim::<5>(2)
+                    .expand([batch, heads, group, tokens, width])
+                    .reshape([batch, of_q[1], tokens, width]),
+            }
+        };
+        let [q, k, v] = given;
+        let (q, k, v) = (prepare(q, of_q), prepare(k, of_k), prepare(v, of_v));
+        let hidden = self.has_mask.then(|| call.inputs.remove(0).zeros::<4>().expand(scores));
+        let bias =
+            self.has_bias.then(|| widened::<4>(call.inputs.remove(0).converted()).cast(q.dtype()));
+        let y = if self.dropout > 0.0 && call.has_dropout {
+            // Burn's own has no dropout.
+            let products =
+                q.matmul(k.transpose()) * self.scale.unwrap_or((of_q[3] as f64).sqrt().recip());
+            let future = self.is_causal.then(|| {
+                Tensor::<2, Bool>::tril_mask([scores[2], scores[3]], 0, call.device)
+                    .unsqueeze::<4>()
+                    .expand(scores)
+            });
+            let masked = hidden
+                .into_iter()
+                .chain(future)
+                .fold(bias.into_iter().fold(products, Tensor::add), |x, mask| {
+                    x.mask_fill(mask, -1e4)
+                });
+            DropoutConfig::new(self.dropout).init().forward(softmax(masked, 3)).matmul(v)
+        } else {
+            attention(
+                q,
+                k,
+                v,
+                hidden,
+                bias.map(|bias| bias.expand(scores)),
+                AttentionModuleOptions {
+                    scale: self.scale,
+                    is_causal: self.is_causal,
+                    ..Default::default()
+                },
+            )
+        };
+        vec![if self.heads.is_some() {
+            reshaped(y.swap_dims(1, 2), call.output).into()
+        } else {
+            y.into()
+        }]
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        let (none, mut extra) = (|| "None".to_owned(), call.inputs[3..].iter().cloned());
+        let [mask, bias] = [self.has_mask, self.has_bias]
+            .map(|has| has.then(|| extra.next()).flatten().unwrap_or_else(none));
+        format!(
+            "attention({}, {}, {mask}, {bias}, {}, {}, self.rate({:?}) * self.training)",
+            call.inputs[..3].join(", "),
+            self.heads.map_or_else(none, |heads| heads.to_string()),
+            python_bool(self.is_causal),
+            self.scale.map_or_else(none, python_float),
+            self.dropout
+        )
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 5, 12],
+        "{ op = 'split', names = ['q', 'k', 'v'], sizes = [8, 2, 2] }, { op = 'attention', with = ['k', 'v'], heads = 4, causal = true }",
+        &[2, 5, 8],
+    );
+    assert_runs(
+        &[2, 3, 4, 4],
+        "{ op = 'attention', with = ['input', 'input'], mask = 'input', bias = 'input' }",
+        &[2, 3, 4, 4],
+    );
+    assert_refused(
+        &[2, 3, 4],
+        "{ op = 'attention', with = ['input', 'input'] }",
+        "`heads` is not set",
+    );
+}

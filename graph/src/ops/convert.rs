@@ -1,0 +1,75 @@
+//! Between floats and integers, and off the graph.
+
+use super::prelude::*;
+use burn::backend::{Dispatch, ops::IntTensorOps};
+
+inventory::submit!(Kind { names: "float", parse: |_| Arc::new(Convert::Float) });
+inventory::submit!(Kind { names: "int", parse });
+inventory::submit!(Kind { names: "detach", parse: |_| Arc::new(Convert::Detach) });
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Convert {
+    Float,
+    /// Rounded, and held below this.
+    Int(usize),
+    Detach,
+}
+
+fn parse(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
+    let below = keys.size(&["below"]);
+    Arc::new(Convert::Int(keys.need("below", below)))
+}
+
+impl Op for Convert {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let element = if matches!(self, Self::Int(_)) { Element::Int } else { Element::Float };
+        Ok(vec![Type { dims: inputs[0].dims.to_vec(), element }])
+    }
+
+    bare!(this => match *this {
+        Self::Float => Traits { any_kind_from: 0, ..Traits::keeping(0) },
+        Self::Int(below) => Traits { any_kind_from: 0, makes_tokens: Some(below), stops_gradient: true, ..Traits::keeping(0) },
+        Self::Detach => Traits { stops_gradient: true, ..Traits::keeping(0) },
+    });
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let x = call.inputs.remove(0);
+        vec![match *self {
+            Self::Float => Any::Float(x.converted()),
+            Self::Detach => Any::Float(x.floats().detach().set_require_grad(false)),
+            Self::Int(below) => {
+                let flat = x.indices([call.input.iter().product()], below).into_dispatch();
+                Any::Int(Tensor::from_dispatch(Dispatch::int_reshape(
+                    flat,
+                    call.input.to_vec().into(),
+                )))
+            }
+        }]
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        match self {
+            Self::Float => format!("{}.to(torch.get_default_dtype())", call.inputs[0]),
+            Self::Int(below) => {
+                format!("{}.float().round().long().clamp(0, {below} - 1)", call.inputs[0])
+            }
+            Self::Detach => format!("{}.detach()", call.inputs[0]),
+        }
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 3],
+        "{ op = 'detach' }, { op = 'int', below = 4 }, { op = 'embedding', count = 4, out = 2 }",
+        &[2, 3, 2],
+    );
+    assert_runs(&[2, 3], "{ op = 'int', below = 4 }, { op = 'float' }", &[2, 3]);
+    assert_refused(
+        &[2, 3],
+        "{ op = 'int', below = 5 }, { op = 'embedding', count = 4, out = 2 }",
+        "below 5",
+    );
+}

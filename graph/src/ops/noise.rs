@@ -1,0 +1,69 @@
+//! Random values, drawn anew in each pass.
+
+use super::prelude::*;
+use burn::tensor::Distribution;
+
+inventory::submit!(Kind { names: "noise", parse });
+
+#[derive(Debug)]
+struct Noise {
+    shape: Vec<usize>,
+    distribution: Distribution,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    layer.is_source = true;
+    let (shape, keys) = (layer.keys.shape("shape"), &mut layer.keys);
+    let chance = keys.read(&["p"], "from 0 to 1", |keys, value| {
+        keys.real(value).filter(|p| (0.0..=1.0).contains(p))
+    });
+    let kinds = [
+        ("normal", Distribution::Normal(0.0, 1.0)),
+        ("uniform", Distribution::Default),
+        ("bernoulli", Distribution::Bernoulli(chance.unwrap_or(0.5))),
+    ];
+    let distribution =
+        keys.choice("kind", &kinds).unwrap_or(kinds[if chance.is_some() { 2 } else { 0 }].1);
+    Arc::new(Noise { shape: keys.need("shape", shape), distribution })
+}
+
+impl Op for Noise {
+    fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, String> {
+        floats(wide(&self.shape))
+    }
+
+    bare!(Traits { differs_in_training: true, ..Traits::keeping(0) });
+
+    fn stock(&self, call: Call) -> Vec<Any> {
+        let (len, fixed) = (
+            [self.shape.iter().product::<usize>()],
+            if let Distribution::Bernoulli(p) = self.distribution { p } else { 1.0 },
+        );
+        let flat = if call.has_dropout {
+            Floats::random(len, self.distribution, call.device)
+        } else {
+            Floats::full(len, fixed, call.device)
+        };
+        vec![reshaped(flat, call.output).into()]
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        let (draw, fixed) = match self.distribution {
+            Distribution::Bernoulli(p) => (format!("bernoulli_({p:?})"), p),
+            Distribution::Normal(..) => ("normal_()".to_owned(), 1.0),
+            _ => ("uniform_()".to_owned(), 1.0),
+        };
+        let empty = format!("torch.empty({}, device=self.device)", call.output);
+        format!("{empty}.{draw} if self.rate(1.0) else {empty}.fill_({fixed:?})")
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 3],
+        "{ op = 'noise', shape = [2, 1], p = 0.9 }, { op = 'mul', with = 'input' }",
+        &[2, 3],
+    );
+}

@@ -1,0 +1,63 @@
+//! A weight that is used as a tensor, such as a class token or a scale.
+
+use super::prelude::*;
+use burn::module::{Initializer, Param};
+
+inventory::submit!(Kind { names: "parameter", parse });
+
+#[derive(Debug)]
+struct Parameter(Vec<usize>);
+
+#[derive(Module, Debug)]
+struct Flat {
+    weight: Param<Tensor<1>>,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    layer.is_source = true;
+    let shape = layer.keys.shape("shape");
+    Arc::new(Parameter(layer.keys.need("shape", shape)))
+}
+
+impl Op for Parameter {
+    fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, String> {
+        floats(wide(&self.0))
+    }
+
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        let len: usize = self.0.iter().product();
+        // Small, and positive, since it may be a variance or a divisor as well as a matrix.
+        let init = Initializer::Uniform { min: 0.01, max: 0.03 };
+        Some(WeightSpec::new(
+            vec![len],
+            move |device| Flat { weight: init.init([len], device) },
+            format!("Flat({len})"),
+        ))
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn stock(&self, call: Call) -> Vec<Any> {
+        vec![reshaped(call.module::<Flat>().weight.val(), call.output).into()]
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        format!("{}.weight.view({})", call.module, call.output)
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 3],
+        "{ op = 'parameter', shape = [3] }, { op = 'mul', with = 'input' }",
+        &[2, 3],
+    );
+}

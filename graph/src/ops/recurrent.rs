@@ -1,0 +1,113 @@
+//! An LSTM or a GRU over `[batch, tokens, width]`.
+//!
+//! `with` names the first hidden state, and for an LSTM the first cell. `names` with two entries
+//! gets an LSTM's last cell beside its outputs.
+
+use super::prelude::*;
+use burn::nn::{Gru, GruConfig, Lstm, LstmConfig, LstmState};
+
+inventory::submit!(Kind { names: "lstm", parse: |layer| parse(true, layer) });
+inventory::submit!(Kind { names: "gru", parse: |layer| parse(false, layer) });
+
+#[derive(Clone, Copy, Debug)]
+struct Recurrent {
+    is_lstm: bool,
+    out: usize,
+    bias: bool,
+    gives_cell: bool,
+}
+
+fn parse(is_lstm: bool, layer: &mut Layer) -> Arc<dyn Op> {
+    layer.may_state("input_size", 2);
+    layer.read_with(0, 1 + usize::from(is_lstm));
+    let (out, gives_cell, keys) = (
+        layer.keys.size(&["out", "hidden_size"]),
+        is_lstm && layer.names.len() == 2,
+        &mut layer.keys,
+    );
+    Arc::new(Recurrent {
+        is_lstm,
+        out: keys.need("out", out),
+        bias: keys.flag("bias").unwrap_or(true),
+        gives_cell,
+    })
+}
+
+impl Op for Recurrent {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let x = inputs[0].dims;
+        require(x.len() == 3, || format!("its input {} must be batch, tokens and width", show(x)))?;
+        let state = [x[0], self.out];
+        let fits = inputs[1..].iter().all(|given| given.dims == state)
+            && !(self.is_lstm && inputs.len() == 2);
+        require(fits, || format!("`with` must name its whole state, each part {}", show(&state)))?;
+        let cell = self.gives_cell.then(|| Type { dims: state.to_vec(), element: Element::Float });
+        Ok(floats(wide(&[x[0], x[1], self.out]))?.into_iter().chain(cell).collect())
+    }
+
+    fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
+        let (Self { out, bias, is_lstm, .. }, width) = (*self, inputs[0].dims[2]);
+        let pytorch = format!(
+            "nn.{}({width}, {out}, bias={}, batch_first=True)",
+            if is_lstm { "LSTM" } else { "GRU" },
+            python_bool(bias)
+        );
+        let shape = vec![width + out, out];
+        Some(match is_lstm {
+            true => WeightSpec::new(
+                shape,
+                move |device| LstmConfig::new(width, out, bias).init(device),
+                pytorch,
+            ),
+            false => WeightSpec::new(
+                shape,
+                move |device| GruConfig::new(width, out, bias).init(device),
+                pytorch,
+            ),
+        })
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(10).in_full()
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let x = cast(call.floats());
+        let mut given =
+            std::mem::take(&mut call.inputs).into_iter().map(|state| cast::<1, 2>(state.floats()));
+        let hidden = given.next();
+        if !self.is_lstm {
+            return vec![call.module::<Gru>().forward(x, hidden).into()];
+        }
+        let (y, last) = call.module::<Lstm>().forward(
+            x,
+            given.next().zip(hidden).map(|(cell, hidden)| LstmState::new(cell, hidden)),
+        );
+        [y.into()].into_iter().chain(self.gives_cell.then(|| last.cell.into())).collect()
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        let wanted = if self.gives_cell { "" } else { "[0]" };
+        format!("recurrent({}, {}){wanted}", call.module, call.inputs.join(", "))
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 3, 4],
+        "{ op = 'gru', out = 5 }, { op = 'LSTM', hidden_size = 6 }",
+        &[2, 3, 6],
+    );
+    assert_runs(
+        &[2, 3, 4],
+        "{ op = 'lstm', out = 5, names = ['y', 'c'] }, { op = 'tanh', from = 'c' }",
+        &[2, 5],
+    );
+    assert_refused(&[2, 3], "{ op = 'gru', out = 5 }", "must be batch");
+}

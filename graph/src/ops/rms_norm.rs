@@ -1,0 +1,50 @@
+//! Divides by the root mean square over the last axis.
+
+use super::prelude::*;
+use burn::nn::{RmsNorm, RmsNormConfig};
+
+inventory::submit!(Kind {
+    names: "rms_norm",
+    parse: |layer| Arc::new(Norm { epsilon: layer.keys.positive(&["eps"]).unwrap_or(1e-5) })
+});
+
+#[derive(Debug)]
+struct Norm {
+    epsilon: f64,
+}
+
+impl Op for Norm {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        floats(wide(inputs[0].dims))
+    }
+
+    fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
+        let (width, epsilon) = (*inputs[0].dims.last()?, self.epsilon);
+        let init =
+            move |device: &Device| RmsNormConfig::new(width).with_epsilon(epsilon).init(device);
+        Some(WeightSpec::new(vec![width], init, format!("nn.RMSNorm({width}, {epsilon:?})")))
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(2).in_full()
+    }
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let norm: &RmsNorm = call.module();
+        vec![ranked!(call.input.len(), D => norm.forward::<D>(cast(call.floats()))).into()]
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Stock
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        call.forward()
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(&[2, 3, 4], "{ op = 'RMSNorm', eps = 1e-6 }", &[2, 3, 4]);
+}

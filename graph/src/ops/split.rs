@@ -1,0 +1,67 @@
+//! Cuts one axis into parts, each of which gets a name.
+
+use super::prelude::*;
+
+inventory::submit!(Kind { names: "split chunk", parse });
+
+#[derive(Debug)]
+struct Split {
+    axis: usize,
+    parts: usize,
+    sizes: Option<Vec<usize>>,
+}
+
+fn parse(layer: &mut Layer) -> Arc<dyn Op> {
+    let (axis, parts) = (layer.axis_or_last(), layer.names.len());
+    layer.keys.need("names", (parts > 1).then_some(()));
+    Arc::new(Split { axis, parts, sizes: layer.keys.per_axis(&["sizes"], parts, 1) })
+}
+
+impl Split {
+    fn sizes(&self, x: &[usize]) -> Vec<usize> {
+        self.sizes.clone().unwrap_or_else(|| vec![x[self.axis] / self.parts; self.parts])
+    }
+}
+
+impl Op for Split {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+        let (x, sizes) = (inputs[0].dims, self.sizes(inputs[0].dims));
+        require(sizes.iter().sum::<usize>() == x[self.axis], || {
+            format!("parts of {} do not make axis {} of {}", show(&sizes), self.axis, show(x))
+        })?;
+        let part = |size: usize| Type {
+            dims: [&x[..self.axis], &[size], &x[self.axis + 1..]].concat(),
+            element: Element::Float,
+        };
+        Ok(sizes.into_iter().map(part).collect())
+    }
+
+    bare!(Traits::keeping(0));
+
+    fn stock(&self, mut call: Call) -> Vec<Any> {
+        let (x, mut end) = (call.floats(), 0);
+        let part = |size: usize| {
+            end += size;
+            ranked!(call.input.len(), D => cast::<1, D>(x.clone()).narrow(self.axis, end - size, size)).into()
+        };
+        self.sizes(call.input).into_iter().map(part).collect()
+    }
+
+    fn pytorch(&self, call: &Source) -> String {
+        match &self.sizes {
+            Some(sizes) => format!("{}.split({sizes:?}, {})", call.inputs[0], self.axis),
+            None => format!("{}.chunk({}, {})", call.inputs[0], self.parts, self.axis),
+        }
+    }
+}
+
+#[test]
+fn gives_the_shape_that_it_states() {
+    use crate::testing::*;
+    assert_runs(
+        &[2, 6],
+        "{ op = 'split', names = ['a', 'b'], sizes = [2, 4] }, { op = 'relu', from = 'b' }",
+        &[2, 4],
+    );
+    assert_refused(&[2, 7], "{ op = 'split', names = ['a', 'b'] }", "do not make");
+}

@@ -1,0 +1,75 @@
+"""What a generated network builds on."""
+
+from functools import partial  # noqa: F401
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Flat(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size).uniform_(0.01, 0.03))
+
+
+class Adapted(nn.Module):
+    """A frozen matrix, and a trained product of low rank beside it."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down = nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.base(x) + self.up(self.down(x))
+        return y
+
+
+def rotary(x: Tensor, heads: int, theta: float) -> Tensor:
+    a, b = x.unflatten(2, (heads, -1)).chunk(2, 3)
+    exact, half = torch.promote_types(x.dtype, torch.float32), a.shape[3]
+    rates = theta ** (torch.arange(half, dtype=exact, device=x.device) / -half)
+    angles = torch.arange(x.shape[1], dtype=exact, device=x.device)[:, None, None] * rates
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], 3).flatten(2)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    dropout: float,
+) -> Tensor:
+    if heads:
+        width = q.shape[2] // heads
+        shared = k.shape[2] // width
+        q, k, v = (
+            x.unflatten(2, (n, -1)).transpose(1, 2)
+            for x, n in ((q, heads), (k, shared), (v, shared))
+        )
+    mask = None if mask is None else mask != 0
+    if is_causal and (mask is not None or bias is not None):
+        past = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+        mask, is_causal = past if mask is None else mask & past, False
+    if bias is not None:
+        bias = bias.to(q.dtype)
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+    is_grouped = k.shape[1] != q.shape[1]
+    y = F.scaled_dot_product_attention(
+        q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
+    )
+    return y.transpose(1, 2).flatten(2) if heads else y
+
+
+def recurrent(layer: nn.RNNBase, x: Tensor, *state: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs, and an LSTM's last cell."""
+    first = tuple(part[None].contiguous() for part in state)
+    y, last = layer(x, first[0] if len(first) == 1 else first or None)
+    return y, last[-1][0]

@@ -1,0 +1,108 @@
+//! A step's inputs and targets, and the loss on them.
+
+use burn::nn::loss::{BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, MseLoss};
+use burn::prelude::*;
+use burn::tensor::{DType, Distribution};
+use burn_repro_graph::{Any, Draw, Floats, Loss, Net, array, cast, ranked};
+use burn_repro_model::{Session, values_of};
+
+pub struct Batch {
+    /// Which of the net's input shapes this has.
+    pub shape: usize,
+    pub inputs: Vec<Any>,
+    targets: Option<Tensor<1>>,
+    labels: Option<Tensor<1, Int>>,
+}
+
+/// On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
+fn mean<const D: usize>(x: Tensor<D>) -> Tensor<1> {
+    if x.dims().iter().skip(2).any(|size| *size == 1) { x.reshape([-1]).mean() } else { x.mean() }
+}
+
+fn integers(session: &Session, name: &str, dims: &[usize], below: usize) -> Any {
+    match dims.len() {
+        1 => session.labels(name, array::<_, 1>(dims), below).into(),
+        2 => session.labels(name, array::<_, 2>(dims), below).into(),
+        3 => session.labels(name, array::<_, 3>(dims), below).into(),
+        4 => session.labels(name, array::<_, 4>(dims), below).into(),
+        5 => session.labels(name, array::<_, 5>(dims), below).into(),
+        _ => session.labels(name, array::<_, 6>(dims), below).into(),
+    }
+}
+
+/// The graph's input at the place `at`.
+fn drawn(session: &Session, at: usize, dims: &[usize], draw: Draw) -> Any {
+    let name = match (at, draw) {
+        (0, Draw::Normal) => "x".to_owned(),
+        (0, _) => "tokens".to_owned(),
+        _ => format!("data{at}"),
+    };
+    let floats = |distribution| -> Any {
+        ranked!(dims.len(), D => session.random(&name, array::<_, D>(dims), distribution)).into()
+    };
+    match draw {
+        Draw::Normal => floats(Distribution::Normal(0.0, 1.0)),
+        Draw::Uniform([least, most]) if least == most => {
+            Any::Float(floats(Distribution::Default).floats() * 0.0 + least)
+        }
+        Draw::Uniform([least, most]) => floats(Distribution::Uniform(least, most)),
+        Draw::Below(bound) => integers(session, &name, dims, bound),
+        Draw::Flags => Any::Bool(integers(session, &name, dims, 2).ints::<1>().greater_elem(0)),
+    }
+}
+
+impl Batch {
+    pub fn new(session: &Session, net: &Net, shape: usize) -> Self {
+        let types = &net.graph.types[shape];
+        let (y, draws) = (&types[net.graph.output].dims, net.inputs.iter().enumerate());
+        let len: usize = y.iter().product();
+        let inputs = draws.map(|(at, draw)| drawn(session, at, &types[at].dims, *draw)).collect();
+        let classes = y.get(net.class_axis).copied().unwrap_or(1);
+        let (targets, labels) = match net.loss {
+            Loss::Mse => {
+                (Some(ranked!(y.len(), D => session.normal("target", array::<_, D>(y)))), None)
+            }
+            Loss::CrossEntropy => (None, Some(session.labels("target", [len / classes], classes))),
+            Loss::Bce => (None, Some(session.labels("target", [len], 2))),
+            Loss::Mean => (None, None),
+        };
+        Self { shape, inputs, targets, labels }
+    }
+
+    /// Off the autodiff device.
+    pub fn for_inference(self) -> Self {
+        let Self { shape, inputs, targets, labels } = self;
+        let plain = |input| match input {
+            Any::Float(values) => Any::Float(values_of(values)),
+            Any::Int(tokens) => Any::Int(tokens.inner()),
+            Any::Bool(flags) => Any::Bool(flags.inner()),
+        };
+        Self {
+            shape,
+            inputs: inputs.into_iter().map(plain).collect(),
+            targets: targets.map(values_of),
+            labels: labels.map(Tensor::inner),
+        }
+    }
+
+    pub fn loss(&self, net: &Net, output: Floats) -> Tensor<1> {
+        let output = if net.autocast.is_some() && output.dtype().size() == 2 {
+            output.cast(DType::F32)
+        } else {
+            output
+        };
+        let (rank, device) = (output.shape().len(), output.device());
+        ranked!(rank, D => {
+            let output: Tensor<D> = cast(output);
+            match (net.loss, self.targets.clone(), self.labels.clone()) {
+                (_, Some(targets), _) => mean(MseLoss::new().forward_no_reduction(output, cast(targets))),
+                (Loss::Bce, _, Some(labels)) => BinaryCrossEntropyLossConfig::new().with_logits(true).init(&device).forward(output.reshape([-1]), labels),
+                (_, _, Some(labels)) => {
+                    let classes = output.shape()[net.class_axis] as i64;
+                    CrossEntropyLossConfig::new().init(&device).forward(output.movedim(net.class_axis, D - 1).reshape([-1, classes]), labels)
+                }
+                _ => mean(output),
+            }
+        })
+    }
+}

@@ -1,0 +1,87 @@
+"""Computes the tensors that depend on no input and no weight: masks, positions and tables."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from net import Unsupported
+from torch import Tensor, fx
+from tracing import Traced
+
+MOST_ELEMENTS = 1 << 27
+# By op, the argument of which only the shape and the type matter.
+LIKE = dict.fromkeys(("zeros_like", "ones_like", "full_like", "empty_like"), 0)
+LIKE |= dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_empty"), 0)
+LIKE |= dict.fromkeys(("type_as", "expand_as", "view_as"), 1)
+
+
+def op_name(node: fx.Node) -> str:
+    """Without its overload, and without the underscore of an op in place."""
+    name: str = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
+    return name.strip("_") if name.startswith("__") else name.removesuffix("_")
+
+
+def is_number(node: fx.Node) -> bool:
+    kinds = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+    return isinstance(node.meta.get("val"), kinds)
+
+
+def _is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def evaluate(traced: Traced, known: dict[fx.Node, Any]) -> dict[fx.Node, Any]:
+    """Adds to the buffers in `known`. A tensor that is too large to compute is on the meta device."""
+
+    def argument(node: fx.Node) -> Any:
+        if is_number(node):
+            return traced.concrete(node.meta["val"])
+        return known[node] if node in known else like(node, "cpu")
+
+    def like(node: fx.Node, device: str) -> Tensor:
+        shape = [traced.concrete(size) for size in node.meta["val"].shape]
+        return torch.zeros((), dtype=node.meta["val"].dtype, device=device).expand(shape)
+
+    for node in traced.program.graph.nodes:
+        if node.op != "call_function" or is_number(node) or node.meta.get("val") is None:
+            continue
+        at = LIKE.get(op_name(node))
+        needed = [n for n in node.all_input_nodes if at is None or n is not node.args[at]]
+        is_op = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
+        if not is_op or _is_random(node) or not all(n in known or is_number(n) for n in needed):
+            continue
+        try:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), argument)
+            is_tensor = isinstance(node.meta["val"], Tensor)
+            is_unknown = any(getattr(known.get(n), "is_meta", False) for n in needed)
+            if is_tensor and (is_unknown or math.prod(like(node, "meta").shape) > MOST_ELEMENTS):
+                known[node] = like(node, "meta")
+            else:
+                known[node] = node.target(*args, **kwargs)
+        except Unsupported:
+            continue
+    return known
+
+
+def is_filled_with(value: Tensor | None, number: float) -> bool:
+    return value is not None and not value.is_meta and bool((value == number).all())
+
+
+def visible(mask: Tensor | None) -> Tensor | None:
+    """What an attention mask lets through, if that is all that it says."""
+    if mask is None or mask.is_meta:
+        return None
+    if not mask.is_floating_point():
+        return mask
+    return mask == 0 if bool(((mask == 0) | (mask < -1e8)).all()) else None
+
+
+def description(value: Tensor) -> dict[str, Any]:
+    """The keys of a [data] entry whose random values are of this one's kind."""
+    if value.dtype == torch.bool and not is_filled_with(value, 0) and not is_filled_with(value, 1):
+        return {"flags": True}
+    least, most = (0, 0) if value.is_meta else (value.min().item(), value.max().item())
+    if not value.is_floating_point() and value.dtype != torch.bool and least == 0:
+        return {"below": int(most) + 1}
+    return {"range": [float(f"{min(max(end, -1e9), 1e9):.6g}") for end in (least, most)]}

@@ -1,0 +1,81 @@
+"""From a model to a file's text, by the plainest way that works."""
+
+from typing import Any
+
+import aten_modules  # noqa: F401
+import aten_recurrent  # noqa: F401
+import tracing
+from converter import HANDLERS, Converter
+from net import Net, Unsupported
+from sources import Refusal, Source
+from writing import write
+
+MOST_MODULES_SHOWN = 4
+
+
+def _listed(unsupported: list[tuple[str, str]]) -> str:
+    by_op: dict[str, dict[str, None]] = {}
+    for op, path in unsupported:
+        by_op.setdefault(op, {})[path or "the model itself"] = None
+    lines = ["these ops cannot be imported:"]
+    for op, paths in by_op.items():
+        more = len(paths) - MOST_MODULES_SHOWN
+        shown = ", ".join(list(paths)[:MOST_MODULES_SHOWN]) + f" and {more} more" * (more > 0)
+        lines.append(f"  {op}, in {shown}")
+    return "\n".join(lines)
+
+
+def _net(source: Source, traced: tracing.Traced) -> Net:
+    """Spelling ops out is slow and loses the layers' shape, so it comes second."""
+    converter = Converter(traced, source)
+    if not converter.changes_a_view():
+        net = converter.run()
+        if not converter.unsupported:
+            return net
+    converter = Converter(tracing.decomposed(traced, source, set(HANDLERS)), source)
+    net = converter.run()
+    if converter.unsupported:
+        raise Refusal(_listed(converter.unsupported))
+    return net
+
+
+def _training(source: Source, net: Net, order: dict[str, Any]) -> dict[str, Any]:
+    has_classes = source.is_classifier and net.output_rank > 1
+    top = {
+        "title": order["title"],
+        "loss": order["loss"] or ("cross_entropy" if has_classes else "mse"),
+    }
+    if top["loss"] == "cross_entropy" and net.output_rank == 3:
+        last = next(
+            (layer for layer in reversed(net.layers) if layer.op in ("linear", "matmul", "conv1d")),
+            None,
+        )
+        if last is None or last.op != "conv1d":
+            top["class_axis"] = -1
+    return top | {"optimizer": order["optimizer"] or "adamw"}
+
+
+def convert(source: Source, order: dict[str, Any]) -> tuple[Net, dict[str, Any], str]:
+    """The net, its top-level keys and its file. An axis that cannot stay open is fixed."""
+    stated = tracing.stated_sizes(source)
+    attempts = dict.fromkeys(map(frozenset, (stated, stated.keys() & {"batch"}, ())))
+    for open_names in attempts:
+        try:
+            net = _net(source, tracing.trace(source, set(open_names)))
+        except (Refusal, ImportError):
+            raise
+        except Exception:
+            if open_names:
+                continue
+            raise
+        for name in stated.keys() - net.sizes.keys():
+            net.note(f"The model does not leave `{name}` open, so it is fixed at {stated[name]}.")
+        if net.constants:
+            net.note("Its masks, positions and other fixed tensors are [data], with random values.")
+        top = _training(source, net, order)
+        try:
+            return net, top, write(net, top)
+        except Unsupported as case:
+            if not open_names:
+                raise Refusal(f"{case} cannot be imported") from case
+    raise AssertionError("the last attempt returns or raises")

@@ -1,0 +1,268 @@
+"""Walks an exported graph, and has a handler write each op as layers."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import constants
+import torch
+from constants import is_number, op_name
+from net import Layer, Net, Size, Unsupported, Value, View
+from sources import Source
+from torch import Tensor, fx
+from tracing import Traced
+
+MAX_RANK = 6
+# Takes the converter and the op's arguments. Several results come as functions, called on demand.
+Handler = Callable[..., Value | Sequence[Callable[[], Value]]]
+HANDLERS: dict[str, Handler] = {}
+# A field's name in Burn, the argument that holds it, and its view in Burn's layout.
+Field = tuple[str, fx.Node | None, View]
+
+
+def handles(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def flat(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1)
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    returns = getattr(getattr(node.target, "_schema", None), "returns", [])
+    return any(one.alias_info and not one.alias_info.is_write for one in returns)
+
+
+class Converter:
+    def __init__(self, traced: Traced, source: Source) -> None:
+        self.traced, self.source, self.net = traced, source, Net(traced.sizes)
+        self.nodes = list(traced.program.graph.nodes)
+        self.node = self.nodes[0]
+        self.values: dict[fx.Node, Any] = {}
+        self.parameters: dict[fx.Node, tuple[str, Tensor]] = {}
+        self.owners: dict[int, Layer] = {}
+        self.as_floats: dict[Value, Value] = {}
+        self.data: list[tuple[Tensor, Value]] = []
+        self.unsupported: list[tuple[str, str]] = []
+        self.constants = constants.evaluate(traced, self._placeholders())
+        self.live = self._live()
+        self.uses: dict[int, list[fx.Node]] = {}
+        for node, (_, weight) in self.parameters.items():
+            self.uses.setdefault(id(weight), []).extend(n for n in node.users if n in self.live)
+
+    def _placeholders(self) -> dict[fx.Node, Any]:
+        """Sorts them into inputs, parameters, and the buffers that it returns."""
+        program, known, given = self.traced.program, {}, iter(self.source.inputs)
+        stored = {**program.state_dict, **program.constants}
+        for node, spec in zip(self.nodes, program.graph_signature.input_specs, strict=False):
+            name = (spec.target or "").removeprefix("inner.")
+            if spec.kind.name == "PARAMETER":
+                self.parameters[node] = name, self.source.module.get_parameter(name)
+            elif spec.kind.name != "USER_INPUT":
+                value = stored[spec.target or ""]
+                is_stand_in = (
+                    isinstance(value, Tensor) and value.numel() > 1 and not any(value.stride())
+                )
+                if isinstance(value, Tensor):
+                    known[node] = value.to("meta") if is_stand_in else value.detach().clone()
+            else:
+                at, is_int = len(self.net.inputs), next(given).is_int
+                name = self.source.keywords[at] if self.source.keywords else f"input{at + 1}"
+                layer = Layer(
+                    "", name, {"shape": self.shape(node)} | ({"below": None} if is_int else {})
+                )
+                self.net.inputs.append(layer)
+                self.values[node] = Value(layer, self.shape(node), not is_int)
+        return known
+
+    def _live(self) -> set[fx.Node]:
+        live = {self.nodes[-1].args[0][-1]}
+        for node in reversed(self.nodes):
+            if node in live and node not in self.constants and not is_number(node):
+                live.update(node.all_input_nodes)
+        return live
+
+    @property
+    def path(self) -> str:
+        """Of the module that the present op is in."""
+        stack = self.node.meta.get("nn_module_stack") or {}
+        paths = [path for path, _ in stack.values() if path.startswith("inner.")]
+        return paths[-1].removeprefix("inner.") if paths else ""
+
+    def shape(self, node: fx.Node) -> tuple[Size, ...]:
+        """A lone number has one axis here."""
+        sizes = tuple(self.traced.size(size) for size in node.meta["val"].shape)
+        if len(sizes) > MAX_RANK:
+            raise Unsupported(f"a tensor of {len(sizes)} axes")
+        return sizes or (1,)
+
+    @property
+    def out(self) -> tuple[Size, ...]:
+        return self.shape(self.node)
+
+    def emit(self, op: str, x: Value | None, *others: Value, **keys: Any) -> Value:
+        """The result has the shape of `x`, unless `like` or the op's `shape` gives another."""
+        shape = keys.pop("like", None) or keys.get("shape") or (x.shape if x else ())
+        reads = {"from": [x] if x else [], "with": list(others)}
+        reads |= {key: [keys.pop(key)] for key in list(keys) if isinstance(keys[key], Value)}
+        keys = {key: value for key, value in keys.items() if value is not None}
+        layer = Layer(op, self.path, keys, {key: named for key, named in reads.items() if named})
+        self.net.layers.append(layer)
+        return Value(layer, tuple(shape), op != "int")
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        if x.layer.op == "reshape":
+            x = x.layer.reads["from"][0]
+        return x if x.shape == tuple(shape) else self.emit("reshape", x, shape=tuple(shape))
+
+    def raw(self, node: fx.Node) -> Value:
+        """An argument as a value of any kind."""
+        if node not in self.values:
+            self.values[node] = (
+                self._parameter(node) if node in self.parameters else self._data(node)
+            )
+        value: Value = self.values[node]
+        return value
+
+    def tensor(self, node: fx.Node) -> Value:
+        """An argument as floats. Integers are exact in those, and flags are 0 and 1."""
+        value = self.raw(node)
+        if not value.is_float and value not in self.as_floats:
+            self.as_floats[value] = self.emit("float", value)
+        return self.as_floats.get(value, value)
+
+    def number(self, argument: Any) -> Any:
+        """`None` for a tensor, unless that is one fixed value."""
+        if not isinstance(argument, fx.Node):
+            return int(argument) if isinstance(argument, bool) else argument
+        value = self.constants.get(argument)
+        is_lone = value is not None and not value.is_meta and self.shape(argument) == (1,)
+        return float(value.item()) if value is not None and is_lone else None
+
+    def _parameter(self, node: fx.Node) -> Value:
+        name, weight = self.parameters[node]
+        if id(weight) not in self.owners:
+            self.add_parameter(name, weight)
+        return Value(self.owners[id(weight)], self.shape(node))
+
+    def add_parameter(self, name: str, weight: Tensor) -> None:
+        shape = tuple(weight.shape) or (1,)
+        layer = self.emit("parameter", None, shape=shape, trainable=weight.requires_grad).layer
+        layer.path, layer.weights = name, {"weight": (weight, flat)}
+        self.owners[id(weight)] = layer
+
+    def _data(self, node: fx.Node) -> Value:
+        true, shape = self.constants[node], self.shape(node)
+        for other, value in self.data:
+            is_alike = value.shape == shape and (other.dtype, other.device) == (
+                true.dtype,
+                true.device,
+            )
+            if is_alike and (true.is_meta or torch.equal(other, true.reshape(other.shape))):
+                return value
+        keys = {"shape": shape} | constants.description(true)
+        layer = Layer("", f"{self.path}.constant".lstrip("."), keys)
+        self.net.inputs.append(layer)
+        self.net.constants[layer] = true
+        self.data.append((true, Value(layer, shape, "range" in keys)))
+        return self.data[-1][1]
+
+    def owns(self, *arguments: fx.Node | None) -> bool:
+        """Whether these are parameters that only ever go into this op, together."""
+
+        def of(use: fx.Node) -> list[int]:
+            nodes = [n for n in use.all_input_nodes if n in self.parameters]
+            return [id(self.parameters[n][1]) for n in nodes]
+
+        given = [node for node in arguments if node is not None]
+        if not given or not all(node in self.parameters for node in given):
+            return False
+        weights = [self.parameters[node][1] for node in given]
+        uses = [use for weight in weights for use in self.uses[id(weight)]]
+        is_alike = all(use.target == self.node.target and of(use) == of(self.node) for use in uses)
+        return is_alike and len({weight.requires_grad for weight in weights}) == 1
+
+    def weighted(self, y: Value, *fields: Field) -> Value:
+        """Gives the layer of `y` these parameters, or the earlier layer that has them."""
+        own = {name: (self.parameters[node][1], view) for name, node, view in fields if node}
+        first = next(iter(own.values()))[0]
+        if (owner := self.owners.get(id(first))) is not None:
+            y.layer.reads["weights"] = [Value(owner)]
+        else:
+            y.layer.weights, y.layer.keys["trainable"] = own, first.requires_grad
+            self.owners.update({id(weight): y.layer for weight, _ in own.values()})
+        return y
+
+    def _arguments(self, node: fx.Node) -> list[Any]:
+        """All of them in the schema's order, with sizes in place of their nodes."""
+        schema = node.target._schema.arguments  # type: ignore[union-attr]
+        rest = [node.kwargs.get(one.name, one.default_value) for one in schema[len(node.args) :]]
+        return list(
+            fx.map_arg(
+                [*node.args, *rest],
+                lambda n: self.traced.size(n.meta["val"]) if is_number(n) else n,
+            )
+        )
+
+    def _convert(self, node: fx.Node) -> Any:
+        if node.target is operator.getitem:
+            results = self.values[node.all_input_nodes[0]]
+            return results if isinstance(results, Value) else results[node.args[1]]()
+        if op_name(node) not in HANDLERS or not hasattr(node.target, "_schema"):
+            raise Unsupported
+        return HANDLERS[op_name(node)](self, *self._arguments(node))
+
+    def changes_a_view(self) -> bool:
+        """Whether an op in place reaches further than the graph's edges say."""
+        for node in self.nodes:
+            if node not in self.constants and getattr(
+                getattr(node.target, "_schema", None), "is_mutable", False
+            ):
+                changed = node.all_input_nodes[0]
+                if _is_view(changed) or any(_is_view(user) for user in changed.users):
+                    return True
+        return False
+
+    def run(self) -> Net:
+        for node in self.nodes:
+            is_computed = node.op == "call_function" and node not in self.constants
+            if not is_computed or node not in self.live or is_number(node):
+                continue
+            self.node = node
+            try:
+                result = self._convert(node)
+                is_one = isinstance(result, Value) and isinstance(node.meta["val"], Tensor)
+                self.values[node] = replace(result, shape=self.out) if is_one else result
+            except Unsupported as case:
+                op = op_name(node.all_input_nodes[0] if node.target is operator.getitem else node)
+                self.unsupported.append((f"{op} ({case})" if str(case) else op, self.path))
+                self.values[node] = self._anything(node)
+        if not self.unsupported:
+            self._finish()
+        return self.net
+
+    def _anything(self, node: fx.Node) -> Value:
+        """Lets the walk go on, to find every op that is not supported."""
+        return Value(Layer("", ""), (1,) * len(getattr(node.meta.get("val"), "shape", [1])))
+
+    def _finish(self) -> None:
+        output = self.tensor(self.nodes[-1].args[0][-1])
+        for name, weight in self.source.module.named_parameters():
+            if id(weight) not in self.owners:
+                self.add_parameter(name, weight)
+                self.net.note("Some parameters never reach the output. They are at the end.")
+        if not self.net.layers or output.layer is not self.net.layers[-1] or output.suffix:
+            self.emit("identity", output).layer.path = ""
+        for layer in self.net.inputs:
+            if layer.keys.get("below", 0) is None:
+                layer.keys["below"] = 2
+        self.net.output_rank = len(output.shape)
+        self.net.drop_unused()
+        self.net.give_names()

@@ -1,0 +1,163 @@
+use crate::backend::Backend;
+use crate::cli::{ImportArgs, Machine};
+use crate::exchange::{ExchangeOrder, Store};
+use crate::importer::{Importer, with_one_batch};
+use crate::machine::Purpose;
+use crate::verify::{Candidate, Check, Verification};
+use crate::views::{self, print, progress::tell};
+use crate::{Exit, Fallible, shell};
+use burn_meter::{RunRow, Status, events::Failure};
+use burn_repro_model::{Job, Settings, text::count};
+use burn_repro_scenarios::Scenario;
+use serde_json::json;
+use std::cell::RefCell;
+use std::path::Path;
+use std::time::Duration;
+
+const FIRST_LINE: &str =
+    "# Imported by burn-repro, which overwrites it only while it is unedited: ";
+const ORIGINAL: Candidate =
+    Candidate { backend: Backend::Pytorch, variant: "original", is_plain: false };
+
+pub fn import(args: &ImportArgs) -> Fallible<Exit> {
+    check_output(&args.output)?;
+    // The keys are checked as a file's are, before Python takes its time.
+    let keys = [("loss", &args.loss), ("optimizer", &args.optimizer)].map(|(key, value)| {
+        value.as_ref().map_or_else(String::new, |value| format!("{key} = {}\n", json!(value)))
+    });
+    let trial = format!("{}input = [2, 2]\nlayers = [{{ op = 'relu' }}]", keys.concat());
+    let checked = Scenario::parse("", &trial).and_then(|trial| trial.settings(false, &[]));
+    checked.map_err(|cause| {
+        cause.split_once("unknown").map_or(cause.clone(), |(_, rest)| format!("unknown{rest}"))
+    })?;
+
+    let mut importer = Importer::start(args.python.as_deref())?;
+    let answer = importer.ask(&json!({
+        "source": args.source,
+        "title": title(&args.source),
+        "inputs": with_one_batch(&args.inputs),
+        "loss": args.loss.as_deref().map(usual_spelling),
+        "optimizer": args.optimizer,
+        "check": args.check,
+    }))?;
+    let body = answer["text"].as_str().unwrap_or_default();
+    let (text, output) = (
+        format!("{FIRST_LINE}{:08x}\n{body}", crc32fast::hash(body.as_bytes())),
+        args.output.to_string_lossy(),
+    );
+    let scenario = Scenario::parse(&output, &text);
+    let (settings, scenario) =
+        scenario.and_then(|scenario| Ok((scenario.settings(false, &[])?, scenario))).map_err(
+            |cause| format!("the model's layers do not make a net that can be run: {cause}"),
+        )?;
+    std::fs::write(&args.output, &text).map_err(|error| format!("--output {output}: {error}"))?;
+    let notes = answer["notes"].as_array().into_iter().flatten().filter_map(|note| note.as_str());
+    notes.for_each(|note| tell(format_args!("note: {note}")));
+
+    let (params, layers) = scenario.model.census(&settings).unwrap_or_default();
+    let check = args.check.then(|| check(importer, &scenario, &settings)).transpose();
+    let check = check.inspect_err(|cause| tell(format_args!("the check failed: {cause}")));
+    if args.json {
+        views::print_json(
+            &json!({ "params": params, "layers": layers, "output": output, "notes": answer["notes"], "check": check.as_ref().ok() }),
+        );
+    } else {
+        if let Ok(Some(check)) = &check {
+            print(
+                views::checks::document(
+                    &format!("{output} against {}", args.source),
+                    std::slice::from_ref(check),
+                )
+                .to_terminal(),
+            );
+        }
+        let next = shell::run(&output, "").replacen(" run ", " explain ", 1);
+        print(format_args!(
+            "Wrote {output}: {} layers and {} trainable parameters. Next: {next}",
+            count(layers as u64),
+            count(params)
+        ));
+    }
+    Ok(if check.is_ok_and(|check| check.is_none_or(|check| check.passed)) {
+        Exit::Measured
+    } else {
+        Exit::Failed
+    })
+}
+
+/// Without the folders of a path.
+fn title(source: &str) -> String {
+    match source.split_once(':') {
+        Some(("hf", name)) if Path::new(name).is_dir() => {
+            format!("hf:{}", Path::new(name).file_name().unwrap_or_default().display())
+        }
+        Some(("hf" | "torchvision", _)) => source.to_owned(),
+        _ => source.rsplit(['/', '\\']).next().unwrap_or(source).to_owned(),
+    }
+}
+
+fn usual_spelling(loss: &str) -> &'static str {
+    let loss = loss.to_lowercase();
+    [("bce", "bce"), ("cross", "cross_entropy"), ("mse", "mse")]
+        .iter()
+        .find(|(part, _)| loss.contains(part))
+        .map_or("mean", |(_, name)| name)
+}
+
+fn check_output(path: &Path) -> Fallible<()> {
+    let refusal = |cause: &dyn std::fmt::Display| format!("--output {}: {cause}", path.display());
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+            return tempfile::tempfile_in(folder.unwrap_or(Path::new(".")))
+                .map(drop)
+                .map_err(|error| refusal(&error));
+        }
+        read => read.map_err(|error| refusal(&error))?,
+    };
+    let text = String::from_utf8_lossy(&bytes);
+    let parts = text.strip_prefix(FIRST_LINE).and_then(|rest| rest.split_once('\n'));
+    let is_unedited =
+        parts.is_some_and(|(sum, body)| sum == format!("{:08x}", crc32fast::hash(body.as_bytes())));
+    if is_unedited || bytes.is_empty() {
+        Ok(())
+    } else {
+        Err(refusal(&"it exists, and is not an unedited import; remove it or name another file"))
+    }
+}
+
+/// Holds the original against the file's `stock` on flex.
+fn check(importer: Importer, scenario: &Scenario, settings: &Settings) -> Fallible<Check> {
+    let (importer, machine) =
+        (RefCell::new(importer), Machine::unlimited(Duration::from_secs(30 * 60)));
+    let job = Job::new(Candidate::REFERENCE.variant, settings.clone(), 1, 0);
+    let execute = |candidate: Candidate, order: ExchangeOrder| {
+        let ask = |request| {
+            importer
+                .borrow_mut()
+                .ask(&request)
+                .map(drop)
+                .map_err(|cause| Failure::new(Status::Crashed, cause))
+        };
+        if candidate == ORIGINAL {
+            return ask(json!(order));
+        }
+        let (given, found) = (Store(order.given.clone()), Store(order.found.clone()));
+        if given.names().is_ok_and(|names| names.is_empty()) {
+            ask(json!({ "prepare": given.0 }))?;
+        }
+        let purpose = Purpose { exchange: Some(order), ..Default::default() };
+        let run =
+            machine.measure(scenario, &job, Backend::Flex, purpose, RunRow::default()).finish().run;
+        // The optimizer and the norms' momentum are the file's own.
+        let not_compared = found
+            .names()
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|name| name.starts_with("update.") || name.starts_with("statistic."));
+        not_compared.for_each(|name| found.remove(&name));
+        Failure::of(&run).map_or(Ok(()), Err)
+    };
+    let verification = Verification::start(&execute).map_err(|error| error.to_string())?;
+    Ok(verification.check_all(&[ORIGINAL], None)?.remove(0))
+}

@@ -1,0 +1,153 @@
+//! `import`, and the grammar that its files use. Those that are ignored need PyTorch.
+
+mod common;
+
+use common::Sandbox;
+
+const MODULES: &str = include_str!("imports/modules.py");
+
+fn with_modules() -> Sandbox {
+    let sandbox = Sandbox::new();
+    // The importer has a file of this name itself.
+    sandbox.write("net.py", MODULES);
+    sandbox
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn each_module_is_its_file_at_any_batch_and_on_both_frameworks() {
+    let lines = Vec::from_iter(MODULES.lines());
+    let cases = lines.windows(2).filter_map(|pair| {
+        let flags = pair[1].trim().strip_prefix("\"\"\"--")?.trim_end_matches('"');
+        Some((pair[0].strip_prefix("def ")?.strip_suffix("():")?, flags))
+    });
+    let cases = Vec::from_iter(cases);
+    assert!(cases.len() > 5);
+    for (name, flags) in cases {
+        let sandbox = with_modules();
+        let imported = sandbox
+            .run(&format!("import net.py:{name} --{flags} --output net.toml --check --json"))
+            .exits(0)
+            .json();
+        assert!(imported["check"]["tensors"].as_u64() > Some(3), "{imported}");
+        let row = sandbox
+            .run("run net.toml --backend flex --variant stock --set batch=5 --json")
+            .exits(0)
+            .json();
+        assert!(
+            row[0]["params"] == imported["params"]
+                && row[0]["warnings"].as_str().is_some_and(|text| !text.contains("no rule")),
+            "{row}"
+        );
+        sandbox.run("verify net.toml --variant stock,lean --backends flex,pytorch").exits(0);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn what_cannot_be_imported_is_listed_and_an_edit_is_never_lost() {
+    let sandbox = with_modules();
+    sandbox
+        .run("import net.py:unsupported --input 2,4 --output net.toml")
+        .exits(2)
+        .says("sort, in sorter")
+        .says("in spectral");
+    assert!(!sandbox.path("net.toml").exists());
+    sandbox
+        .run("import net.py:variational --input 2,5 --output net.toml")
+        .exits(2)
+        .says("could not run or export");
+
+    let import = |batch| {
+        sandbox
+            .run(&format!("import net.py:tied_gpt --input {batch},tokens=8:int --output net.toml"))
+    };
+    import(2).exits(0);
+    import(1).exits(0);
+    let text = std::fs::read_to_string(sandbox.path("net.toml")).unwrap();
+    assert!(
+        text.contains("name = \"blocks\", repeat = 3") && text.contains("tokens = 8"),
+        "{text}"
+    );
+    sandbox.write("net.toml", text + "# mine\n");
+    import(2).exits(2).says("not an unedited import");
+}
+
+#[test]
+fn bad_flags_are_refused_before_python_starts() {
+    let sandbox = Sandbox::new();
+    let import = |flags: &str| {
+        sandbox.run(&format!("import torchvision:resnet18 --python nowhere {flags}")).exits(2)
+    };
+    import("--output a.toml --input 2,x").says("positive size");
+    import("--output a.toml --loss msee").says("did you mean `mse`");
+    import("--output no/a.toml").says("--output");
+    import("--output a.toml").says("pip install torch");
+}
+
+#[test]
+fn a_budget_finds_the_longest_sequence() {
+    let (sandbox, job) = (Sandbox::new(), "gpt2 --quick --backend flex");
+    let plan =
+        sandbox.run(&format!("plan {job} --budget 60MiB --over tokens --json")).exits(0).json();
+    let longest = plan["budget"]["largest"]["stock"].as_u64().unwrap();
+    for (tokens, status) in [(longest, "ok"), (longest + longest / 10, "oom")] {
+        let row = sandbox
+            .run(&format!(
+                "run {job} --variant stock --set tokens={tokens} --memory-limit 60MiB --json"
+            ))
+            .json();
+        assert_eq!(row[0]["status"], status, "{tokens}");
+    }
+}
+
+#[test]
+fn a_deep_net_is_explained_on_one_screen() {
+    let printed = Sandbox::new()
+        .run("explain gpt2 --quick --set depth=40 --backend flex")
+        .exits(0)
+        .says("h.*.mlp.c_fc (40 layers)");
+    assert!(printed.stdout.lines().count() < 70, "{}", printed.stdout);
+}
+
+#[test]
+fn mixed_precision_is_labelled_and_halves_the_activations() {
+    let sandbox = Sandbox::new();
+    let net = "input = [4096, 64]\nlayers = [{ op = 'pair', repeat = 16 }]\nblocks.pair.layers = [{ op = 'linear', out = 64 }, { op = 'gelu' }]";
+    let [full, mixed] = ["", "autocast = 'f16'\n"].map(|line| {
+        sandbox.write("net.toml", format!("{line}{net}"));
+        sandbox.run("run net.toml --backend flex --variant stock").exits(0);
+        sandbox.records().pop().unwrap().run
+    });
+    let [full_peak, peak, predicted] =
+        [full.peak_bytes, mixed.peak_bytes, mixed.predicted_bytes].map(Option::unwrap);
+    assert!(
+        peak < full_peak * 2 / 3
+            && peak.abs_diff(predicted) < 3 << 20
+            && mixed.warnings.contains("inexact"),
+        "{mixed:?}"
+    );
+    assert!((mixed.loss.unwrap() / full.loss.unwrap() - 1.0).abs() < 0.01);
+}
+
+#[test]
+fn a_mistake_in_a_block_names_both_lines() {
+    let sandbox = Sandbox::new();
+    for (layer, block, cause) in [
+        (
+            "{ op = 'b', out = 0 }",
+            "{ op = 'linear', out = 'out' }",
+            "line 5: layer 1 (linear): `out` is 0",
+        ),
+        ("{ op = 'b' }", "{ op = 'add', with = 'nothing' }", "in the block that line 2 uses"),
+        ("{ op = 'b', uot = 1 }", "{ op = 'relu' }", "did you mean `out`"),
+        ("{ op = 'b' }", "{ op = 'b' }", "never themselves"),
+        ("{ op = 'b', repeat = 2000000000 }", "{ op = 'relu', when = 0 }", "unfold to more than"),
+    ] {
+        sandbox.write(
+            "net.toml",
+            format!("input = [2, 4]\nlayers = [{layer}]\n[blocks.b]\nout = 4\nlayers = [{block}]"),
+        );
+        sandbox.run("plan net.toml").exits(2).says(cause);
+    }
+}
