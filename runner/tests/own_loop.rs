@@ -17,6 +17,8 @@ static ALLOCATOR: CountingAllocator = CountingAllocator;
 #[inline(never)]
 fn program() {
     let Ok(end) = std::env::var("END") else { return };
+    // SAFETY: no handler is set. A shell's background job would inherit an ignored Ctrl-C.
+    unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
     let (device, keep) =
         (Device::flex(), std::env::var("KEEP").map_or(1, |keep| keep.parse().unwrap()));
     let builder = Meter::builder(&device).name("gpt").setting("batch", 8).results("results");
