@@ -51,6 +51,14 @@ plan *args:
 import *args:
     @{{ tool }} import "$@"
 
+# A program that needs only Burn: just export c3d-512 --output repro
+export *args:
+    @{{ tool }} export "$@"
+
+# The smallest net that keeps a problem: just shrink my-net.toml --while mismatch --output small.toml
+shrink *args:
+    @{{ tool }} shrink "$@"
+
 # A commented scenario file to start from: just new my-net
 new *args:
     @{{ tool }} new "$@"
@@ -66,7 +74,7 @@ lint:
     DOCS_RS=1 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
     ruff format --check .
     ruff check .
-    mypy runner/python/*.py runner/python/importer/*.py graph/src/*.py models/*/src/*.py scripts/*.py scripts/survey/*.py
+    mypy runner/python/*.py runner/python/*/*.py graph/src/*.py models/*/src/*.py scripts/*.py scripts/survey/*.py
     python3 scripts/check_imports.py
 
 # The CPU kernels' tests under Valgrind, which sees a stray access or a value that was never written
@@ -91,6 +99,10 @@ survey *args:
 import-check *args:
     cargo build --release
     python3 scripts/import_table.py "{{ target }}/release/burn-repro" "$@"
+
+# Exported programs against `run --variant stock`: every built-in scenario, and random nets
+export-check *args:
+    python3 scripts/check_export.py "$@"
 
 # Predicted against measured peaks, on a hundred random nets
 plan-check: (survey "plan")

@@ -1,9 +1,11 @@
 //! Walks a file's layers, and puts each use of a named block in its place.
 
 use crate::builder::Builder;
-use crate::keys::{Keys, whole_number};
+use crate::keys::{Keys, evaluated, whole_number};
+use crate::outline::Entry;
 use burn_repro_model::{Settings, text};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use toml::{Table, Value};
 
 const MOST_DEPTH: usize = 16;
@@ -42,18 +44,6 @@ impl Arguments {
                 .clone()
         };
         layer.iter().map(|(key, given)| (key.clone(), value(key, given))).collect()
-    }
-
-    /// Works out expressions now, since the block may give their names other meanings.
-    fn evaluated(&self, value: &Value) -> Value {
-        match value {
-            Value::String(text) => crate::expression::evaluate(text, &self.sizes)
-                .map_or_else(|| value.clone(), Value::Integer),
-            Value::Array(items) => {
-                items.iter().map(|item| self.evaluated(item)).collect::<Vec<_>>().into()
-            }
-            _ => value.clone(),
-        }
     }
 }
 
@@ -154,12 +144,17 @@ impl<'a> Expansion<'a> {
         keys.check().map_err(|(_, cause)| cause)?;
         self.builder.pass_on(from.as_deref(), None)?;
         let own_name = name.as_deref().unwrap_or(default_name);
+        let entry =
+            Entry { name: Entry::plain_name(name.as_deref(), default_name), ..Entry::default() };
+        let entry = Arc::new(entry);
+        let number = |name: &String| Some((name.clone(), *inner.sizes.0.get(name)?));
+        let numbers = Vec::from_iter(block.parameters.keys().filter_map(number));
         for copy in 0..repeat.unwrap_or(1) {
             self.visit()?;
             let numbered = repeat.map(|_| format!("{own_name}.{}", first.unwrap_or(0) + copy));
-            self.builder.enter(numbered.as_deref().unwrap_or(own_name));
+            self.builder.enter(numbered.as_deref().unwrap_or(own_name), op, numbers.clone());
             self.layers(&block.layers, &inner, depth + 1)?;
-            self.builder.leave();
+            self.builder.leave(entry.clone());
             self.builder.pass_on(None, numbered.filter(|_| name.is_some()))?;
         }
         // A later part of a sequence leaves the plain name to the first.
@@ -187,9 +182,11 @@ impl<'a> Expansion<'a> {
             if USE_KEYS.contains(&name.as_str()) {
                 return Err(format!("a block's parameter may not be called `{name}`"));
             }
-            let value = layer
-                .get(name)
-                .map_or_else(|| self.file.evaluated(default), |given| outer.evaluated(given));
+            // Now, since the block may give the names in an expression other meanings.
+            let value = layer.get(name).map_or_else(
+                || evaluated(default, &self.file.sizes),
+                |given| evaluated(given, &outer.sizes),
+            );
             match whole_number(&value).and_then(|number| u64::try_from(number).ok()) {
                 Some(size) => inner.sizes.0.insert(name.clone(), size),
                 None => inner.sizes.0.remove(name),

@@ -5,13 +5,17 @@ use crate::graph::{Graph, Node, Value};
 use crate::keys::{Keys, Mistake};
 use crate::net::{Draw, Loss};
 use crate::op::{Kind, Layer};
+use crate::outline::{Content, Entry, Outline, Part};
 use crate::types::{Element, Shape, Type, show};
 use burn_repro_model::text;
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 const MAX_LAYERS: usize = 10_000;
 const INPUT: Value = 0;
+const TENSOR_KEYS: [&str; 6] = ["with", "mask", "filter", "bias", "to", "like"];
+/// They say where a layer stands, and not what it computes.
+const PLACE_KEYS: [&str; 7] = ["name", "names", "from", "repeat", "shared", "weights", "tied"];
 
 static KINDS: LazyLock<Vec<(&str, &Kind)>> = LazyLock::new(|| {
     let mut kinds: Vec<_> = inventory::iter::<Kind>().map(|kind| (kind.names, kind)).collect();
@@ -26,6 +30,7 @@ struct Scope {
     prefix: String,
     values: BTreeMap<String, Value>,
     weights: BTreeMap<String, usize>,
+    outline: Outline,
 }
 
 pub struct Builder {
@@ -94,17 +99,41 @@ impl Builder {
     }
 
     /// Starts a use of a block, in which `input` is the present tensor.
-    pub fn enter(&mut self, name: &str) {
+    pub fn enter(&mut self, name: &str, block: &str, arguments: Vec<(String, u64)>) {
+        let nodes = self.graph.nodes.len()..0;
         let prefix = format!("{}{name}.", self.scope().prefix);
         self.scopes.push(Scope {
             prefix,
             values: [("input".to_owned(), self.graph.output)].into(),
+            outline: Outline { block: block.to_owned(), arguments, nodes, parts: Vec::new() },
             ..Default::default()
         });
     }
 
-    pub fn leave(&mut self) {
-        self.scopes.pop();
+    pub fn leave(&mut self, entry: Arc<Entry>) {
+        let outline = self.close();
+        if !outline.nodes.is_empty() {
+            self.scope().outline.parts.push(Part { entry, content: Content::Block(outline) });
+        }
+    }
+
+    fn close(&mut self) -> Outline {
+        let mut outline = self.scopes.pop().expect("a scope is open").outline;
+        outline.nodes.end = self.graph.nodes.len();
+        outline
+    }
+
+    fn entry(&self, mut keys: toml::Table, name: String, names: Vec<String>) -> Entry {
+        let mut reads = Vec::new();
+        keys.retain(|key, value| {
+            let listed = value.as_array().map_or(std::slice::from_ref(&*value), Vec::as_slice);
+            let named = || listed.iter().map(|name| self.named(name.as_str()?).ok()).collect();
+            let tensors: Option<_> = TENSOR_KEYS.contains(&key).then(named).flatten();
+            let is_option = tensors.is_none() && !PLACE_KEYS.contains(&key);
+            reads.extend(tensors.map(|tensors| (key.to_owned(), tensors)));
+            is_option
+        });
+        Entry { name, names, keys, reads }
     }
 
     fn find(
@@ -146,6 +175,7 @@ impl Builder {
 
     /// `place` is how messages refer to the layer.
     pub fn add(&mut self, mut keys: Keys, default_name: &str, place: &str) -> Result<(), String> {
+        let written = keys.evaluated(&[&TENSOR_KEYS[..], &["op"]].concat());
         let (kind, from) = (keys.choice("op", &KINDS), keys.text(&["from"]));
         keys.check().map_err(|(_, cause)| cause)?;
         let kind = kind.ok_or("`op` is missing")?;
@@ -185,6 +215,8 @@ impl Builder {
         let borrowed = weights_of
             .map(|name| self.find("earlier layer with weights", &name, |scope| &scope.weights))
             .transpose()?;
+        let plain_name = Entry::plain_name(name.as_deref(), default_name);
+        let entry = Arc::new(self.entry(written, plain_name, names.clone()));
         let (mut weights, mut outputs, mut latest) = (borrowed, 0..0, None);
         for copy in 1..=repeat {
             let name = if repeat > 1 { format!("{own_name}#{copy}") } else { own_name.clone() };
@@ -197,6 +229,8 @@ impl Builder {
             let known = self.graph.weights.len();
             let node = self.graph.push(Node { like: like.clone(), weights, ..node })?;
             (outputs, latest) = (node.outputs.clone(), node.weights);
+            let content = Content::Node(self.graph.nodes.len() - 1);
+            self.scope().outline.parts.push(Part { entry: entry.clone(), content });
             if (is_shared.is_some() || is_frozen.is_some()) && latest.is_none() {
                 return Err(format!(
                     "it has no weights {}",
@@ -253,8 +287,9 @@ impl Builder {
         Ok(())
     }
 
-    /// The graph, and how each of its inputs is drawn.
-    pub fn finish(mut self, loss: Loss) -> Result<(Graph, Vec<Draw>), Mistake> {
+    /// The graph, its outline, and how each of its inputs is drawn.
+    pub fn finish(mut self, loss: Loss) -> Result<(Graph, Outline, Vec<Draw>), Mistake> {
+        let outline = self.close();
         let Some((kind, last)) = self.last_kind.zip(self.graph.nodes.last()) else {
             return Err(("layers".to_owned(), "`layers` must list at least one layer".to_owned()));
         };
@@ -270,7 +305,7 @@ impl Builder {
             ));
         }
         match self.graph.types[0][self.graph.output].element {
-            Element::Float => Ok((self.graph, self.draws)),
+            Element::Float => Ok((self.graph, outline, self.draws)),
             _ => Err(("layers".to_owned(), "the last layer must give floats".to_owned())),
         }
     }

@@ -3,7 +3,8 @@
 use crate::blocks::{Block, Expansion, Layers};
 use crate::builder::Builder;
 use crate::data;
-use crate::keys::{Keys, MAX_NUMBER, Mistake, whole_number};
+use crate::flat::Flat;
+use crate::keys::{Keys, MAX_NUMBER, Mistake, evaluated, whole_number};
 use crate::net::{Draw, Keep, Loss, Mode, Net};
 use crate::types::{checked, show};
 use burn_repro_model::{Precision, Rule, Settings};
@@ -211,7 +212,8 @@ impl File {
         let data = data::read(self.top.get("data"), sizes)?;
         let mut builder = Builder::new(self.shapes(inputs, sizes)?, below, data, is_frozen)?;
         Expansion::run(&self.blocks, &self.layers, sizes, &mut builder)?;
-        let (graph, inputs) = builder.finish(loss).map_err(|mistake| self.at_key(mistake))?;
+        let (graph, outline, inputs) =
+            builder.finish(loss).map_err(|mistake| self.at_key(mistake))?;
         let is_stated = class_axis.is_some();
         let class_axis = if class_axis == Some(-1) {
             (graph.types[0][graph.output].dims.len() - 1).max(1)
@@ -247,6 +249,7 @@ impl File {
         }
         Ok(Net {
             graph,
+            outline: Arc::new(outline),
             loss,
             optimizer,
             dtype,
@@ -262,6 +265,19 @@ impl File {
             tracks_input,
             warnings,
         })
+    }
+
+    /// The same net at these sizes, with no sizes, blocks or repeats.
+    pub fn unfold(&self, sizes: &Settings) -> Result<Flat, String> {
+        let mut top = self.top.clone();
+        top.retain(|key, _| !["layers", "loop", "sizes", "quick", "against"].contains(&key));
+        if let Some(data) = top.get_mut("data") {
+            *data = evaluated(data, sizes);
+        }
+        if let Some(bound) = top.get_mut("input_below") {
+            *bound = evaluated(bound, sizes);
+        }
+        Ok(Flat::new(&self.resolve(sizes)?, top, Keys::new(&self.habits, sizes).evaluated(&[])))
     }
 
     /// A size called `steps` that nothing names can mean only the loop's.

@@ -213,6 +213,9 @@ mod tests {
         fn pytorch(&self, call: &Source) -> String {
             format!("f({})", call.inputs.join(", "))
         }
+        fn rust(&self, _: &mut crate::rust::Rust) -> String {
+            "f()".to_owned()
+        }
     }
 
     #[test]

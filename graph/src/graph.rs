@@ -170,6 +170,11 @@ impl Graph {
         [read, written.filter(|value| last_uses[*value] >= Some(nodes.end)).collect()]
     }
 
+    /// A value's shape, as an expression of Rust and of Python.
+    pub fn shape_text(&self, value: Value) -> String {
+        crate::rust::by_shapes(self.types.iter().map(|types| format!("{:?}", types[value].dims)))
+    }
+
     /// Of a node's first input.
     pub(crate) fn rank(&self, node: &Node) -> usize {
         node.inputs.first().map_or(0, |input| self.types[0][*input].dims.len())

@@ -30,9 +30,34 @@ pub fn whole_number(value: &Value) -> Option<i64> {
         .or(value.as_float().filter(|number| number.fract() == 0.0).map(|number| number as i64))
 }
 
+/// With each expression in it worked out.
+pub fn evaluated(value: &Value, sizes: &Settings) -> Value {
+    match value {
+        Value::String(text) => {
+            crate::expression::evaluate(text, sizes).map_or_else(|| value.clone(), Value::Integer)
+        }
+        Value::Array(items) => {
+            Vec::from_iter(items.iter().map(|item| evaluated(item, sizes))).into()
+        }
+        Value::Table(table) => {
+            let entry = |(key, item): (&String, _)| (key.clone(), evaluated(item, sizes));
+            Value::Table(table.iter().map(entry).collect())
+        }
+        _ => value.clone(),
+    }
+}
+
 impl<'a> Keys<'a> {
     pub fn new(table: &Table, sizes: &'a Settings) -> Self {
         Self { table: table.clone(), known: Vec::new(), sizes, mistake: None }
+    }
+
+    /// The keys that have not been read yet. Those among `names` stay as they are written.
+    pub fn evaluated(&self, names: &[&str]) -> Table {
+        let value = |key: &str, value: &Value| {
+            if names.contains(&key) { value.clone() } else { evaluated(value, self.sizes) }
+        };
+        self.table.iter().map(|(key, given)| (key.clone(), value(key, given))).collect()
     }
 
     pub fn refuse(&mut self, key: &'static str, cause: String) {

@@ -1,5 +1,5 @@
 //! A network as data: a scenario file's grammar, the ops, and the walks that run it on Burn and
-//! write it as PyTorch source.
+//! write it as Rust or PyTorch source.
 
 mod autocast;
 mod blocks;
@@ -7,6 +7,7 @@ mod builder;
 mod data;
 mod expression;
 mod file;
+mod flat;
 mod forward;
 mod fusion;
 mod graph;
@@ -14,8 +15,11 @@ mod keys;
 mod net;
 mod op;
 mod ops;
+mod outline;
 mod pytorch;
+mod rust;
 mod segments;
+mod source;
 mod tensor;
 #[cfg(test)]
 mod testing;
@@ -24,11 +28,14 @@ mod unused;
 mod weights;
 
 pub use file::File;
+pub use flat::{Flat, FlatLayer};
 pub use forward::{Forward, Style};
 pub use graph::{Graph, Substitute};
 pub use net::{Draw, Keep, Loss, Mode, Net};
 pub use pytorch::pytorch_source;
+pub use rust::by_shapes;
 pub use segments::Cuts;
+pub use source::{Written, name_sizes, python_modules, rust_modules};
 pub use tensor::{Any, Floats, array, cast};
 pub use types::{Element, Type};
 pub use weights::Network;

@@ -1,6 +1,7 @@
 //! A scenario file with every size resolved: the graph, and how it is trained.
 
 use crate::graph::Graph;
+use crate::outline::Outline;
 use burn_repro_model::{Precision, Rule};
 use serde::Serialize;
 use std::sync::Arc;
@@ -44,6 +45,8 @@ pub enum Draw {
 pub struct Net {
     #[serde(skip)]
     pub graph: Arc<Graph>,
+    #[serde(skip)]
+    pub outline: Arc<Outline>,
     pub loss: Loss,
     pub optimizer: Option<Rule>,
     pub dtype: Precision,

@@ -1,6 +1,7 @@
 //! What an op is. Each file in `ops/` implements [`Op`] and submits its [`Kind`]s.
 
 use crate::keys::Keys;
+use crate::rust::Rust;
 use crate::tensor::{Any, Floats};
 use crate::types::{Element, Shape, Type, checked, wide};
 use crate::weights::Weights;
@@ -27,6 +28,9 @@ pub trait Op: Debug + Send + Sync {
 
     /// One Python expression.
     fn pytorch(&self, call: &Source) -> String;
+
+    /// One Rust expression that does what [`Op::stock`] does.
+    fn rust(&self, call: &mut Rust) -> String;
 }
 
 /// A way to write an op in a file.
@@ -241,9 +245,15 @@ pub struct Source {
     pub module: String,
     /// The shape of its first output.
     pub output: String,
+    /// A twin has a device, and turns off what is random while it is verified. A script has neither.
+    pub is_twin: bool,
 }
 
 impl Source {
+    pub fn rate(&self, rate: f64) -> String {
+        if self.is_twin { format!("self.rate({rate:?})") } else { format!("{rate:?}") }
+    }
+
     /// Its module, called on its input.
     pub fn forward(&self) -> String {
         format!("{}({})", self.module, self.inputs.join(", "))

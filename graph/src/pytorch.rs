@@ -4,7 +4,7 @@ use crate::graph::{Graph, Value};
 use crate::op::Source;
 use std::ops::Range;
 
-const PRELUDE: &str = include_str!("prelude.py");
+pub(crate) const PRELUDE: &str = include_str!("prelude.py");
 
 /// Defines `Network(rate, recomputed)`: `rate` may change a dropout's rate, and `recomputed` runs
 /// each of `segments` but the last. Its `forward` takes the number of the set of input shapes, and
@@ -81,16 +81,12 @@ impl Script<'_> {
     fn nodes(&mut self, nodes: &Range<usize>) {
         let graph = self.graph;
         for (at, node) in nodes.clone().zip(&graph.nodes[nodes.clone()]) {
-            let shapes: Vec<_> =
-                graph.types.iter().map(|types| &types[node.outputs.start].dims).collect();
             let call = Source {
                 inputs: node.inputs.iter().map(|input| list(&[*input])).collect(),
                 rank: graph.rank(node),
                 module: node.weights.map_or_else(String::new, |at| format!("self.layers[{at}]")),
-                output: match shapes.iter().all(|shape| *shape == shapes[0]) {
-                    true => format!("{:?}", shapes[0]),
-                    false => format!("{shapes:?}[shapes]"),
-                },
+                output: graph.shape_text(node.outputs.start),
+                is_twin: true,
             };
             let outputs = list(&Vec::from_iter(node.outputs.clone()));
             self.line(

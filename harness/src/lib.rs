@@ -4,7 +4,9 @@ mod dry;
 mod exchange;
 mod job;
 mod optimizer;
+mod packing;
 mod pool;
+mod program;
 mod purpose;
 mod session;
 mod settings;
@@ -21,6 +23,7 @@ pub use exchange::Exchange;
 pub use job::{Job, Knob, Precision, Variant};
 pub use optimizer::{Gradients, Optimizer, Rule};
 pub use pool::max_pool3d;
+pub use program::Program;
 pub use session::Session;
 pub use settings::{MAX_ELEMENTS, Settings};
 pub use verdict::{Evidence, Outcome, Remedy, Table, Verdict};
@@ -89,6 +92,16 @@ pub trait Model: Send + Sync {
 
     /// Python source that defines `train(session)`.
     fn twin(&self) -> &'static str;
+
+    /// `stock` as source that needs only Burn, for `export`.
+    fn program(&self, _job: &Job) -> Option<Program> {
+        None
+    }
+
+    /// Python source that defines `train(meter)`, where `export` is not to use the twin.
+    fn script(&self, _job: &Job) -> Option<String> {
+        None
+    }
 
     /// What the twin finds in `session.description`.
     fn for_twin(&self, _job: &Job) -> serde_json::Value {

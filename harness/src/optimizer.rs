@@ -9,7 +9,7 @@ use burn::optim::{
 use burn::tensor::Tensor;
 use std::collections::HashMap;
 
-const LEARNING_RATE: f64 = 1e-3;
+pub(crate) const LEARNING_RATE: f64 = 1e-3;
 const MOMENTUM: f64 = 0.9;
 const EPSILON: f32 = 1e-8;
 const WEIGHT_DECAY: f64 = 0.01;
@@ -21,6 +21,35 @@ pub enum Rule {
     Momentum,
     Adam,
     AdamW,
+}
+
+impl Rule {
+    /// Its stock optimizer as an expression of Rust.
+    pub fn rust(self) -> String {
+        let config = match self {
+            Self::Sgd => "SgdConfig::new()".to_owned(),
+            Self::Momentum => format!(
+                "SgdConfig::new().with_momentum(Some(burn::optim::momentum::MomentumConfig::new()\
+                 .with_momentum({MOMENTUM:?}).with_dampening(0.0)))"
+            ),
+            Self::Adam => format!("AdamConfig::new().with_epsilon({EPSILON:?})"),
+            Self::AdamW => format!(
+                "AdamWConfig::new().with_epsilon({EPSILON:?}).with_weight_decay({WEIGHT_DECAY:?})"
+            ),
+        };
+        format!("burn::optim::{config}.init()")
+    }
+
+    /// The same in PyTorch, for `model`.
+    pub fn pytorch(self) -> String {
+        let (kind, more) = match self {
+            Self::Sgd => ("SGD", String::new()),
+            Self::Momentum => ("SGD", format!(", momentum={MOMENTUM:?}")),
+            Self::Adam => ("Adam", String::new()),
+            Self::AdamW => ("AdamW", String::new()),
+        };
+        format!("torch.optim.{kind}(model.parameters(), {LEARNING_RATE:?}{more})")
+    }
 }
 
 pub enum Optimizer {

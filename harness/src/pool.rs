@@ -2,11 +2,7 @@
 
 use burn::tensor::{Tensor, module::max_pool2d, ops::MaxPoolOptions};
 
-/// A maximum is separable: first within each plane, then across the planes.
-///
-/// # Shapes
-///
-/// - x: `[batch, channels, depth, height, width]`
+/// Of `[batch, channels, depth, height, width]`: first within each plane, then across the planes.
 pub fn max_pool3d(
     x: Tensor<5>,
     kernel: [usize; 3],
@@ -18,7 +14,6 @@ pub fn max_pool3d(
         .with_stride([stride[1], stride[2]])
         .with_padding([padding[1], padding[2]]);
     let mut x = max_pool2d(x.reshape([batch, channels * depth, height, width]), within);
-
     let [_, _, height, width] = x.dims();
     x = x.reshape([batch, channels, depth, height * width]);
     if [kernel[0], stride[0]] != [1, 1] {

@@ -91,7 +91,11 @@ impl<'a> Session<'a> {
     }
 
     pub fn phase<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
-        self.meter.phase(phase, work)
+        self.meter.phase(phase, || {
+            let output = work();
+            crate::packing::settle();
+            output
+        })
     }
 
     pub fn step<T>(&self, work: impl FnOnce() -> T) -> T {

@@ -22,6 +22,7 @@
 
 mod builder;
 mod compiles;
+mod counters;
 mod diagnosis;
 mod environment;
 mod event;
@@ -59,7 +60,7 @@ pub mod events {
     pub use crate::event::{Event, Pass, Platform, Reading};
     pub use crate::failure::Failure;
     pub use crate::fold::Fold;
-    pub use crate::gauge::allocator::{limit_heap, own_bytes};
+    pub use crate::gauge::allocator::{has_worker_packed, limit_heap, own_bytes};
     pub use crate::gauge::limit::{Barrier, Exhausted, on_exhausted};
     pub use crate::host::available_memory;
     pub use crate::meter::Options;

@@ -1,10 +1,10 @@
 //! Measures phases and steps.
 
 use crate::compiles::Compiles;
+use crate::counters::exported;
 use crate::environment::describe;
 use crate::event::{Event, Pass, Reading};
 use crate::failure::Failure;
-use crate::gauge::counters::exported;
 use crate::gauge::{Gauge, Unprobed, allocator::limit_heap, heap};
 use crate::lines::sampler;
 use crate::output::{Output, Tracer};

@@ -32,6 +32,10 @@ pub enum Command {
     Plan(PlanArgs),
     /// Write a scenario file from a PyTorch model
     Import(ImportArgs),
+    /// Write a scenario as a program that needs only Burn, or only PyTorch
+    Export(ExportArgs),
+    /// Write the smallest scenario that still shows a problem
+    Shrink(ShrinkArgs),
     /// Write a commented scenario file to start from
     New(NewArgs),
     /// Show which backends work here, and what to do about each that does not
@@ -133,6 +137,9 @@ pub struct CompareArgs {
     /// Use the rows in these files or folders, and run nothing
     #[arg(long, value_name = "CSV", num_args = 1.., conflicts_with_all = ["repeat", "quick", "assignments", "steps"])]
     pub from: Vec<PathBuf>,
+    /// Build the exported program against each of these: a release, git:REV or path:DIR
+    #[arg(long, value_name = "VERSIONS", value_delimiter = ',', conflicts_with_all = ["from", "memory_limit", "device", "baseline", "relative_to"])]
+    pub burn: Vec<crate::burn_version::Version>,
     /// The row that ratios refer to; a backend alone means its fastest variant [default: the first row]
     #[arg(long, value_name = "BACKEND[/VARIANT]")]
     pub relative_to: Option<String>,
@@ -251,6 +258,55 @@ pub struct ImportArgs {
     pub json: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Framework {
+    Burn,
+    Pytorch,
+}
+
+#[derive(Args)]
+pub struct ExportArgs {
+    /// A built-in name or the path of a TOML file
+    pub scenario: String,
+    /// The folder of the Cargo project, or the file of the script
+    #[arg(long, value_name = "PATH")]
+    pub output: PathBuf,
+    /// What the program needs
+    #[arg(long, value_name = "FRAMEWORK", default_value = "burn")]
+    pub to: Framework,
+    #[command(flatten)]
+    pub workload: Workload,
+    /// Print JSON in place of text
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+#[command(mut_arg("timeout", |arg| arg.help("The longest that all the trials together may take")))]
+pub struct ShrinkArgs {
+    /// A built-in name or the path of a TOML file
+    pub scenario: String,
+    /// oom, crashed, mismatch, peak-ratio>N or time-ratio>N
+    #[arg(long = "while", value_name = "CONDITION")]
+    pub condition: crate::condition::Condition,
+    /// The scenario file to write
+    #[arg(long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Separated by commas. A ratio is the first over the second, of these or else of two variants
+    #[arg(long, alias = "backend", value_delimiter = ',', default_value = "auto")]
+    pub backends: Vec<Backend>,
+    #[command(flatten)]
+    pub workload: Workload,
+    #[command(flatten)]
+    pub machine: Machine,
+    /// Print JSON in place of text
+    #[arg(long)]
+    pub json: bool,
+    /// Accepted like everywhere else; shrink stores no rows
+    #[arg(long, hide = true)]
+    pub results: Option<PathBuf>,
+}
+
 #[derive(Args)]
 pub struct PlanArgs {
     /// A built-in name or the path of a TOML file
@@ -318,6 +374,12 @@ fn percent(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "expected a percentage, such as 10%".into())
 }
 
+/// `--burn path:DIR` names a folder of this machine.
+fn without_checkouts(arg: &str) -> String {
+    let checkout = regex_lite::Regex::new("(^|[,=])path:[^,]*").expect("a valid pattern");
+    checkout.replace_all(arg, "${1}path:DIR").into_owned()
+}
+
 /// The command line without what is private to this machine or stored in a column of its own.
 pub fn shareable_command(args: impl Iterator<Item = String>) -> String {
     const PRIVATE: [&str; 6] =
@@ -330,6 +392,7 @@ pub fn shareable_command(args: impl Iterator<Item = String>) -> String {
                 args.next();
             }
         } else if flag != "--json" {
+            let arg = without_checkouts(&arg);
             let path = std::path::Path::new(&arg);
             let word = path
                 .file_name()

@@ -32,6 +32,14 @@ pub fn single_job(scenario: &Scenario, workload: &Workload) -> Fallible<Job> {
     }
 }
 
+/// For what runs the exported program, which is `stock`.
+pub fn stock_job(scenario: &Scenario, workload: &Workload) -> Fallible<Job> {
+    match single_job(scenario, workload)? {
+        job if job.variant == Variant::STOCK.name => Ok(job),
+        job => Err(format!("only `stock` can be exported, and not --variant {}", job.variant)),
+    }
+}
+
 pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &Workload) -> Job {
     Job::new(
         variant,
@@ -149,6 +157,11 @@ impl<'a> Lab<'a> {
             row,
         );
         let (ledger, record) = (fold.ledger.clone(), fold.finish());
+        self.store(record);
+        ledger
+    }
+
+    pub fn store(&mut self, record: Record) {
         Progress::summarise(&record);
         if !matches!(record.run.status, Status::Ok | Status::Oom) {
             self.exit = self.exit.max(Exit::Failed);
@@ -159,6 +172,5 @@ impl<'a> Lab<'a> {
             self.exit = self.exit.max(Exit::Failed);
         }
         self.records.push(record);
-        ledger
     }
 }

@@ -2,16 +2,22 @@
 
 mod analysis;
 mod backend;
+mod burn_version;
 mod cli;
 mod commands;
+mod condition;
 mod cures;
 mod exchange;
+mod export;
 mod importer;
 mod lab;
 mod machine;
 mod rehearsal;
 mod shell;
+mod shrink;
+mod stamp;
 mod verify;
+mod versions;
 mod views;
 mod worker;
 

@@ -69,6 +69,7 @@ fn verify_passes_a_net_whose_true_gradient_is_zero() {
     let twice = "input = [8, 3, 16, 16]\nlayers = [{ op = 'conv2d', out = 8, kernel = 3 }, { op = 'batch_norm', repeat = 2 }]";
     for net in [
         twice,
+        "input = [1, 4, 96, 3]\nloss = 'mean'\nlayers = [{ op = 'linear', out = 3 }, { op = 'batch_norm', repeat = 2 }]",
         "input = [323, 1]\nloss = 'mean'\nlayers = [{ op = 'linear', out = 2 }, { op = 'batch_norm' }]",
         "input = [8, 3, 16, 16]\nloss = 'mean'\nlayers = [{ op = 'batch_norm' }]",
     ] {

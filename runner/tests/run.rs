@@ -9,11 +9,12 @@ fn every_variant_of_every_scenario_runs_and_gets_a_verdict() {
     let sandbox = Sandbox::new();
     for scenario in sandbox.run("list --json").exits(0).json().as_array().unwrap() {
         let name = scenario["name"].as_str().unwrap();
-        sandbox
-            .run(&format!("run {name} --quick --variant all --backend flex"))
-            .exits(0)
-            .says("Reported: ")
-            .says("reproduce");
+        let outcome =
+            sandbox.run(&format!("run {name} --quick --variant all --backend flex")).exits(0);
+        // The zoo's models come with no report.
+        if !burn_repro_scenarios::Scenario::load(name).unwrap().reported.is_empty() {
+            outcome.says("Reported: ").says("reproduce");
+        }
         let records = sandbox.records();
         let runs: Vec<_> = records.iter().filter(|record| record.run.scenario == name).collect();
         let runs = &runs[usize::from(name == "wide-kernel")..];

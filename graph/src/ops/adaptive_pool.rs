@@ -33,6 +33,12 @@ impl Op for Pool {
     fn pytorch(&self, call: &Source) -> String {
         format!("F.adaptive_avg_pool{}d({}, {:?})", self.0.len(), call.inputs[0], self.0)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        super::planes::in_rust(call, |x, _, size| {
+            format!("burn::tensor::module::adaptive_avg_pool2d({x}, {size})")
+        })
+    }
 }
 
 #[test]

@@ -56,6 +56,11 @@ impl Op for Add {
     fn pytorch(&self, call: &Source) -> String {
         Vec::from_iter(call.inputs.iter().cloned().chain(self.value.map(python_float))).join(" + ")
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let terms = (0..call.inputs()).map(|at| call.widened(at));
+        Vec::from_iter(terms.chain(self.value.map(rust_float))).join(" + ")
+    }
 }
 
 pub(super) fn common_shape(inputs: &[Operand]) -> Result<Vec<usize>, String> {

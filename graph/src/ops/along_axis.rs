@@ -55,6 +55,16 @@ impl Op for Along {
         };
         format!("{}.{function}({})", call.inputs[0], self.1)
     }
+
+    fn rust(&self, _: &mut Rust) -> String {
+        match self.0 {
+            Function::Softmax => format!("burn::tensor::activation::softmax($0, {})", self.1),
+            Function::LogSoftmax => {
+                format!("burn::tensor::activation::log_softmax($0, {})", self.1)
+            }
+            Function::Cumsum => format!("$0.cumsum({})", self.1),
+        }
+    }
 }
 
 #[test]

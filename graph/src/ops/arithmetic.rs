@@ -102,6 +102,25 @@ impl Op for Arithmetic {
         let second = self.value.map_or_else(|| call.inputs[1].clone(), python_float);
         self.pytorch.replace('A', &call.inputs[0]).replace('B', &second)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let (a, b) = (call.widened(0), self.value.map_or_else(|| call.widened(1), rust_float));
+        let (of_number, of_tensor, is_flag) = match self.function {
+            Function::Sub => return format!("{a} - {b}"),
+            Function::Mul => return format!("{a} * {b}"),
+            Function::Div => return format!("{a} / {b}"),
+            Function::Max => ("clamp_min", "max_pair", false),
+            Function::Min => ("clamp_max", "min_pair", false),
+            Function::Equal => ("equal_elem", "equal", true),
+            Function::Less => ("lower_elem", "lower", true),
+            Function::Greater => ("greater_elem", "greater", true),
+        };
+        let found = match self.value {
+            Some(_) => format!("$0.{of_number}({b})"),
+            None => format!("{}.{of_tensor}({})", call.whole(0), call.whole(1)),
+        };
+        if is_flag { format!("{found}.float(){}", call.cast()) } else { found }
+    }
 }
 
 #[test]

@@ -155,15 +155,92 @@ impl Op for Attention {
         let [mask, bias] = [self.has_mask, self.has_bias]
             .map(|has| has.then(|| extra.next()).flatten().unwrap_or_else(none));
         format!(
-            "attention({}, {}, {mask}, {bias}, {}, {}, self.rate({:?}) * self.training)",
+            "attention({}, {}, {mask}, {bias}, {}, {}, {} * self.training)",
             call.inputs[..3].join(", "),
             self.heads.map_or_else(none, |heads| heads.to_string()),
             python_bool(self.is_causal),
             self.scale.map_or_else(none, python_float),
-            self.dropout
+            call.rate(self.dropout)
         )
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let by_head =
+            |dims: &[&[usize]]| self.by_head(array(dims)).expect("the shapes were checked");
+        let heads = by_head(&[0, 1, 2].map(|at| call.input(at))).map(|dims| dims[1]);
+        let [q, k, v] = [0, 1, 2].map(|at| {
+            let mut x = format!("${at}");
+            if self.heads.is_some() {
+                call.helper(SPLIT_HEADS);
+                x = format!("split_heads({x}, {})", heads[at]);
+            }
+            if heads[at] < heads[0] {
+                call.helper(REPEAT_HEADS);
+                x = format!("repeat_heads({x}, {})", heads[0] / heads[at]);
+            }
+            x
+        });
+        let scores = call.of_shapes(|dims| {
+            let [q, k, _] = by_head(dims);
+            format!("{:?}", [q[0], q[1], q[2], k[2]])
+        });
+        let operand = |is_there: bool, at: usize, kinds, cast: String| match is_there {
+            true => format!(
+                "Some({}{}{cast}.expand({scores}))",
+                call.converted(at, kinds),
+                call.widening(at, 4)
+            ),
+            false => "None".to_owned(),
+        };
+        let hidden = operand(
+            self.has_mask,
+            3,
+            [".equal_elem(0.0)", ".equal_elem(0)", ".bool_not()"],
+            String::new(),
+        );
+        let bias =
+            operand(self.has_bias, call.inputs() - 1, ["", ".float()", ".float()"], call.cast());
+        let scale =
+            self.scale.map_or_else(String::new, |scale| format!("scale: Some({scale:?}), "));
+        let options = match scale + if self.is_causal { "is_causal: true, " } else { "" } {
+            fields if fields.is_empty() => "Default::default()".to_owned(),
+            fields => format!(
+                "burn::tensor::ops::AttentionModuleOptions {{ {fields}..Default::default() }}"
+            ),
+        };
+        let arguments = format!("{q}, {k}, {v}, {hidden}, {bias}, {options}");
+        let y = if self.dropout > 0.0 {
+            call.helper(WITH_DROPOUT);
+            format!("attention_with_dropout({arguments}, {:?})", self.dropout)
+        } else {
+            format!("burn::tensor::module::attention({arguments})")
+        };
+        if self.heads.is_some() { y + ".swap_dims(1, 2).flatten::<3>(2, 3)" } else { y }
+    }
 }
+
+const SPLIT_HEADS: &str = "
+fn split_heads(x: Tensor<3>, heads: usize) -> Tensor<4> {
+    let [batch, tokens, width] = x.dims();
+    x.reshape([batch, tokens, heads, width / heads]).swap_dims(1, 2)
+}";
+
+const REPEAT_HEADS: &str = "
+fn repeat_heads(x: Tensor<4>, times: usize) -> Tensor<4> {
+    let [batch, heads, tokens, width] = x.dims();
+    x.unsqueeze_dim::<5>(2).expand([batch, heads, times, tokens, width]).flatten(1, 2)
+}";
+
+const WITH_DROPOUT: &str = "
+/// Burn's own has no dropout.
+fn attention_with_dropout(q: Tensor<4>, k: Tensor<4>, v: Tensor<4>, hidden: Option<Tensor<4, Bool>>, bias: Option<Tensor<4>>, options: burn::tensor::ops::AttentionModuleOptions, rate: f64) -> Tensor<4> {
+    let scale = options.scale.unwrap_or((q.dims()[3] as f64).sqrt().recip());
+    let scores = bias.into_iter().fold(q.matmul(k.transpose()) * scale, Tensor::add);
+    let dims @ [_, _, queries, keys] = scores.dims();
+    let future = options.is_causal.then(|| Tensor::<2, Bool>::tril_mask([queries, keys], 0, &v.device()).unsqueeze::<4>().expand(dims));
+    let scores = hidden.into_iter().chain(future).fold(scores, |x, mask| x.mask_fill(mask, -1e4));
+    burn::nn::DropoutConfig::new(rate).init().forward(burn::tensor::activation::softmax(scores, 3)).matmul(v)
+}";
 
 #[test]
 fn gives_the_shape_that_it_states() {

@@ -45,7 +45,10 @@ impl Op for Norm {
         Some(WeightSpec::new(
             vec![channels],
             init,
-            format!("nn.BatchNorm{axes}d({channels}, {epsilon:?}).train({})", python_bool(trains)),
+            format!(
+                "nn.BatchNorm{axes}d({channels}, {epsilon:?}){}",
+                if trains { "" } else { ".eval()" }
+            ),
         ))
     }
 
@@ -67,7 +70,24 @@ impl Op for Norm {
     fn pytorch(&self, call: &Source) -> String {
         call.forward()
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let epsilon = call.setter("epsilon", self.epsilon, 1e-5);
+        let mut init =
+            format!("burn::nn::BatchNormConfig::new({}){epsilon}.init(device)", call.input(0)[1]);
+        if self.frozen {
+            call.helper(FIXED);
+            init = format!("with_fixed_statistics({init})");
+        }
+        call.module("burn::nn::BatchNorm", init);
+        "$m.forward($0)".to_owned()
+    }
 }
+
+const FIXED: &str = "
+fn with_fixed_statistics(norm: BatchNorm) -> BatchNorm {
+    BatchNorm { training: norm.training.with_value(false), ..norm }
+}";
 
 #[test]
 fn gives_the_shape_that_it_states() {

@@ -59,6 +59,11 @@ impl Op for Concat {
     fn pytorch(&self, call: &Source) -> String {
         format!("torch.cat([{}], {})", call.inputs.join(", "), self.axis)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let parts = Vec::from_iter((0..call.inputs()).map(|at| format!("${at}")));
+        format!("Tensor::cat(vec![{}], {})", parts.join(", "), self.axis)
+    }
 }
 
 #[test]

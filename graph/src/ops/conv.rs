@@ -188,6 +188,80 @@ impl Op for Conv {
             self.python_padding()
         )
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let Self { out, kernel, stride, dilation, groups, output_padding, .. } = self;
+        let (axes, channels) = (kernel.len(), call.input(0)[1]);
+        let (x, padding) = match self.is_even() {
+            true => {
+                ("$0".to_owned(), Vec::from_iter(self.padding.iter().map(|(before, _)| *before)))
+            }
+            false => {
+                let all = [&[(0, 0); 2][..], &self.padding].concat();
+                (
+                    format!("$0.pad({all:?}, burn::tensor::ops::PadMode::Constant(0.0))"),
+                    vec![0; axes],
+                )
+            }
+        };
+        let [kind, function] = if output_padding.is_some() {
+            ["ConvTranspose", "conv_transpose"]
+        } else {
+            ["Conv", "conv"]
+        };
+        let mut weights = "$1, None";
+        if !self.is_given {
+            let sizes = |sizes: &[usize]| {
+                if axes == 1 { sizes[0].to_string() } else { format!("{sizes:?}") }
+            };
+            let ends = if axes == 1 && output_padding.is_none() {
+                format!("{channels}, {out}")
+            } else {
+                format!("[{channels}, {out}]")
+            };
+            let explicit = |padding: &[usize]| {
+                let sides = Vec::from_iter(
+                    padding.repeat(if axes < 3 { 2 } else { 1 }).iter().map(usize::to_string),
+                );
+                format!("burn::nn::PaddingConfig{axes}d::Explicit({})", sides.join(", "))
+            };
+            let pads: &dyn Fn(&[usize]) -> String =
+                if output_padding.is_some() { &sizes } else { &explicit };
+            let (zeros, ones) = (vec![0; axes], vec![1; axes]);
+            let mut set =
+                |name, text: &dyn Fn(&[usize]) -> String, value: &[usize], default: &[usize]| {
+                    call.setter(
+                        name,
+                        format_args!("{}", text(value)),
+                        format_args!("{}", text(default)),
+                    )
+                };
+            let setters = [
+                set("stride", &sizes, stride, &ones),
+                set("padding", pads, &padding, &zeros),
+                set("padding_out", &sizes, output_padding.as_ref().unwrap_or(&zeros), &zeros),
+                set("dilation", &sizes, dilation, &ones),
+                call.setter("groups", *groups, 1),
+                call.setter("bias", self.bias, true),
+            ];
+            let name = format!("burn::nn::conv::{kind}{axes}d");
+            let init = format!(
+                "{name}Config::new({ends}, {}){}.init(device)",
+                sizes(kernel),
+                setters.concat()
+            );
+            if call.module(name, init) {
+                return format!("$m.forward({x})");
+            }
+            weights = "$m.weight.val(), $m.bias.as_ref().map(burn::module::Param::val)";
+        }
+        let extra =
+            output_padding.as_ref().map_or_else(String::new, |extra| format!("{extra:?}, "));
+        format!(
+            "burn::tensor::module::{function}{axes}d({x}, {weights}, \
+                 burn::tensor::ops::{kind}Options::new({stride:?}, {padding:?}, {extra}{dilation:?}, {groups}))"
+        )
+    }
 }
 
 impl Conv {

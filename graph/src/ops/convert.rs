@@ -56,6 +56,14 @@ impl Op for Convert {
             Self::Detach => format!("{}.detach()", call.inputs[0]),
         }
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        match self {
+            Self::Float => call.floats(0),
+            Self::Int(below) => format!("{}.clamp(0, {})", call.integers(0), below - 1),
+            Self::Detach => "$0.detach().set_require_grad(false)".to_owned(),
+        }
+    }
 }
 
 #[test]

@@ -54,6 +54,14 @@ impl Op for Crop {
         let (x, shape) = (&call.inputs[0], &call.output);
         format!("{x}[tuple(slice((n - m) // 2, (n + m) // 2) for n, m in zip({x}.shape, {shape}))]")
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let ranges = call.of_shapes(|dims| {
+            let centre = |(x, y): (&usize, &usize)| ((x - y) / 2, (x + y) / 2);
+            format!("{:?}", Vec::from_iter(dims[0].iter().zip(dims[1]).map(centre)))
+        });
+        format!("$0.slice({ranges}.map(|(start, end)| start..end))")
+    }
 }
 
 #[test]

@@ -37,7 +37,15 @@ impl Op for Dropout {
     }
 
     fn pytorch(&self, call: &Source) -> String {
-        format!("F.dropout({}, self.rate({:?}), self.training)", call.inputs[0], self.p)
+        format!("F.dropout({}, {}, self.training)", call.inputs[0], call.rate(self.p))
+    }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        call.module(
+            "burn::nn::Dropout",
+            format!("burn::nn::DropoutConfig::new({:?}).init()", self.p),
+        );
+        "$m.forward($0)".to_owned()
     }
 }
 

@@ -4,12 +4,12 @@ use super::prelude::*;
 use burn::tensor::activation::*;
 
 macro_rules! table {
-    ($($names:literal, $burn:expr, $pytorch:literal, $keeps:literal, $part:expr;)*) => {
+    ($($names:literal, $burn:expr, $rust:literal, $pytorch:literal, $keeps:literal, $part:expr;)*) => {
         $(inventory::submit!(Kind {
             names: $names,
             parse: |_| {
                 let burn = $burn;
-                Arc::new(Function { burn, pytorch: $pytorch, keeps: $keeps, part: $part })
+                Arc::new(Function { burn, rust: $rust, pytorch: $pytorch, keeps: $keeps, part: $part })
             },
         });)*
 
@@ -22,39 +22,40 @@ macro_rules! table {
     };
 }
 
-// Its names, Burn's function, PyTorch's, the tensors that lean keeps, and its part in a fused op.
+// Its names, Burn's function and its source, PyTorch's, the tensors that lean keeps, and its part in a fused op.
 table! {
-    "relu", relu, "F.relu", 0, Some(Part::Relu);
-    "sigmoid", sigmoid, "torch.sigmoid", 1, None;
-    "silu swish", silu, "F.silu", 2, None;
-    "gelu", gelu, "F.gelu", 1, None;
-    "gelu_tanh gelu_new", gelu_approximate, "partial(F.gelu, approximate='tanh')", 4, None;
-    "tanh", tanh, "torch.tanh", 1, None;
-    "relu6", relu6, "F.relu6", 1, None;
-    "hard_sigmoid", |x| hard_sigmoid(x, 1.0 / 6.0, 0.5), "F.hardsigmoid", 1, None;
-    "hard_swish", hard_swish, "F.hardswish", 2, None;
-    "mish", mish, "F.mish", 3, None;
-    "selu", selu, "F.selu", 2, None;
-    "softplus", |x| softplus(x, 1.0), "F.softplus", 2, None;
-    "log_sigmoid", log_sigmoid, "F.logsigmoid", 1, None;
-    "exp", Floats::exp, "torch.exp", 1, None;
-    "log", Floats::log, "torch.log", 1, None;
-    "sqrt", Floats::sqrt, "torch.sqrt", 1, None;
-    "rsqrt", |x: Floats| x.sqrt().recip(), "torch.rsqrt", 2, None;
-    "reciprocal", Floats::recip, "torch.reciprocal", 1, None;
-    "square", Floats::square, "torch.square", 1, None;
-    "abs", Floats::abs, "torch.abs", 1, None;
-    "neg", Floats::neg, "torch.neg", 0, None;
-    "sin", Floats::sin, "torch.sin", 1, None;
-    "cos", Floats::cos, "torch.cos", 1, None;
-    "erf", Floats::erf, "torch.erf", 1, None;
-    "floor", Floats::floor, "torch.floor", 0, None;
-    "identity", |x| x, "", 0, None;
+    "relu", relu, "relu($0)", "F.relu", 0, Some(Part::Relu);
+    "sigmoid", sigmoid, "sigmoid($0)", "torch.sigmoid", 1, None;
+    "silu swish", silu, "silu($0)", "F.silu", 2, None;
+    "gelu", gelu, "gelu($0)", "F.gelu", 1, None;
+    "gelu_tanh gelu_new", gelu_approximate, "gelu_approximate($0)", "partial(F.gelu, approximate='tanh')", 4, None;
+    "tanh", tanh, "tanh($0)", "torch.tanh", 1, None;
+    "relu6", relu6, "relu6($0)", "F.relu6", 1, None;
+    "hard_sigmoid", |x| hard_sigmoid(x, 1.0 / 6.0, 0.5), "hard_sigmoid($0, 1.0 / 6.0, 0.5)", "F.hardsigmoid", 1, None;
+    "hard_swish", hard_swish, "hard_swish($0)", "F.hardswish", 2, None;
+    "mish", mish, "mish($0)", "F.mish", 3, None;
+    "selu", selu, "selu($0)", "F.selu", 2, None;
+    "softplus", |x| softplus(x, 1.0), "softplus($0, 1.0)", "F.softplus", 2, None;
+    "log_sigmoid", log_sigmoid, "log_sigmoid($0)", "F.logsigmoid", 1, None;
+    "exp", Floats::exp, "$0.exp()", "torch.exp", 1, None;
+    "log", Floats::log, "$0.log()", "torch.log", 1, None;
+    "sqrt", Floats::sqrt, "$0.sqrt()", "torch.sqrt", 1, None;
+    "rsqrt", |x: Floats| x.sqrt().recip(), "$0.sqrt().recip()", "torch.rsqrt", 2, None;
+    "reciprocal", Floats::recip, "$0.recip()", "torch.reciprocal", 1, None;
+    "square", Floats::square, "$0.square()", "torch.square", 1, None;
+    "abs", Floats::abs, "$0.abs()", "torch.abs", 1, None;
+    "neg", Floats::neg, "$0.neg()", "torch.neg", 0, None;
+    "sin", Floats::sin, "$0.sin()", "torch.sin", 1, None;
+    "cos", Floats::cos, "$0.cos()", "torch.cos", 1, None;
+    "erf", Floats::erf, "$0.erf()", "torch.erf", 1, None;
+    "floor", Floats::floor, "$0.floor()", "torch.floor", 0, None;
+    "identity", |x| x, "$0", "", 0, None;
 }
 
 #[derive(Debug)]
 struct Function {
     burn: fn(Floats) -> Floats,
+    rust: &'static str,
     pytorch: &'static str,
     keeps: usize,
     part: Option<Part<'static>>,
@@ -83,5 +84,10 @@ impl Op for Function {
 
     fn pytorch(&self, call: &Source) -> String {
         format!("{}({})", self.pytorch, call.inputs[0])
+    }
+
+    fn rust(&self, _: &mut Rust) -> String {
+        let module = if self.rust.starts_with('$') { "" } else { "burn::tensor::activation::" };
+        format!("{module}{}", self.rust)
     }
 }

@@ -52,6 +52,15 @@ impl Op for Table {
     fn pytorch(&self, call: &Source) -> String {
         call.forward()
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let lookup = call.layer("Embedding", format!("{}, {}", self.count, self.out), &[]);
+        match call.input(0).len() {
+            1 => "$m.forward($0.unsqueeze_dim(1)).squeeze_dim::<2>(1)".to_owned(),
+            2 => lookup,
+            rank => format!("$m.forward($0.flatten(1, {})).reshape({})", rank - 1, call.shape()),
+        }
+    }
 }
 
 #[test]

@@ -26,6 +26,10 @@ impl Op for Expand {
     fn pytorch(&self, call: &Source) -> String {
         format!("{}.expand({})", call.inputs[0], call.output)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        format!("{}.expand({})", call.widened(0), call.shape())
+    }
 }
 
 #[test]

@@ -41,6 +41,10 @@ impl Op for Flatten {
     fn pytorch(&self, call: &Source) -> String {
         format!("{}.flatten({})", call.inputs[0], self.start)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        format!("$0.flatten::<{}>({}, {})", self.start + 1, self.start, call.input(0).len() - 1)
+    }
 }
 
 #[test]

@@ -24,6 +24,10 @@ impl Op for Flip {
     fn pytorch(&self, call: &Source) -> String {
         format!("{}.flip({})", call.inputs[0], self.0)
     }
+
+    fn rust(&self, _: &mut Rust) -> String {
+        format!("$0.flip([{}])", self.0)
+    }
 }
 
 #[test]

@@ -52,6 +52,18 @@ impl Op for Pick {
             }
         }
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let (axis, indices) = (self.axis, call.integers(1));
+        let last = call.of_shapes(|dims| (dims[0][axis] - 1).to_string());
+        match self.is_pointwise {
+            true => format!("$0.gather({axis}, {indices}.clamp(0, {last}))"),
+            false => format!(
+                "$0.select({axis}, {indices}.reshape([-1]).clamp(0, {last})).reshape({})",
+                call.shape()
+            ),
+        }
+    }
 }
 
 #[test]

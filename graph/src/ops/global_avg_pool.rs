@@ -39,6 +39,11 @@ impl Op for GlobalAverage {
     fn pytorch(&self, call: &Source) -> String {
         format!("{}.mean({:?})", call.inputs[0], Vec::from_iter(2..call.rank))
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let rank = call.input(0).len();
+        format!("$0.mean_dims(&{:?}).flatten::<2>(1, {})", Vec::from_iter(2..rank), rank - 1)
+    }
 }
 
 #[test]

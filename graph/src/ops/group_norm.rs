@@ -92,6 +92,22 @@ impl Op for Norm {
             format!("F.group_norm({x}, {groups}, eps={:?})", self.epsilon)
         }
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let channels = call.input(0)[1];
+        if !self.is_affine {
+            let rows =
+                call.of_shapes(|dims| (dims[0][0] * self.groups.unwrap_or(dims[0][1])).to_string());
+            call.helper(super::layer_norm::STANDARDISED);
+            return format!("standardised($0, {rows}, {:?})", self.epsilon);
+        }
+        let epsilon = call.setter("epsilon", self.epsilon, 1e-5);
+        call.layer(
+            "GroupNorm",
+            format!("{}, {channels}", self.groups.unwrap_or(channels)),
+            &[epsilon],
+        )
+    }
 }
 
 #[test]

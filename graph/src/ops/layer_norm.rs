@@ -78,6 +78,25 @@ impl Op for Norm {
         }
         format!("{}({x}.flatten(-{})).reshape({x}.shape)", call.module, self.axes)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let outer = call.input(0).len() - self.axes;
+        if !self.is_affine {
+            let rows =
+                call.of_shapes(|dims| dims[0][..outer].iter().product::<usize>().to_string());
+            call.helper(STANDARDISED);
+            return format!("standardised($0, {rows}, {:?})", self.epsilon);
+        }
+        let setters =
+            [call.setter("epsilon", self.epsilon, 1e-5), call.setter("bias", self.bias, true)];
+        let width: usize = call.input(0)[outer..].iter().product();
+        let plain = call.layer("LayerNorm", width.to_string(), &setters);
+        if self.axes == 1 {
+            plain
+        } else {
+            format!("$m.forward($0.reshape([-1, {width}])).reshape({})", call.shape())
+        }
+    }
 }
 
 /// Each row with a mean of 0 and a variance of 1.
@@ -85,6 +104,15 @@ pub(super) fn standardised(rows: Tensor<2>, epsilon: f64) -> Tensor<2> {
     let centred = rows.clone() - rows.mean_dim(1);
     centred.clone() / (centred.square().mean_dim(1) + epsilon).sqrt()
 }
+
+pub(super) const STANDARDISED: &str = "
+/// Each of that many rows with a mean of 0 and a variance of 1.
+fn standardised<const D: usize>(x: Tensor<D>, rows: usize, epsilon: f64) -> Tensor<D> {
+    let dims = x.dims();
+    let x = x.reshape([rows as i64, -1]);
+    let centred = x.clone() - x.mean_dim(1);
+    (centred.clone() / (centred.square().mean_dim(1) + epsilon).sqrt()).reshape(dims)
+}";
 
 #[test]
 fn gives_the_shape_that_it_states() {

@@ -110,7 +110,44 @@ impl Op for Dense {
             call.forward()
         }
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let (width, out) = (call.input(0)[call.input(0).len() - 1], self.out);
+        let bias = call.setter("bias", self.bias, true);
+        match self.form {
+            Form::Own => call.layer("Linear", format!("{width}, {out}"), &[bias]),
+            Form::Tied => {
+                "burn::tensor::module::linear($0, $m.weight.val().transpose(), None)".to_owned()
+            }
+            Form::Lora(rank) => {
+                call.helper(ADAPTED);
+                let base = format!("burn::nn::LinearConfig::new({width}, {out}){bias}");
+                call.module("Adapted", format!("Adapted::new({base}, {rank}, device)"));
+                "$m.forward($0)".to_owned()
+            }
+        }
+    }
 }
+
+const ADAPTED: &str = "
+/// A frozen matrix, and a trained product of low rank beside it.
+#[derive(Module, Debug)]
+struct Adapted {
+    base: burn::nn::Linear,
+    down: Linear,
+    up: Linear,
+}
+
+impl Adapted {
+    fn new(base: LinearConfig, rank: usize, device: &Device) -> Self {
+        let factor = |from, to| LinearConfig::new(from, to).with_bias(false).init(device);
+        Self { base: base.init(device).no_grad(), down: factor(base.d_input, rank), up: factor(rank, base.d_output) }
+    }
+
+    fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        self.base.forward(x.clone()) + self.up.forward(self.down.forward(x))
+    }
+}";
 
 #[test]
 fn gives_the_shape_that_it_states() {

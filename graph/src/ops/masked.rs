@@ -47,6 +47,16 @@ impl Op for Fill {
             call.inputs[0]
         )
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let at = call.inputs() - 1;
+        let flags = call.converted(at, [".not_equal_elem(0.0)", ".not_equal_elem(0)", ""]);
+        let mask = call.whole(at).replace(&format!("${at}"), &flags);
+        match self.value {
+            Some(value) => format!("{}.mask_fill({mask}, {})", call.whole(0), rust_float(value)),
+            None => format!("{}.mask_where({mask}, {})", call.whole(0), call.whole(1)),
+        }
+    }
 }
 
 #[test]

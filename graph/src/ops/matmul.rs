@@ -37,6 +37,10 @@ impl Op for Product {
     fn pytorch(&self, call: &Source) -> String {
         call.inputs.join(" @ ")
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        format!("{}.matmul({})", call.widened(0), call.widened(1))
+    }
 }
 
 #[test]

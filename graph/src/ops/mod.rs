@@ -49,6 +49,7 @@ mod prelude {
         python_float,
     };
     pub use crate::ranked;
+    pub use crate::rust::{Rust, rust_float};
     pub(crate) use crate::tensor::{Any, Floats, array, cast, reshaped, widened};
     pub use crate::types::{
         Element, Type, broadcast, checked, floats, require, require_axes, require_spatial, show,

@@ -53,8 +53,19 @@ impl Op for Noise {
             Distribution::Normal(..) => ("normal_()".to_owned(), 1.0),
             _ => ("uniform_()".to_owned(), 1.0),
         };
+        if !call.is_twin {
+            return format!("torch.empty({}).{draw}", call.output);
+        }
         let empty = format!("torch.empty({}, device=self.device)", call.output);
         format!("{empty}.{draw} if self.rate(1.0) else {empty}.fill_({fixed:?})")
+    }
+
+    fn rust(&self, _: &mut Rust) -> String {
+        let Self { shape, distribution } = self;
+        format!(
+            "Tensor::<{}>::random({shape:?}, burn::tensor::Distribution::{distribution:?}, device)",
+            shape.len()
+        )
     }
 }
 

@@ -65,6 +65,17 @@ impl Op for Pad {
             if self.mode == "constant" { python_float(self.value) } else { "None".to_owned() };
         format!("F.pad({}, {:?}, '{}', {value})", call.inputs[0], self.padding, self.mode)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let rank = call.output().len();
+        let mode = match self.mode {
+            "reflect" => "Reflect".to_owned(),
+            "replicate" => "Edge".to_owned(),
+            _ => format!("Constant({})", rust_float(self.value).replace("f64", "f32")),
+        };
+        let padding = Vec::from_iter((0..rank).map(|axis| self.of_axis(axis, rank)));
+        format!("$0.pad({padding:?}, burn::tensor::ops::PadMode::{mode})")
+    }
 }
 
 #[test]

@@ -50,6 +50,17 @@ impl Op for Parameter {
     fn pytorch(&self, call: &Source) -> String {
         format!("{}.weight.view({})", call.module, call.output)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let (shape, rank) = (&self.0, self.0.len());
+        let init = format!(
+            "burn::module::Initializer::Uniform {{ min: 0.01, max: 0.03 }}.init({shape:?}, device)"
+        );
+        match call.module(format!("burn::module::Param<Tensor<{rank}>>"), init) {
+            true => "$m.val()".to_owned(),
+            false => format!("$m.val().reshape({shape:?})"),
+        }
+    }
 }
 
 #[test]

@@ -47,6 +47,10 @@ impl Op for Permute {
     fn pytorch(&self, call: &Source) -> String {
         format!("{}.permute({:?})", call.inputs[0], self.axes)
     }
+
+    fn rust(&self, _: &mut Rust) -> String {
+        format!("$0.permute({:?})", self.axes)
+    }
 }
 
 #[test]

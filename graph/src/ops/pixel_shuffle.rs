@@ -31,6 +31,14 @@ impl Op for Shuffle {
     fn pytorch(&self, call: &Source) -> String {
         format!("F.pixel_shuffle({}, {})", call.inputs[0], self.0)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        call.module(
+            "burn::nn::PixelShuffle",
+            format!("burn::nn::PixelShuffleConfig::new({}).init()", self.0),
+        );
+        "$m.forward($0)".to_owned()
+    }
 }
 
 #[test]

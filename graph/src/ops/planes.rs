@@ -28,3 +28,37 @@ pub(super) fn by_planes(
         (_, size) => cast(op(cast(x), [Some(0), Some(1)], array(size))),
     }
 }
+
+/// [`by_planes`] as Rust. `op` is given its input and its output's size as expressions.
+pub(super) fn in_rust(
+    call: &mut Rust,
+    op: impl Fn(&str, [Option<usize>; 2], String) -> String,
+) -> String {
+    let size =
+        |of: fn(&[usize]) -> [usize; 2]| call.of_shapes(|dims| format!("{:?}", of(&dims[1][2..])));
+    match call.output().len() {
+        3 => {
+            op("$0.unsqueeze_dim::<4>(2)", [None, Some(0)], size(|y| [1, y[0]]))
+                + ".squeeze_dim::<3>(2)"
+        }
+        4 => op("$0", [Some(0), Some(1)], size(array)),
+        _ => {
+            let within = op("x", [Some(1), Some(2)], size(|y| [y[1], y[2]]));
+            let across = op("x", [Some(0), None], size(|y| [y[0], y[1] * y[2]]));
+            call.helper(BY_PLANES);
+            format!("by_planes($0, |x| {within}, |x| {across})")
+                .replace("|x| x", "std::convert::identity")
+        }
+    }
+}
+
+const BY_PLANES: &str = "
+/// Burn pools and resizes only planes: first within each, and then across them.
+fn by_planes(x: Tensor<5>, within: impl Fn(Tensor<4>) -> Tensor<4>, across: impl Fn(Tensor<4>) -> Tensor<4>) -> Tensor<5> {
+    let [batch, channels, depth, height, width] = x.dims();
+    let x = within(x.reshape([batch, channels * depth, height, width]));
+    let [_, _, height, width] = x.dims();
+    let x = across(x.reshape([batch, channels, depth, height * width]));
+    let depth = x.dims()[2];
+    x.reshape([batch, channels, depth, height, width])
+}";

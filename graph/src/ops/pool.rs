@@ -35,6 +35,14 @@ fn parse(axes: usize, is_max: bool, Layer { keys, .. }: &mut Layer) -> Arc<dyn O
     Arc::new(Pool { is_max, kernel, stride, padding, ceil, counts_padding })
 }
 
+impl Pool {
+    /// The kernel, the stride and the padding along two of the axes.
+    fn window(&self, axes: [Option<usize>; 2]) -> [[usize; 2]; 3] {
+        [(&self.kernel, 1), (&self.stride, 1), (&self.padding, 0)]
+            .map(|(values, flat)| axes.map(|axis| axis.map_or(flat, |axis| values[axis])))
+    }
+}
+
 impl Op for Pool {
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
         let x = inputs[0].dims;
@@ -64,11 +72,7 @@ impl Op for Pool {
 
     fn stock(&self, call: Call) -> Vec<Any> {
         let pooled = by_planes(call, |x, axes, _| {
-            let along = |values: &[usize], flat: usize| {
-                axes.map(|axis| axis.map_or(flat, |axis| values[axis]))
-            };
-            let (kernel, stride, padding) =
-                (along(&self.kernel, 1), along(&self.stride, 1), along(&self.padding, 0));
+            let [kernel, stride, padding] = self.window(axes);
             match self.is_max {
                 _ if [kernel, stride] == [[1, 1]; 2] => x,
                 true => max_pool2d(
@@ -113,6 +117,30 @@ impl Op for Pool {
             kernel.len(),
             python_bool(self.ceil)
         )
+    }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        super::planes::in_rust(call, |x, axes, _| {
+            let [kernel, stride, padding] = self.window(axes);
+            if [kernel, stride] == [[1, 1]; 2] {
+                return x.to_owned();
+            }
+            let [function, options] = if self.is_max { ["max", "Max"] } else { ["avg", "Avg"] };
+            let setters = [
+                (true, format!(".with_stride({stride:?})")),
+                (padding != [0, 0], format!(".with_padding({padding:?})")),
+                (
+                    !self.is_max && padding != [0, 0],
+                    format!(".with_count_include_pad({})", self.counts_padding),
+                ),
+                (self.ceil, ".with_ceil_mode(true)".to_owned()),
+            ];
+            let setters =
+                String::from_iter(setters.into_iter().filter_map(|(is, text)| is.then_some(text)));
+            format!(
+                "burn::tensor::module::{function}_pool2d({x}, burn::tensor::ops::{options}PoolOptions::new({kernel:?}){setters})"
+            )
+        })
     }
 }
 

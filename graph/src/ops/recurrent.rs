@@ -94,7 +94,25 @@ impl Op for Recurrent {
         let wanted = if self.gives_cell { "" } else { "[0]" };
         format!("recurrent({}, {}){wanted}", call.module, call.inputs.join(", "))
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let sizes = format!("{}, {}, {}", call.input(0)[2], self.out, self.bias);
+        call.layer(if self.is_lstm { "Lstm" } else { "Gru" }, sizes, &[]);
+        let state =
+            ["None", "Some($1)", "Some(burn::nn::LstmState::new($2, $1))"][call.inputs() - 1];
+        let y = format!("$m.forward($0, {state})");
+        if self.gives_cell {
+            call.helper(WITH_CELL);
+            return format!("with_cell({y})");
+        }
+        if self.is_lstm { y + ".0" } else { y }
+    }
 }
+
+const WITH_CELL: &str = "
+fn with_cell((outputs, last): (Tensor<3>, burn::nn::LstmState<2>)) -> (Tensor<3>, Tensor<2>) {
+    (outputs, last.cell)
+}";
 
 #[test]
 fn gives_the_shape_that_it_states() {

@@ -72,6 +72,18 @@ impl Op for Reduce {
         };
         format!("{}.{function}({:?}).reshape({})", call.inputs[0], self.axes, call.output)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let function = format!("{:?}", self.function).to_lowercase();
+        let calls = String::from_iter(
+            self.axes.iter().rev().map(|axis| format!(".{function}_dim({axis})")),
+        );
+        match call.input(0).len() - self.axes.len() {
+            _ if self.keep => format!("$0{calls}"),
+            0 => format!("$0{calls}.reshape([1])"),
+            rank => format!("$0{calls}.squeeze_dims::<{rank}>(&{:?})", self.axes),
+        }
+    }
 }
 
 #[test]

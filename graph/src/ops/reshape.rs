@@ -55,6 +55,10 @@ impl Op for Reshape {
     fn pytorch(&self, call: &Source) -> String {
         format!("{}.reshape({})", call.inputs[0], call.output)
     }
+
+    fn rust(&self, _: &mut Rust) -> String {
+        format!("$0.reshape({:?})", self.shape)
+    }
 }
 
 #[test]

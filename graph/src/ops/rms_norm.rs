@@ -41,6 +41,11 @@ impl Op for Norm {
     fn pytorch(&self, call: &Source) -> String {
         call.forward()
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let epsilon = call.setter("epsilon", self.epsilon, 1e-5);
+        call.layer("RmsNorm", call.output()[call.output().len() - 1].to_string(), &[epsilon])
+    }
 }
 
 #[test]

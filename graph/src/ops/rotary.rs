@@ -52,7 +52,27 @@ impl Op for Rotary {
     fn pytorch(&self, call: &Source) -> String {
         format!("rotary({}, {}, {:?})", call.inputs[0], self.heads, self.theta)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        call.helper(ROTARY);
+        format!("rotary($0, {}, {:?})", self.heads, self.theta)
+    }
 }
+
+const ROTARY: &str = "
+/// Turns each head by its position, pairing its two halves.
+fn rotary(x: Tensor<3>, heads: usize, theta: f64) -> Tensor<3> {
+    let ([batch, tokens, width], dtype) = (x.dims(), x.dtype());
+    let half = width / heads / 2;
+    let counting = |len: usize| Tensor::arange(0..len as i64, &x.device()).cast(burn::tensor::FloatDType::F32);
+    let rates = (counting(half) * (-theta.ln() / half as f64)).exp();
+    let angles = counting(tokens).reshape([1, tokens, 1, 1]) * rates.reshape([1, 1, 1, half]);
+    let (cos, sin) = (angles.clone().cos().cast(dtype), angles.sin().cast(dtype));
+    let x = x.reshape([batch, tokens, heads, 2 * half]);
+    let (a, b) = (x.clone().narrow(3, 0, half), x.narrow(3, half, half));
+    let turned = vec![a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin];
+    Tensor::cat(turned, 3).reshape([batch, tokens, width])
+}";
 
 #[test]
 fn gives_the_shape_that_it_states() {

@@ -73,6 +73,20 @@ impl Op for Scalar {
             Vec::from_iter(numbers.into_iter().map(python_float)).join(", ")
         )
     }
+
+    fn rust(&self, _: &mut Rust) -> String {
+        match *self {
+            Self::LeakyRelu(slope) => {
+                format!("burn::tensor::activation::leaky_relu($0, {})", rust_float(slope))
+            }
+            Self::Elu(alpha) => format!("burn::tensor::activation::elu($0, {})", rust_float(alpha)),
+            Self::Power(2.0) => "$0.square()".to_owned(),
+            Self::Power(exponent) => format!("$0.powf_scalar({})", rust_float(exponent)),
+            Self::Clamp(min, f64::INFINITY) => format!("$0.clamp_min({})", rust_float(min)),
+            Self::Clamp(f64::NEG_INFINITY, max) => format!("$0.clamp_max({})", rust_float(max)),
+            Self::Clamp(min, max) => format!("$0.clamp({}, {})", rust_float(min), rust_float(max)),
+        }
+    }
 }
 
 #[test]

@@ -65,6 +65,13 @@ impl Op for Cut {
             self.step
         )
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let start = call.of_shapes(|dims| self.range(dims[0]).start.to_string());
+        let end = call.of_shapes(|dims| self.range(dims[0]).end.to_string());
+        let step = if self.step > 1 { format!(";{}", self.step) } else { String::new() };
+        format!("$0.slice_dim({}, s![{start}..{end}{step}])", self.axis)
+    }
 }
 
 #[test]

@@ -53,6 +53,14 @@ impl Op for Split {
             None => format!("{}.chunk({}, {})", call.inputs[0], self.parts, self.axis),
         }
     }
+
+    fn rust(&self, _: &mut Rust) -> String {
+        let parts = match &self.sizes {
+            Some(sizes) => format!("split_with_sizes(vec!{sizes:?}, {})", self.axis),
+            None => format!("chunk({}, {})", self.parts, self.axis),
+        };
+        format!("$0.{parts}.try_into().unwrap()")
+    }
 }
 
 #[test]

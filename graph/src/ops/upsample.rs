@@ -70,6 +70,17 @@ impl Op for Upsample {
         let corners = if self.aligns_corners { ", align_corners=True" } else { "" };
         format!("F.interpolate({}, {}[2:], mode='{mode}'{corners})", call.inputs[0], call.output)
     }
+
+    fn rust(&self, call: &mut Rust) -> String {
+        let mode = if self.is_linear { "Bilinear" } else { "Nearest" };
+        let options = format!(
+            "burn::tensor::ops::InterpolateOptions::new(burn::tensor::ops::InterpolateMode::{mode}).with_align_corners({})",
+            self.aligns_corners
+        );
+        super::planes::in_rust(call, |x, _, size| {
+            format!("burn::tensor::module::interpolate({x}, {options}.with_output_size({size}))")
+        })
+    }
 }
 
 #[test]

@@ -129,13 +129,14 @@ impl Recording {
     }
 
     pub fn keep_graph(&self, root: Tensor<1>) {
-        self.graphs.borrow_mut().push(root);
+        // Its sum stands for it, since the graph stays and the tensor itself does not.
+        let sum = root.is_tracked().then(|| root.sum());
+        self.graphs.borrow_mut().extend(sum.inspect(|sum| self.read(sum)));
     }
 
     /// Uses what is held to the end: the tensors themselves, and all that the graphs have saved.
     pub fn reveal(&self) {
         self.tensors.take().into_iter().for_each(capture::read);
-        let roots = self.graphs.take().into_iter().filter(Tensor::is_tracked);
-        roots.for_each(|root| drop(Found::backward(root.sum())));
+        self.graphs.take().into_iter().for_each(|root| drop(Found::backward(root)));
     }
 }

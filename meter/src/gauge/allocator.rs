@@ -1,10 +1,13 @@
 //! The system allocator, counted.
 
-use super::counters::{self, BASELINE, LIVE, OWN, PEAK, POOLED, above_baseline, is_own};
 use super::limit::{self, Barrier, Exhausted, HEAP_LIMIT};
+use crate::counters::{self, BASELINE, LIVE, OWN, PEAK, POOLED, above_baseline, is_own};
 use crate::lines::sampler;
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+static WATCHED_SIZE: AtomicUsize = AtomicUsize::new(0);
+static WORKER_HAS_ONE: AtomicBool = AtomicBool::new(false);
 
 /// The system allocator, counted. Without it, memory on the CPU backend is reported as unknown.
 ///
@@ -47,6 +50,9 @@ fn book(layout: Layout, old: usize, allocate: impl Fn() -> *mut u8) -> *mut u8 {
     }
     if counters::is_pooled(layout) {
         POOLED.fetch_add(change, Relaxed);
+        if rayon::current_thread_index().is_some() && layout.size() == WATCHED_SIZE.load(Relaxed) {
+            WORKER_HAS_ONE.store(true, Relaxed);
+        }
     }
     sampler::allocated(block.addr(), layout);
     block
@@ -89,6 +95,12 @@ unsafe impl GlobalAlloc for CountingAllocator {
 /// Refuses allocations that would take the live bytes above `bytes`.
 pub fn limit_heap(bytes: u64) {
     HEAP_LIMIT.store(usize::try_from(bytes).unwrap_or(usize::MAX), Relaxed);
+}
+
+/// Whether one of rayon's threads has taken a packing buffer of this size since the last call.
+pub fn has_worker_packed(bytes: usize) -> bool {
+    WATCHED_SIZE.store(bytes, Relaxed);
+    WORKER_HAS_ONE.swap(false, Relaxed)
 }
 
 /// What the meters of this process hold themselves.

@@ -1,7 +1,7 @@
 //! Exact live and peak bytes of the heap, where the CPU backend keeps its tensors.
 
-use super::counters::{BASELINE, LIVE, PEAK, POOLED, above_baseline};
 use super::{Gauge, resident};
+use crate::counters::{BASELINE, LIVE, PEAK, POOLED, above_baseline};
 use crate::event::Reading;
 use crate::trace::Level;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

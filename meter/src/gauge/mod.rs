@@ -3,7 +3,6 @@
 pub(crate) mod allocator;
 #[cfg(feature = "cubecl")]
 mod card;
-pub(crate) mod counters;
 #[cfg(feature = "cubecl")]
 pub(crate) mod gpu;
 pub(crate) mod heap;

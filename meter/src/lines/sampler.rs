@@ -5,7 +5,7 @@
 //! all go to the sizes that leak. Where that would still take too long, small blocks go by lot.
 
 use super::samples::{Sample, Samples};
-use crate::gauge::counters::{LIVE, above_baseline, is_pooled, own};
+use crate::counters::{LIVE, above_baseline, is_pooled, own};
 use std::alloc::Layout;
 use std::cell::Cell;
 use std::sync::atomic::{

@@ -1,9 +1,9 @@
 //! Hears of a panic or a refused allocation, for the meter that stores its run.
 
 use super::storage::Shared;
+use crate::counters::{is_own, own};
 use crate::failure::Failure;
 use crate::gauge::Gauge;
-use crate::gauge::counters::{is_own, own};
 use crate::gauge::limit::{self, Barrier, Exhausted};
 use std::sync::{Arc, Mutex, Once, PoisonError};
 

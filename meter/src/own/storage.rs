@@ -1,11 +1,11 @@
 //! Keeps an own loop's row up to date on disk, so that the process may end in any way.
 
 use super::run::{Identity, OwnRun};
+use crate::counters::own;
 use crate::diagnosis::Diagnosis;
 use crate::event::Event;
 use crate::failure::Failure;
 use crate::gauge::Gauge;
-use crate::gauge::counters::own;
 use crate::results::unfinished::Journal;
 use crate::text::{bytes, count};
 use crate::{Record, ResultsError, Status};

@@ -6,7 +6,7 @@ mod verdict;
 
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn_repro_model::{
-    Evidence, Job, Knob, Model, Remedy, Rule, Session, Settings, Variant, Verdict,
+    Evidence, Job, Knob, Model, Program, Remedy, Rule, Session, Settings, Variant, Verdict,
 };
 
 const IM2COL: Variant =
@@ -72,6 +72,22 @@ impl Model for C3d {
             };
             loss.forward(logits, classes.clone())
         });
+    }
+
+    fn program(&self, job: &Job) -> Option<Program> {
+        let [batch, frames, side, width] =
+            ["batch", "frames", "side", "width"].map(|key| job.settings.get(key));
+        let setup = format!(
+            "let mut model = C3d::new({:?}, {width}, device);\nlet clips = {};\nlet classes = {};",
+            [batch, frames, side],
+            Program::normal(format!("{:?}", [batch, 3, frames, side, side])),
+            Program::labels(format!("[{batch}]"), "CLASSES"),
+        );
+        let forward = "let loss = burn::nn::loss::CrossEntropyLossConfig::new().init(device).forward(model.forward(clips.clone()), classes.clone());";
+        Some(Program::of_stock(
+            include_str!("stock.rs"),
+            Program::usual_loop(job, Rule::Momentum, &setup, forward),
+        ))
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {

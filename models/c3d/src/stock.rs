@@ -2,8 +2,7 @@
 
 use burn::nn::conv::{Conv3d, Conv3dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig3d};
-use burn::prelude::*;
-use burn::tensor::activation::relu;
+use burn::{prelude::*, tensor::activation::relu};
 use burn_meter::layer;
 use burn_repro_model::max_pool3d;
 

@@ -1,17 +1,19 @@
 //! Trains the network that a scenario file describes.
 
 mod batch;
+mod program;
 mod remedy;
+mod script;
 mod steps;
 mod training;
 mod verdict;
 
 pub use verdict::Problem;
 
-use burn_repro_graph::{Cuts, File, Mode, Net, Type, pytorch_source};
+use burn_repro_graph::{Cuts, File, Mode, Net, Type, name_sizes, pytorch_source};
 use burn_repro_model::text::some_of;
 use burn_repro_model::{
-    Evidence, Job, Knob, Model, Precision, Remedy, Session, Settings, Variant, Verdict,
+    Evidence, Job, Knob, Model, Precision, Program, Remedy, Session, Settings, Variant, Verdict,
 };
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -118,6 +120,36 @@ impl Model for Described {
 
     fn twin(&self) -> &'static str {
         include_str!("described.py")
+    }
+
+    fn program(&self, job: &Job) -> Option<Program> {
+        const BETWEEN: char = '\0';
+        let checks_gradients = self.problem == Some(Problem::Mismatch);
+        let (text, sizes) = name_sizes(&job.settings, " as i64", |sizes| {
+            let [model, training] =
+                program::write(self.file.resolve(sizes).ok()?, job.steps, checks_gradients);
+            Some(format!("{model}{BETWEEN}{training}"))
+        })?;
+        let (model, training) = text.split_once(BETWEEN)?;
+        let sizes = String::from_iter(
+            sizes.iter().map(|(name, size)| format!("pub const {name}: usize = {size};\n")),
+        );
+        Some(Program {
+            model: format!("{sizes}\n{model}"),
+            training: training.to_owned(),
+            checks_gradients,
+        })
+    }
+
+    fn script(&self, job: &Job) -> Option<String> {
+        let write =
+            |sizes: &Settings| Some(script::write(&self.file.resolve(sizes).ok()?, job.steps));
+        let (text, sizes) = name_sizes(&job.settings, "", write)?;
+        Some(
+            String::from_iter(sizes.iter().map(|(name, size)| format!("{name} = {size}\n")))
+                + "\n\n"
+                + &text,
+        )
     }
 
     fn for_twin(&self, job: &Job) -> serde_json::Value {

@@ -12,6 +12,8 @@ pub enum Problem {
     Activations,
     Workspace,
     AllocatorCache,
+    /// A wrong value, which `verify` and the exported program show.
+    Mismatch,
 }
 
 /// Whether the problem shows, and the figures that say so.

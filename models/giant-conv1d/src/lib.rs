@@ -8,7 +8,9 @@ use burn::nn::loss::BinaryCrossEntropyLossConfig;
 use burn::prelude::*;
 use burn_meter::layer;
 use burn_repro_model::text::count;
-use burn_repro_model::{Evidence, Job, Model, Remedy, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{
+    Evidence, Job, Model, Program, Remedy, Rule, Session, Settings, Variant, Verdict,
+};
 use stock::GiantFilter;
 
 const MATMUL: Variant =
@@ -74,6 +76,22 @@ impl Model for GiantConv1d {
             let logits: Tensor<1> = logits.flatten(0, 2);
             loss.forward(logits.clone(), Tensor::ones(logits.dims(), device))
         });
+    }
+
+    fn program(&self, job: &Job) -> Option<Program> {
+        let [channels, length, kernel] =
+            ["channels", "length", "kernel"].map(|key| job.settings.get(key));
+        let setup = format!(
+"let mut model = GiantFilter::new({channels}, {kernel}, device);\nlet signal = {};
+            let criterion = burn::nn::loss::BinaryCrossEntropyLossConfig::new().with_logits(true).init(device);",
+Program::normal(format!("[1, {channels}, {length}usize]")),
+);
+        let forward = "let logits: Tensor<1> = model.forward(signal.clone()).flatten(0, 2);
+            let loss = criterion.forward(logits.clone(), Tensor::ones(logits.dims(), device));";
+        Some(Program::of_stock(
+            include_str!("stock.rs"),
+            Program::usual_loop(job, Rule::Adam, &setup, forward),
+        ))
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {

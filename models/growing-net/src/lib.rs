@@ -1,5 +1,6 @@
 //! An architecture search whose networks grow every epoch, and its largest candidate alone.
 
+mod export;
 mod lean;
 mod search;
 mod stock;
@@ -7,7 +8,9 @@ mod verdict;
 
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::prelude::*;
-use burn_repro_model::{Evidence, Job, Model, Remedy, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{
+    Evidence, Job, Model, Program, Remedy, Rule, Session, Settings, Variant, Verdict,
+};
 use stock::{CLASSES, Candidate, IMAGE};
 
 const KEPT: Variant = Variant::different(
@@ -81,6 +84,10 @@ impl Model for Search {
         search::run(session);
     }
 
+    fn program(&self, job: &Job) -> Option<Program> {
+        Some(export::search(job))
+    }
+
     fn verdict(&self, evidence: &Evidence) -> Verdict {
         verdict::of_search(evidence)
     }
@@ -112,6 +119,10 @@ impl Model for OneCandidate {
         session.train(Rule::Adam, build, |candidate, batch| {
             batch.loss(candidate, session.job.is_lean())
         });
+    }
+
+    fn program(&self, job: &Job) -> Option<Program> {
+        Some(export::candidate(job))
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {

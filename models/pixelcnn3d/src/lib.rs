@@ -7,7 +7,9 @@ mod verdict;
 
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::prelude::*;
-use burn_repro_model::{Evidence, Job, Model, Remedy, Rule, Session, Settings, Variant, Verdict};
+use burn_repro_model::{
+    Evidence, Job, Model, Program, Remedy, Rule, Session, Settings, Variant, Verdict,
+};
 use stock::{CLASSES, PixelCnn};
 
 pub struct PixelCnn3d;
@@ -53,6 +55,23 @@ impl Model for PixelCnn3d {
             let per_voxel: Tensor<2> = forward(model, volume.clone()).movedim(1, 4).flatten(0, 3);
             loss.forward(per_voxel, classes.clone())
         });
+    }
+
+    fn program(&self, job: &Job) -> Option<Program> {
+        let [batch, side, channels, blocks] =
+            ["batch", "side", "channels", "blocks"].map(|key| job.settings.get(key));
+        let setup = format!(
+            "let classes: Tensor<5, Int> = {};
+            let (volume, classes) = (classes.clone().float(), classes.flatten::<1>(0, 4));
+            let mut model = PixelCnn::new({channels}, {blocks}, 0.5, device);",
+            Program::labels(format!("{:?}", [batch, 1, side, side, side]), "CLASSES"),
+        );
+        let forward = "let per_voxel = model.forward(volume.clone()).movedim(1, 4).flatten(0, 3);
+            let loss = burn::nn::loss::CrossEntropyLossConfig::new().init(device).forward(per_voxel, classes.clone());";
+        Some(Program::of_stock(
+            include_str!("stock.rs"),
+            Program::usual_loop(job, Rule::Adam, &setup, forward),
+        ))
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {

@@ -62,11 +62,9 @@ impl Stage {
             padding[axis].0 = 1 + gap;
             x.clone().pad(padding, PadMode::Constant(0.0)).narrow(axis, 0, side + 1)
         };
-        let depth = apply("depth", &self.depth, &behind(2, 1));
-        let from_depth = apply("depth_to_vertical", &self.depth_to_vertical, &depth);
-        let vertical = apply("vertical", &self.vertical, &behind(3, 1)) + from_depth;
-        let from_others = apply("vertical_to_horizontal", &self.vertical_to_horizontal, &vertical)
-            + apply("depth_to_horizontal", &self.depth_to_horizontal, &depth);
+        let depth = layer("depth", behind(2, 1), |x| self.depth.forward(x));
+        let vertical = layer("vertical", behind(3, 1), |x| self.vertical.forward(x));
+        let (vertical, from_others) = self.connect(&depth, vertical);
         let masked =
             |x| conv3d(x, self.masked_weight(), None, ConvOptions::new([1; 3], [0; 3], [1; 3], 1));
         let horizontal = layer("horizontal", behind(4, 0), masked) + from_others;
@@ -75,27 +73,33 @@ impl Stage {
 
     pub fn block(&self, [depth, vertical, residual]: Stacks) -> Stacks {
         let side = depth.dims()[2];
-        let depth = apply("depth", &self.depth, &depth).narrow(2, 0, side);
-        let vertical = apply("vertical", &self.vertical, &vertical).narrow(3, 0, side);
-        let vertical = vertical + apply("depth_to_vertical", &self.depth_to_vertical, &depth);
-        let from_others = apply("depth_to_horizontal", &self.depth_to_horizontal, &depth)
-            + apply("vertical_to_horizontal", &self.vertical_to_horizontal, &vertical);
-        let horizontal =
-            apply("horizontal", &self.horizontal, &residual).narrow(4, 0, side) + from_others;
+        let depth = layer("depth", depth, |x| self.depth.forward(x)).narrow(2, 0, side);
+        let vertical = layer("vertical", vertical, |x| self.vertical.forward(x)).narrow(3, 0, side);
+        let (vertical, from_others) = self.connect(&depth, vertical);
+        let horizontal = layer("horizontal", residual.clone(), |x| self.horizontal.forward(x));
+        let horizontal = horizontal.narrow(4, 0, side) + from_others;
         let [depth, vertical, horizontal] = self.activate([depth, vertical, horizontal]);
         [depth, vertical, horizontal + residual]
+    }
+
+    /// The vertical stack with what the depth stack adds, and what both add to the horizontal one.
+    fn connect(&self, depth: &Tensor<5>, vertical: Tensor<5>) -> (Tensor<5>, Tensor<5>) {
+        let vertical = vertical
+            + layer("depth_to_vertical", depth.clone(), |x| self.depth_to_vertical.forward(x));
+        let from_depth =
+            layer("depth_to_horizontal", depth.clone(), |x| self.depth_to_horizontal.forward(x));
+        let from_vertical = layer("vertical_to_horizontal", vertical.clone(), |x| {
+            self.vertical_to_horizontal.forward(x)
+        });
+        (vertical, from_depth + from_vertical)
     }
 
     fn activate(&self, [depth, vertical, horizontal]: Stacks) -> Stacks {
         let depth = layer("depth_relu", depth, relu);
         let vertical = layer("vertical_relu", vertical, relu);
         let horizontal = layer("horizontal_relu", horizontal, relu);
-        [depth, vertical, apply("out", &self.out, &horizontal)]
+        [depth, vertical, layer("out", horizontal, |x| self.out.forward(x))]
     }
-}
-
-fn apply(name: &str, conv: &Conv3d, x: &Tensor<5>) -> Tensor<5> {
-    layer(name, x.clone(), |x| conv.forward(x))
 }
 
 #[derive(Module, Debug)]

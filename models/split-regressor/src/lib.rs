@@ -6,7 +6,7 @@ mod verdict;
 
 use burn::nn::loss::{MseLoss, Reduction};
 use burn_repro_model::{
-    Evidence, Job, Knob, Model, Remedy, Rule, Session, Settings, Variant, Verdict,
+    Evidence, Job, Knob, Model, Program, Remedy, Rule, Session, Settings, Variant, Verdict,
 };
 
 const FORWARD_LOOP: Variant =
@@ -62,6 +62,22 @@ impl Model for SplitRegressor {
             };
             MseLoss::new().forward(output, target.clone(), Reduction::Mean)
         });
+    }
+
+    fn program(&self, job: &Job) -> Option<Program> {
+        let [batch, width, height, time] =
+            ["batch", "width", "height", "time"].map(|key| job.settings.get(key));
+        let [frames, target] = [[batch, width, height, time], [batch, 1, width, height]]
+            .map(|dims| Program::normal(format!("{dims:?}")));
+        let setup = format!(
+            "let frames = {frames};\nlet target = {target};\nlet mut model = SplitRegressor::new(device);"
+        );
+        let forward = "let output = model.forward(frames.clone());
+            let loss = burn::nn::loss::MseLoss::new().forward(output, target.clone(), burn::nn::loss::Reduction::Mean);";
+        Some(Program::of_stock(
+            include_str!("stock.rs"),
+            Program::usual_loop(job, Rule::Adam, &setup, forward),
+        ))
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {

@@ -32,7 +32,7 @@ def _is_random(node: fx.Node) -> bool:
 
 
 def evaluate(traced: Traced, known: dict[fx.Node, Any]) -> dict[fx.Node, Any]:
-    """Adds to the buffers in `known`. A tensor that is too large to compute is on the meta device."""
+    """Adds to the buffers in `known`. A tensor too large to compute is on the meta device."""
 
     def argument(node: fx.Node) -> Any:
         if is_number(node):

@@ -22,6 +22,12 @@ pub fn compare(args: &CompareArgs) -> Fallible<Exit> {
     // Before any run, since the baseline may be the file that the runs are appended to.
     let baseline = args.baseline.clone().map(|path| super::stored(&[path])).transpose()?;
     let Gathered { records, unavailable, mut exit } = match &args.scenario {
+        Some(name) if !args.burn.is_empty() => {
+            let (scenario, mut lab) =
+                (Scenario::load(name)?, Lab::open(&args.machine, &args.logging)?);
+            crate::versions::measure(args, &scenario, &mut lab)?;
+            Gathered { records: lab.records, unavailable: Vec::new(), exit: lab.exit }
+        }
         Some(name) if args.from.is_empty() => {
             measure(args, &Scenario::load(name)?, baseline.as_deref())?
         }

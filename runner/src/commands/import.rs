@@ -3,6 +3,7 @@ use crate::cli::{ImportArgs, Machine};
 use crate::exchange::{ExchangeOrder, Store};
 use crate::importer::{Importer, with_one_batch};
 use crate::machine::Purpose;
+use crate::stamp::Stamp;
 use crate::verify::{Candidate, Check, Verification};
 use crate::views::{self, print, progress::tell};
 use crate::{Exit, Fallible, shell};
@@ -14,13 +15,12 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::time::Duration;
 
-const FIRST_LINE: &str =
-    "# Imported by burn-repro, which overwrites it only while it is unedited: ";
+const STAMP: Stamp = Stamp("Imported");
 const ORIGINAL: Candidate =
     Candidate { backend: Backend::Pytorch, variant: "original", is_plain: false };
 
 pub fn import(args: &ImportArgs) -> Fallible<Exit> {
-    check_output(&args.output)?;
+    STAMP.check_output(&args.output)?;
     // The keys are checked as a file's are, before Python takes its time.
     let keys = [("loss", &args.loss), ("optimizer", &args.optimizer)].map(|(key, value)| {
         value.as_ref().map_or_else(String::new, |value| format!("{key} = {}\n", json!(value)))
@@ -41,16 +41,13 @@ pub fn import(args: &ImportArgs) -> Fallible<Exit> {
         "check": args.check,
     }))?;
     let body = answer["text"].as_str().unwrap_or_default();
-    let (text, output) = (
-        format!("{FIRST_LINE}{:08x}\n{body}", crc32fast::hash(body.as_bytes())),
-        args.output.to_string_lossy(),
-    );
+    let (text, output) = (STAMP.on(body, ""), args.output.to_string_lossy());
     let scenario = Scenario::parse(&output, &text);
     let (settings, scenario) =
         scenario.and_then(|scenario| Ok((scenario.settings(false, &[])?, scenario))).map_err(
             |cause| format!("the model's layers do not make a net that can be run: {cause}"),
         )?;
-    std::fs::write(&args.output, &text).map_err(|error| format!("--output {output}: {error}"))?;
+    STAMP.write(&args.output, body)?;
     let notes = answer["notes"].as_array().into_iter().flatten().filter_map(|note| note.as_str());
     notes.for_each(|note| tell(format_args!("note: {note}")));
 
@@ -102,28 +99,6 @@ fn usual_spelling(loss: &str) -> &'static str {
         .iter()
         .find(|(part, _)| loss.contains(part))
         .map_or("mean", |(_, name)| name)
-}
-
-fn check_output(path: &Path) -> Fallible<()> {
-    let refusal = |cause: &dyn std::fmt::Display| format!("--output {}: {cause}", path.display());
-    let bytes = match std::fs::read(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-            let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-            return tempfile::tempfile_in(folder.unwrap_or(Path::new(".")))
-                .map(drop)
-                .map_err(|error| refusal(&error));
-        }
-        read => read.map_err(|error| refusal(&error))?,
-    };
-    let text = String::from_utf8_lossy(&bytes);
-    let parts = text.strip_prefix(FIRST_LINE).and_then(|rest| rest.split_once('\n'));
-    let is_unedited =
-        parts.is_some_and(|(sum, body)| sum == format!("{:08x}", crc32fast::hash(body.as_bytes())));
-    if is_unedited || bytes.is_empty() {
-        Ok(())
-    } else {
-        Err(refusal(&"it exists, and is not an unedited import; remove it or name another file"))
-    }
 }
 
 /// Holds the original against the file's `stock` on flex.

@@ -3,12 +3,14 @@
 mod compare;
 mod doctor;
 mod explain;
+mod export;
 mod import;
 mod list;
 mod new;
 mod plan;
 mod report;
 mod run;
+mod shrink;
 mod sweep;
 mod verify;
 
@@ -29,6 +31,8 @@ pub fn dispatch(command: Command) -> Fallible<Exit> {
         Command::Explain(args) => explain::explain(&args),
         Command::Plan(args) => plan::plan(&args),
         Command::Import(args) => import::import(&args),
+        Command::Export(args) => export::export(&args),
+        Command::Shrink(args) => shrink::shrink(&args),
         Command::New(args) => new::new(&args),
         Command::Doctor(args) => Ok(doctor::doctor(&args)),
         Command::Worker => crate::worker::burn::serve(),

@@ -1,13 +1,15 @@
-use crate::analysis::scenario_of;
+use crate::analysis::{is_own_loop, scenario_of};
 use crate::backend::Backend;
 use crate::cli::ReportArgs;
 use crate::cures::Outlook;
+use crate::export::Project;
 use crate::machine::ask;
 use crate::views::{self, document::Document, print, progress::tell};
 use crate::worker::Topic;
 use crate::{Exit, Fallible};
 use burn_meter::{Record, RunRow, ledger::Breakdown};
-use burn_repro_model::Job;
+use burn_repro_model::{Job, Variant};
+use burn_repro_scenarios::Scenario;
 use std::cell::Cell;
 
 /// GitHub takes 65,536 characters, and the user has something to add.
@@ -27,7 +29,7 @@ pub fn report(args: &ReportArgs) -> Fallible<Exit> {
             views::cures::show(document, &outlook, &run.scenario, run, measured);
         }
     };
-    let document = views::report::document(chosen, &history, &advise);
+    let document = views::report::document(chosen, &history, &advise, &program);
     if let Some(path) = &args.html {
         super::check_output(path, "--html")?;
         std::fs::write(path, document.to_html())
@@ -38,13 +40,26 @@ pub fn report(args: &ReportArgs) -> Fallible<Exit> {
     Ok(Exit::Measured)
 }
 
-/// `None` where the row is not of a scenario that can be predicted.
-fn outlook(run: &RunRow) -> Option<Fallible<Outlook>> {
-    let (scenario, backend) = (scenario_of(run)?, run.backend.parse::<Backend>().ok()?);
-    let variant = scenario.variants(std::slice::from_ref(&run.variant)).ok()?[0].name;
+/// `None` where the row is not of a scenario that this version knows.
+fn job_of(run: &RunRow, variant: &str) -> Option<(Scenario, Job)> {
+    let scenario = scenario_of(run).filter(|_| !is_own_loop(run))?;
+    let variant = scenario.variants(&[variant.to_owned()]).ok()?[0].name;
     let job =
         Job::new(variant, scenario.stored_settings(&run.settings).ok()?, run.steps?.max(1), 0);
+    Some((scenario, job))
+}
+
+fn outlook(run: &RunRow) -> Option<Fallible<Outlook>> {
+    let ((scenario, job), backend) =
+        (job_of(run, &run.variant)?, run.backend.parse::<Backend>().ok()?);
     Some(ask::<Outlook>(Topic::Cures, &scenario, &job, backend).map(|outlook| outlook.for_run(run)))
+}
+
+fn program(run: &RunRow) -> Option<Vec<(&'static str, String)>> {
+    let (scenario, job) = job_of(run, Variant::STOCK.name)?;
+    let mut files = Project::new(&scenario, &job).ok()?.files;
+    files.retain(|(name, _)| *name != "rustfmt.toml");
+    Some(files)
 }
 
 fn choose(history: &[Record], ids: &[String]) -> Fallible<Vec<Record>> {

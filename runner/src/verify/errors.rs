@@ -23,6 +23,14 @@ fn layer_of(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(layer, _)| layer)
 }
 
+/// The figures of a tensor and of the others in its layer, one of which may be its scale.
+pub fn in_layer<'a>(errors: &'a Errors, name: &'a str) -> impl Iterator<Item = f64> {
+    let near = errors
+        .range(layer_of(name).to_owned()..)
+        .take_while(move |(other, _)| other.starts_with(layer_of(name)));
+    near.filter(move |(other, _)| layer_of(other) == layer_of(name)).map(|(_, error)| *error)
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("the reference's gradients are all zero, so agreeing would prove nothing")]
 pub struct AllZero;

@@ -175,6 +175,15 @@ impl<'a> Verification<'a> {
         start().map_err(NoReference)
     }
 
+    /// The candidate's largest error in one draw, which may be a flip's.
+    pub fn first_error(&self, candidate: Candidate) -> io::Result<f64> {
+        let errors =
+            self.reference.errors(&self.run(candidate, &self.given, "candidate", false)?)?;
+        let telling =
+            errors.iter().filter(|(name, _)| self.reference.faintness(name) < 1.0 / TOLERANCE);
+        Ok(telling.map(|(_, error)| *error).fold(0.0, f64::max))
+    }
+
     pub fn check_all(
         mut self,
         candidates: &[Candidate],
@@ -267,7 +276,7 @@ impl<'a> Verification<'a> {
                 let moves = noises.iter().filter_map(|noise| noise.get(name).copied());
                 let moves = Vec::from_iter(moves.filter(|moved| moved.is_finite()));
                 let cancelled = CANCELLED_MULTIPLE * moves.iter().copied().fold(0.0, f64::max);
-                let is_noise = rounding.get(name).is_some_and(|share| *share > NOISE_SHARE);
+                let is_noise = errors::in_layer(&rounding, name).any(|share| share > NOISE_SHARE);
                 let cancelled = if is_noise { f64::INFINITY } else { cancelled };
                 let cancelled = cancelled.min(TOLERANCE * self.reference.faintness(name));
                 TOLERANCE.max(FLOOR_MULTIPLE * median(moves).unwrap_or(0.0)).max(cancelled)

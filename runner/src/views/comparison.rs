@@ -40,9 +40,11 @@ pub fn tables(
         document.subheading(super::titled(&first.scenario, first));
         let reference = reference(&rows, relative_to);
         let (mut table, mut remarks) = (Table::new(&HEADER), Vec::new());
-        for (summary, place) in rows.iter().zip(places(&rows)) {
-            table.rows.push(row(summary, place, reference));
-            remarks.extend(summary.failure().map(|run| format!("{}: {}", label(run), run.error)));
+        let places = places(&rows);
+        for (summary, place) in rows.iter().zip(&places) {
+            table.rows.push(row(summary, place.clone(), reference));
+            remarks
+                .extend(summary.failure().map(|run| format!("{}: {}", at(run, place), run.error)));
         }
         for run in unavailable {
             let mut cells = vec![String::new(); HEADER.len()];
@@ -51,14 +53,19 @@ pub fn tables(
             remarks.push(run.error.clone());
         }
         document.table(table);
-        if let Some(reference) = reference.filter(|_| rows.len() > 1) {
-            document.paragraph(format!(
-                "Ratios are to {}. ≈ marks a difference inside the noise.",
-                label(reference.first())
-            ));
+        let is_reference =
+            |row: &&Summary| reference.is_some_and(|named| std::ptr::eq(named, *row));
+        if let Some(row) = rows.iter().position(is_reference).filter(|_| rows.len() > 1) {
+            let name = at(rows[row].first(), &places[row]);
+            document
+                .paragraph(format!("Ratios are to {name}. ≈ marks a difference inside the noise."));
         }
         document.list(remarks);
     }
+}
+
+fn at(run: &RunRow, place: &str) -> String {
+    if place.is_empty() { label(run) } else { format!("{} ({place})", label(run)) }
 }
 
 /// The named row, a named backend's fastest, or else the first that finished.

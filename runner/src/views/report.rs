@@ -9,15 +9,24 @@ use burn_meter::ledger::Breakdown;
 use burn_meter::rows::scrub;
 use burn_meter::{Record, RunRow, Status};
 use burn_repro_model::Table;
-use burn_repro_model::text::{bytes, count, milliseconds};
+use burn_repro_model::text::{bytes, count, milliseconds, some_of};
 
 /// More scenarios, verdicts or phase tables than this would not fit into an issue.
 const MOST_DETAILED_RUNS: usize = 16;
+const MOST_PROGRAM_BYTES: usize = 20_000;
 
 /// Adds the cures for a run that has a breakdown.
 pub type Advise<'a> = &'a dyn Fn(&mut Document, &RunRow, &Breakdown);
 
-pub fn document(mut records: Vec<Record>, history: &[Record], advise: Advise) -> Document {
+/// The files of a run's exported program, if it has one.
+pub type Export<'a> = &'a dyn Fn(&RunRow) -> Option<Vec<(&'static str, String)>>;
+
+pub fn document(
+    mut records: Vec<Record>,
+    history: &[Record],
+    advise: Advise,
+    export: Export,
+) -> Document {
     records.iter_mut().for_each(|record| anonymise(&mut record.run));
     let by_scenario = grouped(records.clone(), |record| record.run.scenario.clone());
     let series: Vec<Vec<Series>> = by_scenario
@@ -40,6 +49,7 @@ pub fn document(mut records: Vec<Record>, history: &[Record], advise: Advise) ->
         ));
     }
     document.heading("To Reproduce");
+    program(&mut document, &records, export);
     reproduce(&mut document, &records);
     document.heading("Expected behavior");
     document.list(expectations(&records, &summaries));
@@ -152,6 +162,39 @@ fn describe(
     }
 }
 
+/// Of the first run on Burn that failed, or else of the one with the highest peak.
+fn program(document: &mut Document, records: &[Record], export: Export) {
+    let on_burn =
+        records.iter().map(|record| &record.run).filter(|run| !run.backend.starts_with("pytorch"));
+    let telling = on_burn.rev().max_by_key(|run| {
+        (
+            run.variant == "stock",
+            run.status != Status::Ok,
+            run.peak_bytes.filter(|_| run.status == Status::Ok),
+        )
+    });
+    let Some((run, files)) = telling.and_then(|run| Some((run, export(run)?))) else { return };
+    let name = super::titled(&run.scenario, run);
+    if files.iter().map(|(_, text)| text.len()).sum::<usize>() > MOST_PROGRAM_BYTES {
+        return document.paragraph(format!(
+            "As a program that needs only Burn, {name} is too long for an issue. `burn-repro export` writes it, and `burn-repro shrink` makes it shorter."
+        ));
+    }
+    let features = run.features.split(' ').filter(|name| {
+        *name == run.backend || ["fusion", "autotune"].contains(name) && run.backend != "flex"
+    });
+    let features = Vec::from_iter(features).join(",");
+    document.paragraph(format!("This is stock of {name} as a program that needs only Burn. Its last line has the peak and the time."));
+    document.files("The program".into(), files);
+    document.code(
+        "sh",
+        format!(
+            "cargo run --release{}{features}",
+            if features.is_empty() { "" } else { " --features " }
+        ),
+    );
+}
+
 fn reproduce(document: &mut Document, records: &[Record]) {
     for runs in
         grouped(records.iter().filter(|record| !record.run.scenario_file.is_empty()), |record| {
@@ -193,7 +236,7 @@ fn expectations(records: &[Record], summaries: &[Summary]) -> Vec<String> {
         let ([from, to], run) = (analysis::piling_up(record)?.map(bytes), &record.run);
         Some(format!(
             "{} {} holds about {from} after every step. Here that grows to {to}.",
-            run.scenario,
+            super::titled(&run.scenario, run),
             label(run)
         ))
     }));
@@ -228,8 +271,10 @@ fn expectations(records: &[Record], summaries: &[Summary]) -> Vec<String> {
                     format!(" and {} a step", milliseconds(step.median))
                 })
             };
-            let (name, [of_best, of_worst]) =
-                (&best.first().scenario, [best, worst].map(|row| label(row.first())));
+            let (name, [of_best, of_worst]) = (
+                super::titled(&best.first().scenario, best.first()),
+                [best, worst].map(|row| label(row.first())),
+            );
             lines.push(format!(
                 "{name} needs about what {of_best} does, {}{}; {of_worst} takes {}{}.",
                 bytes(least),
@@ -240,7 +285,12 @@ fn expectations(records: &[Record], summaries: &[Summary]) -> Vec<String> {
         }
     }
     if lines.is_empty() {
-        lines.push("Nothing in these runs failed or stands out against the others; say here what you expected.".into());
+        let sizes = grouped(
+            summaries.iter().map(|row| super::titled(&row.first().scenario, row.first())),
+            String::clone,
+        );
+        let sizes = some_of(&Vec::from_iter(sizes.iter().map(|equal| &equal[0])));
+        lines.push(format!("Nothing in these runs of {sizes} failed or stands out against the others; say here what you expected."));
     }
     lines
 }

@@ -14,7 +14,7 @@ mod supervise;
 mod watchdog;
 
 pub use question::{Question, Topic};
-pub use supervise::{Supervisor, is_interrupted};
+pub use supervise::{Supervisor, catch_interruptions, is_interrupted, reason_to_stop};
 
 use crate::backend::Backend;
 use crate::exchange::ExchangeOrder;

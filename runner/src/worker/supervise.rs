@@ -54,8 +54,7 @@ impl Drop for Worker {
 impl Supervisor<'_> {
     /// The last event is always `Finished` or `Failed`, or the figures of the phase that failed.
     pub fn run(&self, order: &Order, on_event: &mut dyn FnMut(&Event)) {
-        // Fails when the handler is already there.
-        let _ = ctrlc::set_handler(|| IS_INTERRUPTED.store(true, SeqCst));
+        catch_interruptions();
         if let Err(error) = self.try_run(order, on_event) {
             on_event(&Event::Failed(Failure::new(Status::Crashed, error.to_string())));
         }
@@ -103,7 +102,8 @@ impl Supervisor<'_> {
                 Err(RecvTimeoutError::Timeout) => watchdog.poll(),
                 Err(RecvTimeoutError::Disconnected) => break,
             }
-            if let Some(failure) = self.reason_to_stop(&watchdog).filter(|_| ended_at.is_none()) {
+            let reason = reason_to_stop(self.started, self.timeout).or_else(|| watchdog.failure());
+            if let Some(failure) = reason.filter(|_| ended_at.is_none()) {
                 on_event(&Event::Failed(failure));
                 ended_at = Some(Instant::now());
                 drop(lifeline.take());
@@ -125,20 +125,21 @@ impl Supervisor<'_> {
         }
         Ok(())
     }
+}
 
-    fn reason_to_stop(&self, watchdog: &Watchdog) -> Option<Failure> {
-        if is_interrupted() {
-            return Some(interruption());
-        }
-        if self.started.elapsed() > self.timeout {
-            let limit = humantime::format_duration(self.timeout);
-            return Some(Failure::new(
-                Status::Timeout,
-                format!("not finished after {limit}; raise --timeout"),
-            ));
-        }
-        watchdog.failure()
+/// From now on Ctrl-C only sets [`is_interrupted`].
+pub fn catch_interruptions() {
+    // Fails when the handler is already there.
+    let _ = ctrlc::set_handler(|| IS_INTERRUPTED.store(true, SeqCst));
+}
+
+pub fn reason_to_stop(started: Instant, timeout: Duration) -> Option<Failure> {
+    if is_interrupted() {
+        return Some(interruption());
     }
+    let late =
+        || format!("not finished after {}; raise --timeout", humantime::format_duration(timeout));
+    (started.elapsed() > timeout).then(|| Failure::new(Status::Timeout, late()))
 }
 
 fn interruption() -> Failure {

@@ -92,9 +92,10 @@ impl Packing {
             let is_all_shared = is_shared([last(columns, column_block), last(k, depth)]);
             let is_parallel = is_shared([columns.min(column_block), k.min(depth)]);
             self.on_caller.update(|used| used || (tasks == 1 && !is_all_shared));
-            self.on_workers.update(|used| {
-                used.max(if is_parallel { self.threads } else { at_once * usize::from(tasks > 1) })
-            });
+            // A session gives every worker its buffer once one has it.
+            if is_parallel || tasks > 1 {
+                self.on_workers.set(self.threads);
+            }
             memory
                 .pool(((usize::from(self.on_caller.get()) + self.on_workers.get()) * cache) as u64);
         }

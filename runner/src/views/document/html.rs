@@ -36,6 +36,16 @@ impl Document {
                 table(content)
             ),
             Block::Code { text, .. } => format!("<pre>{}</pre>", escaped(text)),
+            Block::Files(title, files) => {
+                let files = files
+                    .iter()
+                    .map(|(name, text)| format!("<p>{name}</p><pre>{}</pre>", escaped(text)));
+                format!(
+                    "<details><summary>{}</summary>{}</details>",
+                    escaped(title),
+                    String::from_iter(files)
+                )
+            }
             Block::Picture(svg) => svg.clone(),
         };
         format!(

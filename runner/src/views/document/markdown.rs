@@ -67,20 +67,30 @@ fn render(block: &Block, most_rows: usize) -> Option<String> {
             ends(lines.collect(), most_rows, |count| format!("- … {count} more"))
         }
         Block::Table(content) => table(content, most_rows),
-        Block::Folded(title, content) => {
-            let title = html_escape::encode_text(title).replace(['\r', '\n'], " ");
-            format!(
-                "<details><summary>{title}</summary>\n\n{}\n\n</details>",
-                table(content, most_rows)
-            )
-        }
-        Block::Code { language, text } => {
-            let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
-            let fence = "`".repeat(longest.max(2) + 1);
-            format!("{fence}{language}\n{}\n{fence}", text.trim_end())
+        Block::Folded(title, content) => folded(title, &table(content, most_rows)),
+        Block::Code { language, text } => fenced(language, text),
+        Block::Files(title, files) => {
+            let file = |(name, text): &(&str, String)| {
+                format!(
+                    "`{name}`\n\n{}",
+                    fenced(if name.ends_with(".rs") { "rust" } else { "toml" }, text)
+                )
+            };
+            folded(title, &Vec::from_iter(files.iter().map(file)).join("\n\n"))
         }
         Block::Picture(_) => return None,
     })
+}
+
+fn folded(title: &str, content: &str) -> String {
+    let title = html_escape::encode_text(title).replace(['\r', '\n'], " ");
+    format!("<details><summary>{title}</summary>\n\n{content}\n\n</details>")
+}
+
+fn fenced(language: &str, text: &str) -> String {
+    let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+    let fence = "`".repeat(longest.max(2) + 1);
+    format!("{fence}{language}\n{}\n{fence}", text.trim_end())
 }
 
 /// One line that renders as the text itself: no markup, no HTML, and no mention of anyone.

@@ -18,6 +18,8 @@ enum Block {
     },
     /// Detail that is shown on request, under its title.
     Folded(String, Table),
+    /// Files by their names, shown on request.
+    Files(String, Vec<(&'static str, String)>),
     /// SVG, for the HTML page only.
     Picture(String),
 }
@@ -48,6 +50,10 @@ impl Document {
 
     pub fn folded(&mut self, title: String, table: Table) {
         self.0.push(Block::Folded(title, without_unknown_columns(table)));
+    }
+
+    pub fn files(&mut self, title: String, files: Vec<(&'static str, String)>) {
+        self.0.push(Block::Files(title, files));
     }
 
     pub fn code(&mut self, language: &'static str, text: impl Into<String>) {

@@ -19,7 +19,7 @@ impl Document {
                     .collect::<Vec<_>>()
                     .join("\n"),
             ),
-            Block::Picture(_) => None,
+            Block::Picture(_) | Block::Files(..) => None,
         };
         self.0.iter().filter_map(render).collect::<Vec<_>>().join("\n\n") + "\n"
     }

@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub(crate) static LIVE: AtomicUsize = AtomicUsize::new(0);
-pub(super) static PEAK: AtomicUsize = AtomicUsize::new(0);
+pub(crate) static PEAK: AtomicUsize = AtomicUsize::new(0);
 /// Blocks aligned to a cache line. Tensors are not, so these are the matrix kernels' packing buffers.
-pub(super) static POOLED: AtomicUsize = AtomicUsize::new(0);
+pub(crate) static POOLED: AtomicUsize = AtomicUsize::new(0);
 /// `LIVE` when the latest meter started: what the process held before the training did.
-pub(super) static BASELINE: AtomicUsize = AtomicUsize::new(0);
-pub(super) static OWN: AtomicUsize = AtomicUsize::new(0);
+pub(crate) static BASELINE: AtomicUsize = AtomicUsize::new(0);
+pub(crate) static OWN: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// An allocator is given nothing but a layout.

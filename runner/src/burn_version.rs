@@ -1,0 +1,101 @@
+//! A version of Burn, as `--burn` names it.
+
+use regex_lite::Regex;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+const REPOSITORY: &str = "https://github.com/tracel-ai/burn";
+/// Earlier ones have a type parameter for the backend.
+const OLDEST: [u64; 2] = [0, 22];
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Version {
+    Release(String),
+    Git(String),
+    /// The folder of the crate `burn`.
+    Checkout(PathBuf),
+}
+
+impl FromStr for Version {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let release = Regex::new(r"^v?((\d{1,9})\.(\d{1,9})\.\d{1,9}(-[\w.]{1,40})?)$")
+            .expect("a valid pattern");
+        let is_revision = |name: &str| {
+            name.starts_with(char::is_alphanumeric)
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c))
+        };
+        match (text.trim().split_once(':'), release.captures(text.trim())) {
+            (Some(("git", revision)), _) if is_revision(revision) => {
+                Ok(Self::Git(revision.to_owned()))
+            }
+            (Some(("path", folder)), _) => {
+                let mut places =
+                    ["crates/burn", ""].into_iter().map(|within| Path::new(folder).join(within));
+                let found = places
+                    .find(|place| place.join("Cargo.toml").is_file())
+                    .and_then(|place| std::path::absolute(place).ok());
+                found
+                    .map(Self::Checkout)
+                    .ok_or_else(|| format!("there is no checkout of Burn in `{folder}`"))
+            }
+            (_, Some(parts)) if [2, 3].map(|at| parts[at].parse().unwrap_or(0)) < OLDEST => {
+                Err("the exported program needs Burn 0.22 or later".to_owned())
+            }
+            (_, Some(parts)) => Ok(Self::Release(parts[1].to_owned())),
+            _ => Err(
+                "expected a whole release, such as 0.22.1 or 0.23.0-pre.1, or git:REV, or path:DIR"
+                    .to_owned(),
+            ),
+        }
+    }
+}
+
+impl Version {
+    /// The keys of the manifest's dependency.
+    pub fn source(&self) -> String {
+        match self {
+            Self::Release(number) => format!("version = \"={number}\""),
+            Self::Git(revision) => format!("git = \"{REPOSITORY}\", rev = \"{revision}\""),
+            Self::Checkout(folder) => {
+                format!("path = {}", toml::Value::from(folder.to_string_lossy().as_ref()))
+            }
+        }
+    }
+
+    /// The name of the folder that it is built in.
+    pub fn folder(&self) -> String {
+        match self {
+            Self::Release(number) => number.clone(),
+            Self::Git(_) => format!("git-{:08x}", crc32fast::hash(self.source().as_bytes())),
+            Self::Checkout(_) => format!("path-{:08x}", crc32fast::hash(self.source().as_bytes())),
+        }
+    }
+
+    /// For a row. `locked` is Burn's entry in the lock file, once there is one.
+    pub fn name(&self, locked: Option<&toml::Value>) -> String {
+        let text = |key: &str| locked.and_then(|entry| entry.get(key)?.as_str());
+        let number = text("version").map_or_else(String::new, |number| format!("{number} "));
+        match self {
+            Self::Release(number) => format!("burn {number}"),
+            Self::Git(revision) => {
+                let commit = text("source").and_then(|source| source.rsplit_once('#')?.1.get(..12));
+                format!("burn {number}git:{}", commit.unwrap_or(revision))
+            }
+            Self::Checkout(folder) => {
+                let git = std::process::Command::new("git")
+                    .args(["describe", "--always", "--dirty", "--exclude=*"])
+                    .current_dir(folder)
+                    .output();
+                let commit = git
+                    .map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+                    .unwrap_or_default();
+                format!(
+                    "burn {number}checkout {}",
+                    if commit.is_empty() { self.folder().replace("path-", "no. ") } else { commit }
+                )
+            }
+        }
+    }
+}

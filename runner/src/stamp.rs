@@ -1,0 +1,68 @@
+//! A first line by which a command knows a file for its own and unedited, and so may overwrite it.
+
+use crate::Fallible;
+use std::io::Write;
+use std::path::Path;
+
+/// What was done to the file: `Imported`, `Exported` or `Shrunk`.
+#[derive(Clone, Copy)]
+pub struct Stamp(pub &'static str);
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub fn refusal(path: &Path, cause: impl std::fmt::Display) -> String {
+    format!("--output {}: {cause}", path.display())
+}
+
+impl Stamp {
+    /// `beside` is the text of further files that the line vouches for.
+    pub fn on(self, body: &str, beside: &str) -> String {
+        let sum = crc32fast::hash([body, beside].concat().as_bytes());
+        format!(
+            "# {} by burn-repro, which overwrites it only while it is unedited: {sum:08x}\n{body}",
+            self.0
+        )
+    }
+
+    pub fn is_on(self, text: &str, beside: &str) -> bool {
+        text.split_once('\n').is_some_and(|(_, body)| text == self.on(body, beside))
+    }
+
+    /// Finds out beforehand whether the file may and can be written.
+    pub fn check_output(self, path: &Path) -> Fallible<()> {
+        match std::fs::metadata(path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                tempfile::tempfile_in(folder_of(path))
+                    .map(drop)
+                    .map_err(|error| refusal(path, error))
+            }
+            Err(error) => Err(refusal(path, error)),
+            Ok(found) if found.is_file() && found.len() == 0 => Ok(()),
+            Ok(found)
+                if found.is_file()
+                    && std::fs::read_to_string(path).is_ok_and(|text| self.is_on(&text, "")) =>
+            {
+                Ok(())
+            }
+            Ok(_) => Err(refusal(
+                path,
+                "it exists, and is not an unedited file of this command's; remove it or name another",
+            )),
+        }
+    }
+
+    /// All at once, so that an interruption leaves the earlier text.
+    pub fn write(self, path: &Path, body: &str) -> Fallible<()> {
+        let write = || {
+            let mut builder = tempfile::Builder::new();
+            #[cfg(unix)]
+            builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+            let mut file = builder.tempfile_in(folder_of(path))?;
+            file.write_all(self.on(body, "").as_bytes())?;
+            file.persist(path).map(drop).map_err(std::io::Error::from)
+        };
+        write().map_err(|error| refusal(path, error))
+    }
+}

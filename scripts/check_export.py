@@ -1,0 +1,115 @@
+"""Builds exported programs against the workspace's own Burn, and holds each to `run`."""
+
+import argparse
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parent / "survey"))
+from nets import random_net  # noqa: E402
+
+MIB = 1 << 20
+# As in the exported manifest.
+ALLOWED = ["approx_constant", "excessive_precision", "too_many_arguments"]
+
+
+class Miss(Exception):
+    pass
+
+
+def call(*words: str | Path) -> str:
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Miss(f"`{Path(words[0]).name}` failed:\n{done.stdout[-1500:]}{done.stderr[:3000]}")
+    return done.stdout
+
+
+def built() -> tuple[Path, Path]:
+    """The tool, and Burn's library."""
+    lines = call("cargo", "build", "--release", "--message-format=json").splitlines()
+    files = {
+        m["target"]["name"]: m["filenames"] for m in map(json.loads, lines) if "filenames" in m
+    }
+    return Path(files["burn-repro"][0]), Path(files["burn"][0])
+
+
+def scenarios(args: argparse.Namespace, tool: Path, folder: Path) -> Iterator[str]:
+    listed = [entry["name"] for entry in json.loads(call(tool, "list", "--json"))]
+    yield from listed if args.only is None else args.only
+    seeds, left = itertools.count(args.first_seed), args.nets
+    while left:
+        path = folder / f"seed-{(seed := next(seeds))}.toml"
+        path.write_text(random_net(seed, int(10 ** Random(seed).uniform(5.2, 6.2))))
+        try:
+            if json.loads(call(tool, "plan", path, "--json"))["peak_bytes"] < 500 * MIB:
+                left -= 1
+                yield str(path)
+        except Miss:
+            continue
+
+
+def on_burn(tool: Path, burn: Path, given: list[str], folder: Path) -> str:
+    call(tool, "export", *given, "--output", folder / "project")
+    main = folder / "project/src/main.rs"
+    call("rustfmt", "--edition=2024", "--check", main)
+    lints = ["-Dwarnings", *(f"-Aclippy::{name}" for name in ALLOWED)]
+    against = [f"--extern=burn={burn}", f"-Ldependency={burn.parent}"]
+    call("clippy-driver", "--edition=2024", main, *against, *lints, "-o", folder / "program")
+    return call(folder / "program")
+
+
+def on_pytorch(tool: Path, given: list[str], folder: Path) -> str:
+    call(tool, "export", *given, "--to", "pytorch", "--output", folder / "script.py")
+    return call(sys.executable, "-I", folder / "script.py")
+
+
+def compare(output: str, row: Any, share: float) -> str:
+    found = dict(pair.split("=") for pair in output.splitlines()[-1].split())
+    params, peak = int(found["params"]), int(found["peak_bytes"])
+    if params != row["params"]:
+        raise Miss(f"{params} parameters, and `run` has {row['params']}")
+    text = f"{peak / MIB:.1f} MiB, and `run` has {row['peak_bytes'] / MIB:.1f}"
+    if abs(peak - row["peak_bytes"]) > max(MIB, share * row["peak_bytes"]):
+        raise Miss(text)
+    return text
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="*", help="scenarios, in place of the built-in ones")
+    parser.add_argument("--nets", type=int, default=30, help="random nets beside them")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--full", action="store_true", help="built-in scenarios at full size")
+    parser.add_argument("--to", choices=["burn", "pytorch"], default="burn")
+    args, (tool, burn), misses, tried = parser.parse_args(), built(), 0, 0
+    with tempfile.TemporaryDirectory() as name:
+        folder, is_burn = Path(name), args.to == "burn"
+        for scenario in scenarios(args, tool, folder):
+            is_file = scenario.endswith(".toml")
+            given = [scenario] + ([] if is_file else ["--steps=2"] if args.full else ["--quick"])
+            flags = ["--variant=stock", "--json", f"--results={folder}/results"]
+            flags.append(f"--backend={'flex' if is_burn else 'pytorch'}")
+            try:
+                row = json.loads(call(tool, "run", *given, *flags))[-1]
+                ran = (
+                    on_burn(tool, burn, given, folder)
+                    if is_burn
+                    else on_pytorch(tool, given, folder)
+                )
+                outcome = compare(ran, row, 0.02 if is_burn else 0.05)
+            except Miss as miss:
+                outcome, misses = f"MISS: {miss}", misses + 1
+            tried += 1
+            print(f"{Path(scenario).stem}: {outcome}", flush=True)
+    print(f"{tried - misses} of {tried} programs have the parameters and the peak of `run`")
+    return int(misses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
