@@ -1,0 +1,102 @@
+//! `export` and `compare --burn`. `scripts/check_export.py` builds and runs the programs.
+
+mod common;
+
+use burn_meter::Status;
+use common::{Outcome, Sandbox};
+
+fn read(sandbox: &Sandbox, name: &str) -> String {
+    std::fs::read_to_string(sandbox.path(name)).unwrap()
+}
+
+#[test]
+fn every_scenario_exports_with_burn_as_its_only_dependency() {
+    let sandbox = Sandbox::new();
+    for scenario in sandbox.run("list --json").exits(0).json().as_array().unwrap() {
+        let name = scenario["name"].as_str().unwrap();
+        let outcome = sandbox.run(&format!("export {name} --output project")).exits(0);
+        assert_eq!(outcome.stderr, "", "{name}");
+        let manifest: toml::Table = read(&sandbox, "project/Cargo.toml").parse().unwrap();
+        assert_eq!(Vec::from_iter(manifest["dependencies"].as_table().unwrap().keys()), ["burn"]);
+        let source = ["main", "model", "meter"]
+            .map(|file| read(&sandbox, &format!("project/src/{file}.rs")))
+            .concat();
+        assert!(!source.contains("burn_"), "{name}: {source}");
+        if ["c3d-512", "gpt2"].contains(&name) {
+            assert!(source.lines().count() < 200, "{name}: {source}");
+        }
+    }
+}
+
+#[test]
+fn only_an_unedited_export_is_overwritten() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("mine")).unwrap();
+    sandbox.write("mine/notes.txt", "mine");
+    sandbox.run("export c3d-512 --output mine").exits(2).says("not an unedited export");
+    assert_eq!(std::fs::read_dir(sandbox.path("mine")).unwrap().count(), 1);
+
+    for (flags, file) in [("--output project", "project/src/model.rs"), ("--to pytorch --output s.py", "s.py")] {
+        sandbox.run(&format!("export c3d-512 {flags}")).exits(0);
+        sandbox.run(&format!("export unet2d {flags}")).exits(0);
+        let edited = read(&sandbox, file) + "\n";
+        sandbox.write(file, &edited);
+        sandbox.run(&format!("export c3d-512 {flags}")).exits(2).says("unedited");
+        assert_eq!(read(&sandbox, file), edited);
+    }
+}
+
+#[test]
+fn a_title_stays_in_its_comment() {
+    let sandbox = Sandbox::new();
+    sandbox.write("net.toml", "title = \"a\\nBOOM()\\r\\\"\\\"\\\" BOOM()\"\ninput = [2, 4]\nlayers = [{ op = 'linear', out = 2 }]");
+    sandbox.run("export net.toml --output project").exits(0);
+    sandbox.run("export net.toml --to pytorch --output net.py").exits(0);
+    for (file, comment) in [("project/src/main.rs", "// "), ("net.py", "# ")] {
+        let text = read(&sandbox, file);
+        let lines = Vec::from_iter(text.split(['\n', '\r']).filter(|line| line.contains("BOOM")));
+        assert!(matches!(lines[..], [line] if line.starts_with(comment)), "{text}");
+    }
+}
+
+#[test]
+fn a_report_has_the_program_and_the_sizes() {
+    let sandbox = Sandbox::new();
+    sandbox.run("run c3d-512 --quick --set batch=3 --backend flex").exits(0);
+    let report = sandbox.run("report").exits(0).stdout;
+    let (reproduce, expected) = report.split_once("Expected behavior").unwrap();
+    let program = reproduce.split_once("To Reproduce").unwrap().1.split_once("<details>").unwrap().1;
+    assert!(program.contains("fn main()") && program.contains("[dependencies]"), "{report}");
+    assert!(expected.split("\n#").next().unwrap().contains("batch=3"), "{report}");
+}
+
+#[test]
+fn a_version_that_does_not_compile_is_a_row_with_the_first_error() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir_all(sandbox.path("checkout/crates/burn/src")).unwrap();
+    let features = "std optim autodiff flex simd rayon wgpu cuda fusion autotune ".replace(' ', " = []\n");
+    sandbox.write(
+        "checkout/crates/burn/Cargo.toml",
+        format!("[package]\nname = 'burn'\nversion = '0.99.0'\n[workspace]\n[features]\n{features}"),
+    );
+    sandbox.write("checkout/crates/burn/src/lib.rs", "compile_error!(\"first\"); compile_error!(\"second\");");
+    let mut command = sandbox.command("compare c3d-512 --quick --backends flex --burn path:checkout");
+    command.env("XDG_CACHE_HOME", sandbox.path("cache")).env("CARGO_NET_OFFLINE", "true");
+    Outcome::from(command.output().unwrap()).exits(1);
+    let [record] = &sandbox.records()[..] else { panic!("expected one row") };
+    assert_eq!(record.run.status, Status::Crashed);
+    assert_eq!(record.run.error, "it does not compile: error: first");
+    assert!(record.run.framework_version.starts_with("burn 0.99.0 checkout"));
+}
+
+#[test]
+fn a_version_out_of_scope_is_refused_before_any_build() {
+    for (version, cause) in [
+        ("0.21.0", "0.22 or later"),
+        ("latest", "expected a whole release"),
+        ("git:--upload-pack=x", "expected a whole release"),
+        ("path:nowhere", "no checkout of Burn"),
+    ] {
+        Sandbox::new().run(&format!("compare c3d-512 --burn {version}")).exits(2).says(cause);
+    }
+}
