@@ -70,7 +70,7 @@ fn what_cannot_be_imported_is_listed_and_an_edit_is_never_lost() {
         "{text}"
     );
     sandbox.write("net.toml", text + "# mine\n");
-    import(2).exits(2).says("not an unedited import");
+    import(2).exits(2).says("not an unedited file");
 }
 
 #[test]

@@ -22,7 +22,7 @@ const THOROUGH_STEPS: u32 = 2;
 const THOROUGH_INTERVAL: u64 = 16 << 10;
 const FIRST_CREDIT_NS: i64 = 30_000_000;
 const MOST_CREDIT_NS: i64 = 500_000_000;
-/// Each step earns a hundredth of its time, and at least this.
+/// Each step earns each budget a hundredth of its time, and at least this.
 const LEAST_EARNED: Duration = Duration::from_micros(100);
 
 /// The blocks whose sizes have one hash.
@@ -31,6 +31,12 @@ struct Class {
     most: AtomicI32,
     most_at_step_end: AtomicI32,
     sampled_until: AtomicU32,
+}
+
+/// The time that backtraces may take.
+struct Budget {
+    interval: AtomicU64,
+    credit_ns: AtomicI64,
 }
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
@@ -47,8 +53,11 @@ static SAMPLED: [AtomicU16; 1 << 17] = [const { AtomicU16::new(0) }; _];
 static SAMPLES: Mutex<Option<Samples>> = Mutex::new(None);
 static STEP: AtomicU32 = AtomicU32::new(0);
 static IS_IN_STEP: AtomicBool = AtomicBool::new(false);
-static INTERVAL: AtomicU64 = AtomicU64::new(LEAST_INTERVAL);
-static CREDIT_NS: AtomicI64 = AtomicI64::new(0);
+/// Between steps and in them. What is rare, as a validation pass is, must not go unseen because
+/// the steps have used the time up.
+static BUDGETS: [Budget; 2] = [const {
+    Budget { interval: AtomicU64::new(LEAST_INTERVAL), credit_ns: AtomicI64::new(0) }
+}; _];
 
 thread_local! {
     /// The state of this thread's lots, and the time that its samples have taken.
@@ -86,8 +95,10 @@ pub(crate) fn switch(is_on: bool) {
     }
     STEP.store(0, Relaxed);
     IS_IN_STEP.store(false, Relaxed);
-    INTERVAL.store(LEAST_INTERVAL, Relaxed);
-    CREDIT_NS.store(FIRST_CREDIT_NS, Relaxed);
+    for Budget { interval, credit_ns } in &BUDGETS {
+        interval.store(LEAST_INTERVAL, Relaxed);
+        credit_ns.store(FIRST_CREDIT_NS, Relaxed);
+    }
     IS_ON.store(is_on, Relaxed);
 }
 
@@ -108,11 +119,13 @@ pub(crate) fn end_step(took: Duration) {
     // The thorough steps' debt is forgiven, or a short run would sample nothing after them.
     let floor = if STEP.load(Relaxed) <= THOROUGH_STEPS { FIRST_CREDIT_NS } else { i64::MIN };
     let earned = (took / 100).max(LEAST_EARNED).as_nanos() as i64;
-    let credit = CREDIT_NS.load(Relaxed).saturating_add(earned).clamp(floor, MOST_CREDIT_NS);
-    CREDIT_NS.store(credit, Relaxed);
-    if credit > 0 {
-        let shrink = if credit >= FIRST_CREDIT_NS { 64 } else { 2 };
-        INTERVAL.store((INTERVAL.load(Relaxed) / shrink).max(LEAST_INTERVAL), Relaxed);
+    for Budget { interval, credit_ns } in &BUDGETS {
+        let credit = credit_ns.load(Relaxed).saturating_add(earned).clamp(floor, MOST_CREDIT_NS);
+        credit_ns.store(credit, Relaxed);
+        if credit > 0 {
+            let shrink = if credit >= FIRST_CREDIT_NS { 64 } else { 2 };
+            interval.store((interval.load(Relaxed) / shrink).max(LEAST_INTERVAL), Relaxed);
+        }
     }
 }
 
@@ -149,9 +162,10 @@ pub(crate) fn freed(address: usize, size: usize) {
 #[inline(never)]
 fn consider(address: usize, layout: Layout) {
     let (step, size, (seed, spent)) = (STEP.load(Relaxed), layout.size() as u64, THREAD.get());
+    let Budget { interval, credit_ns } = &BUDGETS[usize::from(IS_IN_STEP.load(Relaxed))];
     let most = if step <= THOROUGH_STEPS && size >= 1 << 10 { THOROUGH_INTERVAL } else { u64::MAX };
     let chance =
-        ((size + LEAST_INTERVAL) as f64 / INTERVAL.load(Relaxed).min(most) as f64).min(1.0);
+        ((size + LEAST_INTERVAL) as f64 / interval.load(Relaxed).min(most) as f64).min(1.0);
     let mut rng = fastrand::Rng::with_seed(seed);
     let is_drawn = rng.f64() < chance;
     THREAD.set((rng.get_seed(), spent));
@@ -182,9 +196,9 @@ fn consider(address: usize, layout: Layout) {
     });
     let took = started.elapsed();
     THREAD.set((rng.get_seed(), spent + took));
-    if CREDIT_NS.fetch_sub(took.as_nanos() as i64, Relaxed) < 0 {
-        let interval = INTERVAL.load(Relaxed);
-        INTERVAL.store(interval.saturating_add(interval / 16), Relaxed);
+    if credit_ns.fetch_sub(took.as_nanos() as i64, Relaxed) < 0 {
+        let old = interval.load(Relaxed);
+        interval.store(old.saturating_add(old / 16), Relaxed);
     }
 }
 

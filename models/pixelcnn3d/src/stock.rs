@@ -63,8 +63,9 @@ impl Stage {
             x.clone().pad(padding, PadMode::Constant(0.0)).narrow(axis, 0, side + 1)
         };
         let depth = layer("depth", behind(2, 1), |x| self.depth.forward(x));
-        let vertical = layer("vertical", behind(3, 1), |x| self.vertical.forward(x));
-        let (vertical, from_others) = self.connect(&depth, vertical);
+        let from_depth = self.for_vertical(&depth);
+        let vertical = layer("vertical", behind(3, 1), |x| self.vertical.forward(x)) + from_depth;
+        let from_others = self.for_horizontal(&depth, &vertical);
         let masked =
             |x| conv3d(x, self.masked_weight(), None, ConvOptions::new([1; 3], [0; 3], [1; 3], 1));
         let horizontal = layer("horizontal", behind(4, 0), masked) + from_others;
@@ -75,23 +76,27 @@ impl Stage {
         let side = depth.dims()[2];
         let depth = layer("depth", depth, |x| self.depth.forward(x)).narrow(2, 0, side);
         let vertical = layer("vertical", vertical, |x| self.vertical.forward(x)).narrow(3, 0, side);
-        let (vertical, from_others) = self.connect(&depth, vertical);
+        let vertical = vertical + self.for_vertical(&depth);
+        let from_others = self.for_horizontal(&depth, &vertical);
         let horizontal = layer("horizontal", residual.clone(), |x| self.horizontal.forward(x));
         let horizontal = horizontal.narrow(4, 0, side) + from_others;
         let [depth, vertical, horizontal] = self.activate([depth, vertical, horizontal]);
         [depth, vertical, horizontal + residual]
     }
 
-    /// The vertical stack with what the depth stack adds, and what both add to the horizontal one.
-    fn connect(&self, depth: &Tensor<5>, vertical: Tensor<5>) -> (Tensor<5>, Tensor<5>) {
-        let vertical = vertical
-            + layer("depth_to_vertical", depth.clone(), |x| self.depth_to_vertical.forward(x));
+    /// What the depth stack adds to the vertical one.
+    fn for_vertical(&self, depth: &Tensor<5>) -> Tensor<5> {
+        layer("depth_to_vertical", depth.clone(), |x| self.depth_to_vertical.forward(x))
+    }
+
+    /// What both add to the horizontal one.
+    fn for_horizontal(&self, depth: &Tensor<5>, vertical: &Tensor<5>) -> Tensor<5> {
         let from_depth =
             layer("depth_to_horizontal", depth.clone(), |x| self.depth_to_horizontal.forward(x));
         let from_vertical = layer("vertical_to_horizontal", vertical.clone(), |x| {
             self.vertical_to_horizontal.forward(x)
         });
-        (vertical, from_depth + from_vertical)
+        from_depth + from_vertical
     }
 
     fn activate(&self, [depth, vertical, horizontal]: Stacks) -> Stacks {

@@ -54,6 +54,7 @@ impl Rules for Flex {
                 self.matmul(&inputs[0], &inputs[1], dims, out.dtype)
             }
             (Op::Float(_, Float::Random(_)), _) => new(out),
+            (Op::Bool(burn_ir::BoolOperationIr::Not(_)), _) => unary(inputs.remove(0)),
             (Op::Float(_, Float::IntoInt(_)) | Op::Int(Int::IntoFloat(_)), _) => {
                 converted(&inputs[0], self.element_size(out.dtype))
             }
