@@ -13,6 +13,7 @@ use burn_repro_model::trainable;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 type Values = BTreeMap<Value, Any>;
 type WeightsAt<'a> = &'a dyn Fn(usize) -> &'a Weights;
@@ -28,8 +29,13 @@ pub struct Style {
 
 pub struct Forward {
     walk: Walk,
-    /// All but the last are recomputed.
-    segments: Vec<Range<usize>>,
+    stretches: Vec<(Range<usize>, bool)>,
+}
+
+/// A net's last layer, which has not run yet, and its input.
+pub struct Head {
+    pub x: Floats,
+    pub projection: burn_lean::Projection,
 }
 
 #[derive(Clone)]
@@ -45,8 +51,9 @@ struct Walk {
 }
 
 impl Forward {
-    pub fn new(graph: Arc<Graph>, style: Style, segments: Vec<Range<usize>>) -> Self {
+    pub fn new(graph: Arc<Graph>, style: Style, recomputed: &[Range<usize>]) -> Self {
         Self {
+            stretches: graph.stretches(recomputed),
             walk: Walk {
                 last_uses: graph.last_uses().into(),
                 stranded: graph.stranded().iter().map(|(value, _)| *value).collect(),
@@ -55,7 +62,6 @@ impl Forward {
                 shapes: 0,
                 device: Device::flex(),
             },
-            segments,
         }
     }
 
@@ -68,26 +74,75 @@ impl Forward {
         inputs: Vec<Any>,
         on_stranded: &dyn Fn(Floats),
     ) -> Floats {
+        let graph = &self.walk.graph;
+        self.until(graph.nodes.len(), graph.output, model, shapes, inputs, on_stranded)
+    }
+
+    /// [`Self::run`] without the graph's [`head`](Graph::head), which it must have.
+    pub fn run_to_head(
+        &self,
+        model: &Network,
+        shapes: usize,
+        inputs: Vec<Any>,
+        on_stranded: &dyn Fn(Floats),
+    ) -> Head {
+        let (graph, at) = (&self.walk.graph, self.walk.graph.nodes.len() - 1);
+        let (Lean::Projection(of), Some(weights)) =
+            (graph.lean(&graph.nodes[at]), graph.nodes[at].weights)
+        else {
+            unreachable!("the graph has a head")
+        };
+        let x = self.until(at, graph.nodes[at].inputs[0], model, shapes, inputs, on_stranded);
+        Head { x, projection: of(&model.layers[weights]) }
+    }
+
+    fn until(
+        &self,
+        end: usize,
+        wanted: Value,
+        model: &Network,
+        shapes: usize,
+        inputs: Vec<Any>,
+        on_stranded: &dyn Fn(Floats),
+    ) -> Floats {
         let (walk, mut values) = (
             Walk { shapes, device: inputs[0].device(), ..self.walk.clone() },
             (0..).zip(inputs).collect(),
         );
-        for nodes in &self.segments {
-            match nodes.end == walk.graph.nodes.len() {
-                true => {
-                    walk.nodes(&|at| &model.layers[at], nodes.clone(), &mut values, on_stranded)
-                }
-                false => walk.recomputed(model, nodes.clone(), &mut values),
+        for (nodes, is_recomputed) in &self.stretches {
+            match is_recomputed {
+                true => walk.recomputed(model, nodes.clone(), &mut values),
+                false => walk.nodes(
+                    &|at| &model.layers[at],
+                    nodes.start..nodes.end.min(end),
+                    false,
+                    &mut values,
+                    on_stranded,
+                ),
             }
         }
-        values.remove(&walk.graph.output).expect("the output is kept").floats()
+        values.remove(&wanted).expect("it is kept for its reader").floats()
     }
 }
 
 impl Walk {
     /// Takes those out of `values` that no node from `until` on reads.
     fn take(&self, values: &mut Values, wanted: &[Value], until: usize) -> Sorted {
-        let taken = sort(wanted.iter().map(|value| values[value].clone()));
+        let mut handle = |value: &Value| {
+            let rank = self.graph.types[0][*value].dims.len();
+            let forks = self.style.lean.is_some()
+                && self.graph.has_convolution[rank]
+                && self.last_uses[*value] >= Some(until);
+            match values.get_mut(value).expect("it is kept for its reader") {
+                Any::Float(rest) if forks => {
+                    let [own, later] = burn_lean::branches::fork(rest.clone());
+                    *rest = later;
+                    Any::Float(own)
+                }
+                other => other.clone(),
+            }
+        };
+        let taken = sort(wanted.iter().map(&mut handle));
         wanted
             .iter()
             .filter(|value| self.last_uses[**value] < Some(until))
@@ -114,13 +169,14 @@ impl Walk {
         let weights: Vec<Weights> = places.iter().map(|at| model.layers[*at].clone()).collect();
         let inputs = self.take(values, &read, nodes.end);
 
-        let (walk, outputs) = (self.clone(), written.clone());
+        let (walk, outputs, has_run) = (self.clone(), written.clone(), AtomicBool::new(false));
         let segment = move |weights: &Vec<Weights>, inputs: Sorted| {
             let mut values = Values::new();
             walk.put(&mut values, &read, inputs);
             walk.nodes(
                 &|at| &weights[places.partition_point(|place| *place < at)],
                 nodes.clone(),
+                has_run.swap(true, Relaxed),
                 &mut values,
                 &drop,
             );
@@ -132,22 +188,31 @@ impl Walk {
         self.put(values, &written, outputs);
     }
 
+    /// When they run `again` for their backward pass, the last one's values are not needed.
     fn nodes(
         &self,
         weights_at: WeightsAt,
         mut nodes: Range<usize>,
+        again: bool,
         values: &mut Values,
         on_stranded: &dyn Fn(Floats),
     ) {
         let (Self { graph, style, .. }, types) = (self, &self.graph.types[self.shapes]);
         while let Some(node) = graph.nodes[nodes.clone()].first() {
-            let inputs = self.take(values, &node.inputs, nodes.start + 1);
             let fusion =
                 style.lean.and_then(|_| Fusion::find(graph, nodes.clone(), &self.last_uses));
             nodes.start += fusion.as_ref().map_or(1, |fusion| fusion.nodes);
+            let read = Vec::from_iter(
+                node.inputs
+                    .iter()
+                    .copied()
+                    .chain(fusion.as_ref().and_then(|fusion| fusion.residual)),
+            );
+            let (inputs, is_unread) =
+                (self.take(values, &read, nodes.start), again && nodes.is_empty());
             let outputs = layer(&node.name, inputs, |inputs| {
                 let (mut inputs, weights) =
-                    (self.unsort(inputs, &node.inputs), node.weights.map(weights_at));
+                    (self.unsort(inputs, &read), node.weights.map(weights_at));
                 if let Some(weights) = weights {
                     mark(|| Mark::LayerParams {
                         count: trainable(weights).iter().map(|(_, count)| count).sum(),
@@ -164,12 +229,17 @@ impl Walk {
                     weights: copies.as_ref().or(weights),
                     has_dropout: style.has_dropout,
                 };
-                let rank = call.input.len();
                 sort(match (&fusion, style.lean.map(|conv| (graph.lean(node), conv))) {
-                    (Some(fusion), _) => {
-                        vec![fusion.apply(call.weights, rank, call.floats()).into()]
+                    (Some(fusion), _) => vec![fusion.apply(call).into()],
+                    (_, Some((Lean::Own(form), conv))) => {
+                        vec![form(call, &conv.unread(is_unread)).into()]
                     }
-                    (_, Some((Lean::Own(form), conv))) => vec![form(call, &conv).into()],
+                    (_, Some((Lean::Piece(_, form), _))) => form(call),
+                    (_, Some((Lean::Projection(of), _))) => {
+                        let projection =
+                            of(call.weights.expect("a matrix has weights")).unread(is_unread);
+                        vec![projection.forward(call.floats()).into()]
+                    }
                     _ => node.op.stock(call),
                 })
             });
@@ -241,8 +311,8 @@ mod tests {
         for (op, inputs) in [(constant, vec![]), (compare, vec![0, 1, 2]), (mask, vec![4, 3])] {
             graph.push(Node::new(Arc::new(op), inputs, "a\nb".into())).unwrap();
         }
-        let (graph, segments) = (Arc::new(graph), vec![0..2, 2..3]);
-        let source = crate::pytorch::pytorch_source(&graph, &segments);
+        let (graph, segments) = (Arc::new(graph), std::slice::from_ref(&(0..2)));
+        let source = crate::pytorch::pytorch_source(&graph, segments, false);
         assert!(source.contains(r"x3, x4 = f(x0, x1, x2)  # a\nb"), "{source}");
 
         let x = Tensor::<1>::from_floats([3.0, 4.0], &device).require_grad();

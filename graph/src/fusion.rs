@@ -1,19 +1,28 @@
 //! Consecutive nodes that are one [`Fused`] op.
 
-use crate::graph::Graph;
-use crate::op::{Lean, Part};
+use crate::graph::{Graph, Node, Value};
+use crate::op::{Call, Lean, Part};
 use crate::ranked;
 use crate::tensor::{Floats, array, cast};
-use crate::weights::Weights;
-use burn_lean::Fused;
+use burn_lean::{Activation, Fused};
 use std::ops::Range;
 
 #[derive(Default)]
 pub struct Fusion<'a> {
     pub nodes: usize,
+    /// What is added to the norm's result. It is a further input.
+    pub residual: Option<Value>,
     has_norm: bool,
     pool: Option<[&'a [usize]; 3]>,
-    relu: bool,
+    activation: Option<Activation>,
+}
+
+/// The other term, if `node` adds one of the same shape to `value`.
+fn other_term(graph: &Graph, node: &Node, value: Value) -> Option<Value> {
+    let (&[first, second], true) = (&node.inputs[..], node.op.traits().is_sum) else { return None };
+    let other = if first == value { second } else { first };
+    let is_alike = graph.types.iter().all(|types| types[other].dims == types[value].dims);
+    (other != value && node.inputs.contains(&value) && is_alike).then_some(other)
 }
 
 impl<'a> Fusion<'a> {
@@ -26,18 +35,29 @@ impl<'a> Fusion<'a> {
         let (mut fusion, mut previous) = (Self::default(), None);
         for at in nodes {
             let (node, rank) = (&graph.nodes[at], graph.rank(&graph.nodes[at]));
-            if !(2..=5).contains(&rank)
-                || previous
-                    .is_some_and(|value| node.inputs != [value] || last_uses[value] != Some(at))
-            {
+            let term = previous
+                .filter(|_| fusion.has_norm && fusion.nodes == 1)
+                .and_then(|value| other_term(graph, node, value));
+            let follows =
+                |value| (term.is_some() || node.inputs == [value]) && last_uses[value] == Some(at);
+            if !previous.is_none_or(follows) {
                 break;
             }
+            // ReLU alone gives the same before a max-pool as after it.
+            let takes_pool = fusion.pool.is_none()
+                && fusion.residual.is_none()
+                && fusion.activation.is_none_or(|own| own == Activation::Relu);
             match node.op.lean(rank) {
-                Lean::Fused(Part::Norm) if fusion.nodes == 0 => fusion.has_norm = true,
-                Lean::Fused(Part::MaxPool(pool)) if fusion.pool.is_none() => {
-                    fusion.pool = Some(pool)
+                _ if term.is_some() => fusion.residual = term,
+                Lean::Fused(Part::Activation(own))
+                    if fusion.activation.is_none()
+                        && (fusion.pool.is_none() || own == Activation::Relu) =>
+                {
+                    fusion.activation = Some(own)
                 }
-                Lean::Fused(Part::Relu) if !fusion.relu => fusion.relu = true,
+                _ if !(2..=5).contains(&rank) => break,
+                Lean::Fused(Part::Norm) if fusion.nodes == 0 => fusion.has_norm = true,
+                Lean::Fused(Part::MaxPool(pool)) if takes_pool => fusion.pool = Some(pool),
                 _ => break,
             }
             (fusion.nodes, previous) = (fusion.nodes + 1, Some(node.outputs.start));
@@ -45,19 +65,29 @@ impl<'a> Fusion<'a> {
         (fusion.nodes > 0).then_some(fusion)
     }
 
-    /// `weights` are those of the first node.
-    pub fn apply(&self, weights: Option<&Weights>, rank: usize, x: Floats) -> Floats {
-        let norm = weights.filter(|_| self.has_norm);
-        let mut fused = norm.map_or(Fused::new(), |norm| Fused::new().norm(norm.get()));
-        if self.relu {
-            fused = fused.relu();
+    /// Which of its input and its output it keeps for the backward pass.
+    pub fn saved(&self, input: Value, output: Value) -> Vec<Value> {
+        match (self.has_norm || self.pool.is_some(), self.activation) {
+            (true, Some(_)) if self.residual.is_some() => vec![input, output],
+            (false, Some(activation)) if activation.keeps_output() => vec![output],
+            _ => vec![input],
         }
-        ranked!(rank, D in [2 3 4 5] => {
+    }
+
+    /// The call's weights are those of the first node.
+    pub fn apply(&self, mut call: Call) -> Floats {
+        if let (Some(activation), 1) = (self.activation, self.nodes) {
+            return activation.forward(call.floats());
+        }
+        let fused = if self.has_norm { Fused::new().norm(call.module()) } else { Fused::new() };
+        let fused = self.activation.into_iter().fold(fused, Fused::activation);
+        ranked!(call.input.len(), D in [2 3 4 5] => {
             let pooled = |pool: [&[usize]; 3]| {
                 let [kernel, stride, padding] = pool.map(array::<_, { D - 2 }>);
                 fused.max_pool_with(kernel, stride, padding)
             };
-            self.pool.map_or(fused, pooled).forward::<D>(cast(x))
+            let (fused, x) = (self.pool.map_or(fused, pooled), cast(call.floats()));
+            if self.residual.is_some() { fused.forward_adding::<D>(x, cast(call.floats())) } else { fused.forward::<D>(x) }
         })
     }
 }

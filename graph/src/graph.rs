@@ -1,6 +1,6 @@
 //! Nodes in the order in which they run, and the type of every tensor between them.
 
-use crate::op::{Lean, Op, Operand, WeightSpec};
+use crate::op::{Lean, Op, Operand, Part, WeightSpec};
 use crate::types::{MAX_RANK, Shape, Type, require, show};
 use crate::weights::Network;
 use burn::module::Module;
@@ -30,13 +30,6 @@ impl Node {
     pub fn new(op: Arc<dyn Op>, inputs: Vec<Value>, name: String) -> Self {
         Self { op, inputs, like: Vec::new(), outputs: 0..0, weights: None, name }
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Substitute {
-    Conv,
-    Fused,
-    Other,
 }
 
 #[derive(Clone)]
@@ -196,15 +189,46 @@ impl Graph {
         self.nodes.iter().map(|node| node.name.as_str()).collect()
     }
 
-    /// The names of the layers for which `lean` has this.
-    pub fn substituted(&self, wanted: Substitute) -> Vec<&str> {
-        let has = |node: &&Node| match self.lean(node) {
-            Lean::Stock => false,
-            Lean::Fused(_) => wanted == Substitute::Fused,
-            Lean::Own(_) if node.op.traits().has_workspace => wanted == Substitute::Conv,
-            Lean::Own(_) => wanted == Substitute::Other,
-        };
-        self.nodes.iter().filter(has).map(|node| node.name.as_str()).collect()
+    /// The library's items that `lean` uses, each with the names of its layers. The name of one that
+    /// only keeps a convolution's layout is empty.
+    pub fn substitutes(&self) -> BTreeMap<&'static str, Vec<&str>> {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for node in &self.nodes {
+            let item = match self.lean(node) {
+                Lean::Stock | Lean::Piece("", _) => continue,
+                Lean::Fused(Part::Activation(_)) if !self.has_norm_before(node) => "Activation",
+                Lean::Fused(_) => "Fused",
+                Lean::Own(_) if node.op.traits().has_workspace => "Conv",
+                Lean::Own(_) => "",
+                Lean::Piece(item, _) => item,
+                Lean::Projection(_) => "Projection",
+            };
+            all.entry(item).or_default().push(node.name.as_str());
+        }
+        all
+    }
+
+    fn has_norm_before(&self, node: &Node) -> bool {
+        let earlier = self.nodes.partition_point(|other| other.outputs.start <= node.inputs[0]);
+        earlier.checked_sub(1).is_some_and(|at| {
+            matches!(self.lean(&self.nodes[at]), Lean::Fused(Part::Norm | Part::MaxPool(_)))
+        })
+    }
+
+    /// Its last node, if that is a matrix that gives the output.
+    pub fn head(&self) -> Option<&str> {
+        let last = self.nodes.last().filter(|node| node.outputs.start == self.output)?;
+        matches!(self.lean(last), Lean::Projection(_)).then_some(&last.name)
+    }
+
+    /// Whether it is deep, every weight gets one gradient, and none is a large share of them.
+    pub fn is_deep_and_even(&self) -> bool {
+        let sizes = || self.weights.iter().map(|(shape, _)| shape.iter().product::<usize>() as f64);
+        self.nodes.len() > 600
+            && self.nodes.iter().filter(|node| node.weights.is_some()).count() == self.weights.len()
+            && 16.0 * sizes().fold(0.0, f64::max) <= sizes().sum()
+            && !self.nodes.iter().any(|node| node.op.traits().stops_gradient)
+            && self.without_unused().is_none()
     }
 
     /// Whether the last weights on the way to the output are a matrix that made its last axis.

@@ -158,6 +158,8 @@ pub struct Traits {
     /// Its own weights are adapters, which train even in a frozen net.
     pub is_adapter: bool,
     pub stops_gradient: bool,
+    /// It adds its inputs, and nothing else.
+    pub is_sum: bool,
 }
 
 /// The type that an op computes in under mixed precision, as PyTorch's autocast chooses it.
@@ -183,6 +185,7 @@ impl Traits {
             follows_layout: false,
             is_adapter: false,
             stops_gradient: false,
+            is_sum: false,
         }
     }
 
@@ -223,9 +226,21 @@ pub type LeanForm<'a> = Box<dyn Fn(Call, &burn_lean::Conv) -> Floats + 'a>;
 pub enum Lean<'a> {
     /// The library has nothing for it.
     Stock,
+    /// A convolution, or an op that keeps a convolution's layout.
     Own(LeanForm<'a>),
+    /// The name of an item of the library, and its use.
+    Piece(&'static str, Box<dyn Fn(Call) -> Vec<Any> + 'a>),
+    /// From the node's weights. It can be fused with a cross entropy.
+    Projection(fn(&Weights) -> burn_lean::Projection),
     /// It can be a part of one [`burn_lean::Fused`].
     Fused(Part<'a>),
+}
+
+impl<'a> Lean<'a> {
+    /// For a function of one tensor, which gives one.
+    pub fn piece(name: &'static str, form: impl Fn(Floats, &Call) -> Floats + 'a) -> Self {
+        Self::Piece(name, Box::new(move |mut call| vec![form(call.floats(), &call).into()]))
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -234,7 +249,7 @@ pub enum Part<'a> {
     Norm,
     /// Kernel, stride and padding.
     MaxPool([&'a [usize]; 3]),
-    Relu,
+    Activation(burn_lean::Activation),
 }
 
 /// The Python expressions that a node is given.

@@ -7,9 +7,9 @@ use std::ops::Range;
 pub(crate) const PRELUDE: &str = include_str!("prelude.py");
 
 /// Defines `Network(rate, recomputed)`: `rate` may change a dropout's rate, and `recomputed` runs
-/// each of `segments` but the last. Its `forward` takes the number of the set of input shapes, and
-/// then the inputs.
-pub fn pytorch_source(graph: &Graph, segments: &[Range<usize>]) -> String {
+/// each of `segments`. Its `forward` takes the number of the set of input shapes, and
+/// then the inputs. With `leaves_head`, it gives the last layer's input and module in place of running that.
+pub fn pytorch_source(graph: &Graph, segments: &[Range<usize>], leaves_head: bool) -> String {
     let mut script = Script { graph, last_uses: graph.last_uses(), text: PRELUDE.to_owned() };
     script.line(0, "\n\nclass Network(nn.Module):");
     script.line(1, "def __init__(self, rate, recomputed):");
@@ -28,10 +28,9 @@ pub fn pytorch_source(graph: &Graph, segments: &[Range<usize>]) -> String {
     }
     script.line(2, "])");
 
-    let Some((last, recomputed)) = segments.split_last() else { return script.text };
     let borders: Vec<_> =
-        recomputed.iter().map(|nodes| graph.border(nodes, &script.last_uses)).collect();
-    for (number, (nodes, [read, written])) in recomputed.iter().zip(&borders).enumerate() {
+        segments.iter().map(|nodes| graph.border(nodes, &script.last_uses)).collect();
+    for (number, (nodes, [read, written])) in segments.iter().zip(&borders).enumerate() {
         script.line(1, &format!("def part{number}(self, shapes, {}):", list(read)));
         script.nodes(nodes);
         script.line(2, &format!("return [{}]", list(written)));
@@ -41,14 +40,27 @@ pub fn pytorch_source(graph: &Graph, segments: &[Range<usize>]) -> String {
         &format!("def forward(self, shapes, {}):", list(&Vec::from_iter(0..graph.inputs))),
     );
     script.line(2, "self.device = x0.device");
-    for (number, (nodes, [read, written])) in recomputed.iter().zip(&borders).enumerate() {
+    let mut start = 0;
+    for (number, (nodes, [read, written])) in segments.iter().zip(&borders).enumerate() {
+        script.nodes(&(std::mem::replace(&mut start, nodes.end)..nodes.start));
         let call =
             format!("self.recomputed(self, partial(self.part{number}, shapes), {})", list(read));
         script.line(2, &format!("[{}] = {call}", list(written)));
         script.release(read.iter().copied(), nodes.end);
     }
-    script.nodes(last);
-    script.line(2, &format!("return x{}", graph.output));
+    let head = graph
+        .nodes
+        .last()
+        .filter(|_| leaves_head)
+        .and_then(|node| Some((node.inputs[0], node.weights?)));
+    script.nodes(&(start..graph.nodes.len() - usize::from(head.is_some())));
+    script.line(
+        2,
+        &match head {
+            Some((input, at)) => format!("return x{input}, self.layers[{at}]"),
+            None => format!("return x{}", graph.output),
+        },
+    );
     script.text
 }
 

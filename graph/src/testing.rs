@@ -22,11 +22,10 @@ pub fn assert_runs(input: &[usize], layers: &str, output: &[usize]) {
     };
     let model = net.graph.network(&device);
     let [stock, lean] = [None, Some(burn_lean::Conv::new())].map(|lean| {
-        let whole = crate::Cuts::new(&net.graph).segments(0);
         let y = Forward::new(
             net.graph.clone(),
             Style { lean, has_dropout: false, autocast: None },
-            whole,
+            &[],
         )
         .run(&model, 0, vec![x.clone()], &drop);
         assert_eq!(y.shape().to_vec(), output);

@@ -47,7 +47,7 @@ pub struct Job {
 #[derive(Clone, Debug)]
 pub struct Knob {
     pub key: &'static str,
-    /// What `plan --budget` tries, the quickest first.
+    /// What `plan --budget` tries, the quickest first. With none, it is only for the user to set.
     pub values: Vec<u64>,
 }
 

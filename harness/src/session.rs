@@ -43,6 +43,11 @@ impl<'a> Session<'a> {
         !self.purpose.has_values()
     }
 
+    /// Whether its results are being compared with those of another run.
+    pub fn is_verifying(&self) -> bool {
+        self.purpose.verifying().is_some()
+    }
+
     /// Of rounds that leave nothing behind, those to run: a prediction needs only the largest.
     pub fn independent_rounds<T: Ord>(&self, rounds: Vec<T>) -> Vec<T> {
         if self.purpose.has_values() { rounds } else { Vec::from_iter(rounds.into_iter().max()) }
@@ -182,6 +187,30 @@ impl<'a> Session<'a> {
 
     pub fn backward(&self, loss: Tensor<1>, model: &impl Module) -> Gradients {
         self.backward_onto(None, loss, model)
+    }
+
+    /// [`Self::backward`] for a loop that calls [`Self::update`] next. `lean`'s optimizer takes in
+    /// gradients as they come.
+    pub fn backward_for(
+        &self,
+        optimizer: Option<&mut Optimizer>,
+        loss: Tensor<1>,
+        model: &impl Module,
+    ) -> Gradients {
+        let Some(Optimizer::Lean(optimizer)) = optimizer.filter(|_| !self.is_verifying()) else {
+            return self.backward(loss, model);
+        };
+        self.phase(Phase::Backward, || {
+            self.purpose.backward(model, || Gradients::Lean(optimizer.backward(loss, model)))
+        })
+    }
+
+    /// In a prediction, a gradient for every weight without the passes that would find them. A first
+    /// step that only builds the optimizer's state needs no more.
+    pub fn assumed_gradients(&self, model: &impl Module) -> Option<Gradients> {
+        self.purpose
+            .recording()
+            .map(|recording| Gradients::Stock(recording.assume_gradients(model)))
     }
 
     /// Adds to the gradients of `earlier` micro-batches.

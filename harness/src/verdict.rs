@@ -79,6 +79,8 @@ pub struct Remedy {
     pub changes: Vec<String>,
     /// The layers that run twice, by their names in `stock`. A name stands for those inside it too.
     pub recomputed: Vec<String>,
+    /// What those add to a step's work, as a share of it, where that has been counted.
+    pub extra_work: Option<f64>,
 }
 
 impl Remedy {
@@ -87,7 +89,7 @@ impl Remedy {
     pub fn of(changes: &[&str]) -> Self {
         Self {
             changes: changes.iter().map(|change| (*change).to_owned()).collect(),
-            recomputed: Vec::new(),
+            ..Self::default()
         }
     }
 

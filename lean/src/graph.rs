@@ -3,8 +3,8 @@
 //! Burn fixes an op's number of inputs at compile time and gives it one output. Here a chain of
 //! two-input nodes depends on all the inputs, and the last of them hands out all the gradients.
 
-use crate::device;
 use crate::raw::{Flow, Raw, any_rank};
+use crate::{deferral, device};
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
@@ -180,7 +180,11 @@ where
             let Some(id) = id else { continue };
             // An op upstream waits for a gradient, even if nothing here depended on it.
             let zeros = || zeros(shape, dtype, &device);
-            if let Some(gradient) = gradient.or_else(|| (!is_leaf).then(zeros)) {
+            let due = match is_leaf {
+                true => gradient.and_then(|gradient| deferral::deliver(id, gradient)),
+                false => Some(gradient.unwrap_or_else(zeros)),
+            };
+            if let Some(gradient) = due {
                 gradients.register::<B>(id, unwrap(gradient));
             }
         }

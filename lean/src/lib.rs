@@ -4,36 +4,54 @@
 //!
 //! | the memory goes to | use |
 //! | --- | --- |
-//! | activations of a deep net | [`checkpoint`], [`Fused`] |
+//! | activations of a deep net | [`checkpoint`], [`Fused`], [`Norm`], [`Activation`], [`dropout()`] |
+//! | the scores of attention | [`Attention`] |
+//! | the logits over a large vocabulary | [`Projection::cross_entropy`] |
 //! | activations of a net that sees a huge batch | [`chunked`] |
 //! | a convolution's scratch | [`Conv`] |
-//! | gradients and the optimizer's temporaries | [`backward`], [`Optimizer`] |
+//! | gradients and the optimizer's temporaries | [`backward`], [`Optimizer`], [`embedding()`] |
 //!
 //! Everything runs on every backend; enable this crate's `cuda` or `wgpu` feature with Burn's.
-//! In `f32` on the CPU, tuned kernels take over. Their outputs have the usual shape but are stored
+//! In `f32` on the CPU, tuned kernels take over. The outputs of those for images have the usual shape but are stored
 //! channels-last, which every Burn op accepts.
 #![warn(missing_docs)]
 
+mod activation;
+mod attention;
+#[doc(hidden)]
+pub mod branches;
+mod channelwise;
 mod conv;
 mod cpu;
 mod deferral;
 #[allow(missing_docs, reason = "what it exports is hidden")]
 mod device;
+mod dropout;
+mod embedding;
 mod footprint;
+mod formula;
 mod fused;
 mod graph;
+mod linear;
+mod norm;
 mod optimizer;
 mod pool;
 mod raw;
 mod recompute;
 mod shape;
 
+pub use activation::Activation;
+pub use attention::Attention;
 pub use conv::{Conv, ConvLayer, conv};
 /// For burn-repro's `plan`, and not part of the stable interface.
 #[doc(hidden)]
 pub use device::capture;
+pub use dropout::dropout;
+pub use embedding::embedding;
 pub use footprint::Footprint;
 pub use fused::Fused;
+pub use linear::{Projection, cross_entropy, linear};
+pub use norm::Norm;
 pub use optimizer::{Gradients, InPlace, Optimizer, backward};
 pub use pool::{avg_pool3d, global_avg_pool, max_pool3d};
 pub use recompute::{Error, Tensors, checkpoint, chunked};

@@ -1,7 +1,7 @@
 //! Tensors whose rank is not part of their type.
 
-use burn::backend::DispatchTensor;
-use burn::tensor::Tensor;
+use burn::backend::{Dispatch, DispatchTensor, TensorMetadata, ops::FloatTensorOps};
+use burn::tensor::{DType, Tensor};
 
 /// A float tensor of any rank.
 pub(crate) type Raw = DispatchTensor;
@@ -18,7 +18,29 @@ pub(crate) fn is_tracked(raw: &Raw) -> bool {
 /// A gradient for each input or output; `None` where there is none.
 pub(crate) type Flow = Vec<Option<Raw>>;
 
-/// Stands in where a backward kernel reads only a tensor's shape.
-pub(crate) fn shaped<const D: usize>(shape: [usize; D], like: &Tensor<D>) -> Tensor<D> {
-    Tensor::<D>::empty([1; D], (&like.device(), like.dtype())).expand(shape)
+pub(crate) fn reshaped<const D: usize>(raw: Raw, dims: &[usize]) -> Tensor<D> {
+    Tensor::from_dispatch(if raw.shape()[..] == *dims {
+        raw
+    } else {
+        Dispatch::float_reshape(raw, dims.to_vec().into())
+    })
+}
+
+/// In `f32` if it is in half precision, for a sum or an exponential.
+pub(crate) fn widened<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    if x.dtype().size() < size_of::<f32>() { x.cast(DType::F32) } else { x }
+}
+
+/// Stands in where only a tensor's shape is read.
+pub(crate) fn placeholder<const D: usize>(dims: &[usize], like: &Tensor<D>) -> Raw {
+    let one = Dispatch::float_empty(
+        vec![1; dims.len()].into(),
+        like.device().as_dispatch(),
+        like.dtype().into(),
+    );
+    Dispatch::float_expand(one, dims.to_vec().into())
+}
+
+pub(crate) fn shaped<const D: usize>(dims: [usize; D], like: &Tensor<D>) -> Tensor<D> {
+    Tensor::from_dispatch(placeholder(&dims, like))
 }

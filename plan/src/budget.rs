@@ -1,7 +1,8 @@
 //! Finds what fits into a given number of bytes.
 
-use crate::{Prediction, Target, predict_best};
+use crate::{Prediction, Target, or_plain, predict, predict_best};
 use burn_repro_model::{Job, Model, Variant};
+use std::collections::HashSet;
 
 /// A way to run the job, as flags for `run`.
 pub struct Choice {
@@ -72,11 +73,14 @@ impl Search<'_> {
         Some(fits)
     }
 
-    /// Every setting of lean's knobs, the quickest first.
-    pub fn choices(&self) -> Result<impl Iterator<Item = Result<Choice, String>>, String> {
+    /// Every setting of lean's knobs that makes a difference, the quickest first.
+    fn settings(&self) -> Result<impl Iterator<Item = Result<(Vec<String>, Job), String>>, String> {
         let settings = (self.job)(Variant::LEAN.name, &[])?.settings;
+        let knobs = Vec::from_iter(
+            self.model.knobs(&settings).into_iter().filter(|knob| !knob.values.is_empty()),
+        );
         let mut combinations: Vec<(usize, Vec<String>)> = vec![(0, Vec::new())];
-        for knob in self.model.knobs(&settings) {
+        for knob in knobs {
             let with = |(cost, earlier): (usize, Vec<String>)| {
                 let values = knob.values.iter().enumerate();
                 values
@@ -88,25 +92,55 @@ impl Search<'_> {
             combinations = combinations.into_iter().flat_map(with).collect();
         }
         combinations.sort_by_key(|(cost, _)| *cost);
-        Ok(combinations.into_iter().map(|(_, assignments)| {
-            Ok(Choice { prediction: self.predict(Variant::LEAN.name, &assignments)?, assignments })
+        // A model that counts its extra work has its knob for that first, and values of it may lead to one plan.
+        let mut seen = HashSet::new();
+        let is_new = move |found: &Result<(Vec<String>, Job), String>| {
+            let Ok((assignments, job)) = found else { return true };
+            let remedy = self.model.remedy(job);
+            remedy.extra_work.is_none()
+                || seen.insert((remedy.recomputed, assignments[1..].to_vec()))
+        };
+        let jobs = combinations.into_iter().map(|(_, assignments)| {
+            (self.job)(Variant::LEAN.name, &assignments).map(|job| (assignments, job))
+        });
+        Ok(jobs.filter(is_new))
+    }
+
+    /// Each of those settings with its prediction.
+    pub fn choices(&self) -> Result<impl Iterator<Item = Result<Choice, String>>, String> {
+        Ok(self.settings()?.map(|found| {
+            let (assignments, job) = found?;
+            let prediction =
+                predict_best(self.model, &job, self.target).map_err(|error| error.to_string())?;
+            Ok(Choice { assignments, prediction })
         }))
     }
 
-    /// The quickest setting of lean's knobs that fits, or else the one that needs least.
-    /// Each choice passed over needs more than the budget, so a smaller budget never gets a larger peak.
-    pub fn cheapest(&self) -> Result<Result<Choice, Choice>, String> {
-        let mut least: Option<Choice> = None;
-        for choice in self.choices()? {
-            let choice = choice?;
-            if with_margin(&choice.prediction) <= self.budget {
-                return Ok(Ok(choice));
+    /// The settings that each need less than every quicker one, up to the first that fits or else
+    /// the least. Each that is passed over needs more than the budget, so a smaller budget never gets a larger peak.
+    pub fn curve(&self) -> Result<Vec<Choice>, String> {
+        let mut curve: Vec<Choice> = Vec::new();
+        for found in self.settings()? {
+            let (assignments, job) = found?;
+            // Once the library's ops have won, only the last choice is held against Burn's own again.
+            let has_won = curve.first().is_some_and(|first| !first.prediction.job.is_plain);
+            let prediction =
+                if has_won { predict } else { predict_best }(self.model, &job, self.target);
+            let prediction = prediction.map_err(|error| error.to_string())?;
+            let fits = with_margin(&prediction) <= self.budget;
+            if curve.last().is_none_or(|last| prediction.peak() < last.prediction.peak()) {
+                curve.push(Choice { assignments, prediction });
             }
-            if least.as_ref().is_none_or(|least| choice.prediction.peak() < least.prediction.peak())
-            {
-                least = Some(choice);
+            if fits {
+                break;
             }
         }
-        least.map(Err).ok_or_else(|| "a knob has no values".to_owned())
+        if let [first, .., last] = &mut curve[..]
+            && !first.prediction.job.is_plain
+        {
+            last.prediction = or_plain(self.model, last.prediction.clone(), self.target)
+                .map_err(|error| error.to_string())?;
+        }
+        Ok(curve)
     }
 }

@@ -12,7 +12,7 @@ mod rules;
 pub mod work;
 
 use burn_meter::ledger::{Breakdown, Kind};
-use burn_repro_model::{Job, Model};
+use burn_repro_model::{Job, Model, Precision};
 use capture::Recording;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -68,14 +68,23 @@ impl Prediction {
 /// Predicts the job as it is to be run: `lean` keeps Burn's own ops where the library's would not
 /// lower the peak.
 pub fn predict_best(model: &dyn Model, job: &Job, target: Target) -> Result<Prediction, Error> {
-    let own = predict(model, job, target)?;
+    or_plain(model, predict(model, job, target)?, target)
+}
+
+fn or_plain(model: &dyn Model, own: Prediction, target: Target) -> Result<Prediction, Error> {
+    let job = &own.job;
     if !job.is_lean() || !model.has_plain_form() {
         return Ok(own);
     }
     let plain = predict(model, &Job { is_plain: true, ..job.clone() }, target)?;
-    // At about the same peak, a prediction's error could hide that the library's is the higher.
-    let is_clearly_lower = own.peak().saturating_add(own.peak() / 50 + (64 << 10)) <= plain.peak();
-    Ok(if is_clearly_lower { own } else { plain })
+    // The tuned kernels are the faster, and state their needs. Elsewhere, a prediction's error could
+    // hide that the library's peak is the higher.
+    let is_tuned = target == Target::Flex && model.precision(&job.settings) == Precision::F32;
+    let is_better = match is_tuned {
+        true => own.peak() <= plain.peak().saturating_add(256 << 10),
+        false => own.peak().saturating_add(own.peak() / 50 + (64 << 10)) <= plain.peak(),
+    };
+    Ok(if is_better { own } else { plain })
 }
 
 pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Prediction, Error> {

@@ -70,7 +70,7 @@ pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Outlo
     let search = Search { model, job: &job_of, target, budget: 0 };
     let others = search.choices()?.flatten().take_while(|_| started.elapsed() < SEARCH_TIME);
     let cure = |prediction: Prediction| {
-        let Remedy { changes, recomputed } = model.remedy(&prediction.job);
+        let Remedy { changes, recomputed, .. } = model.remedy(&prediction.job);
         let saving_bytes = peak_bytes.saturating_sub(prediction.peak());
         Cure {
             flags: flags(scenario, &prediction.job),

@@ -36,7 +36,9 @@ fn only_an_unedited_export_is_overwritten() {
     sandbox.run("export c3d-512 --output mine").exits(2).says("not an unedited export");
     assert_eq!(std::fs::read_dir(sandbox.path("mine")).unwrap().count(), 1);
 
-    for (flags, file) in [("--output project", "project/src/model.rs"), ("--to pytorch --output s.py", "s.py")] {
+    for (flags, file) in
+        [("--output project", "project/src/model.rs"), ("--to pytorch --output s.py", "s.py")]
+    {
         sandbox.run(&format!("export c3d-512 {flags}")).exits(0);
         sandbox.run(&format!("export unet2d {flags}")).exits(0);
         let edited = read(&sandbox, file) + "\n";
@@ -65,7 +67,8 @@ fn a_report_has_the_program_and_the_sizes() {
     sandbox.run("run c3d-512 --quick --set batch=3 --backend flex").exits(0);
     let report = sandbox.run("report").exits(0).stdout;
     let (reproduce, expected) = report.split_once("Expected behavior").unwrap();
-    let program = reproduce.split_once("To Reproduce").unwrap().1.split_once("<details>").unwrap().1;
+    let program =
+        reproduce.split_once("To Reproduce").unwrap().1.split_once("<details>").unwrap().1;
     assert!(program.contains("fn main()") && program.contains("[dependencies]"), "{report}");
     assert!(expected.split("\n#").next().unwrap().contains("batch=3"), "{report}");
 }
@@ -74,13 +77,20 @@ fn a_report_has_the_program_and_the_sizes() {
 fn a_version_that_does_not_compile_is_a_row_with_the_first_error() {
     let sandbox = Sandbox::new();
     std::fs::create_dir_all(sandbox.path("checkout/crates/burn/src")).unwrap();
-    let features = "std optim autodiff flex simd rayon wgpu cuda fusion autotune ".replace(' ', " = []\n");
+    let features =
+        "std optim autodiff flex simd rayon wgpu cuda fusion autotune ".replace(' ', " = []\n");
     sandbox.write(
         "checkout/crates/burn/Cargo.toml",
-        format!("[package]\nname = 'burn'\nversion = '0.99.0'\n[workspace]\n[features]\n{features}"),
+        format!(
+            "[package]\nname = 'burn'\nversion = '0.99.0'\n[workspace]\n[features]\n{features}"
+        ),
     );
-    sandbox.write("checkout/crates/burn/src/lib.rs", "compile_error!(\"first\"); compile_error!(\"second\");");
-    let mut command = sandbox.command("compare c3d-512 --quick --backends flex --burn path:checkout");
+    sandbox.write(
+        "checkout/crates/burn/src/lib.rs",
+        "compile_error!(\"first\"); compile_error!(\"second\");",
+    );
+    let mut command =
+        sandbox.command("compare c3d-512 --quick --backends flex --burn path:checkout");
     command.env("XDG_CACHE_HOME", sandbox.path("cache")).env("CARGO_NET_OFFLINE", "true");
     Outcome::from(command.output().unwrap()).exits(1);
     let [record] = &sandbox.records()[..] else { panic!("expected one row") };

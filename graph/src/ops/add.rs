@@ -33,7 +33,7 @@ impl Op for Add {
     }
 
     fn traits(&self) -> Traits {
-        Traits { follows_layout: true, ..Traits::keeping(0) }
+        Traits { follows_layout: true, is_sum: self.value.is_none(), ..Traits::keeping(0) }
     }
 
     fn stock(&self, call: Call) -> Vec<Any> {

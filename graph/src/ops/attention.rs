@@ -86,7 +86,48 @@ impl Op for Attention {
         }))
     }
 
-    bare!(this => Traits { any_kind_from: 3, differs_in_training: this.dropout > 0.0, ..Traits::keeping(3).in_half() });
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits {
+            any_kind_from: 3,
+            differs_in_training: self.dropout > 0.0,
+            ..Traits::keeping(3).in_half()
+        }
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Piece(
+            "Attention",
+            Box::new(|mut call| {
+                let [q, k, v] = [(); 3].map(|()| call.floats());
+                let mut attention = burn_lean::Attention::new().dropout(if call.has_dropout {
+                    self.dropout
+                } else {
+                    0.0
+                });
+                attention = self.scale.into_iter().fold(attention, burn_lean::Attention::scale);
+                if self.is_causal {
+                    attention = attention.causal();
+                }
+                if self.has_mask {
+                    attention = attention.mask(call.inputs.remove(0).zeros());
+                }
+                if self.has_bias {
+                    attention = attention
+                        .bias(widened::<4>(call.inputs.remove(0).converted()).cast(q.dtype()));
+                }
+                vec![match self.heads {
+                    Some(heads) => {
+                        attention.forward_joined(heads, cast(q), cast(k), cast(v)).into()
+                    }
+                    None => attention.forward(cast(q), cast(k), cast(v)).into(),
+                }]
+            }),
+        )
+    }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let given = [(); 3].map(|()| call.floats());

@@ -24,7 +24,7 @@ impl Op for Dropout {
     }
 
     fn traits(&self) -> Traits {
-        Traits { differs_in_training: true, ..Traits::keeping(1) }
+        Traits { differs_in_training: true, ..Traits::keeping(0) }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -33,7 +33,12 @@ impl Op for Dropout {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        Lean::piece("dropout", |x, call| {
+            burn_lean::dropout(
+                &DropoutConfig::new(if call.has_dropout { self.p } else { 0.0 }).init(),
+                x,
+            )
+        })
     }
 
     fn pytorch(&self, call: &Source) -> String {

@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use burn::tensor::activation::*;
+use burn_lean::Activation;
 
 macro_rules! table {
     ($($names:literal, $burn:expr, $rust:literal, $pytorch:literal, $keeps:literal, $part:expr;)*) => {
@@ -22,17 +23,17 @@ macro_rules! table {
     };
 }
 
-// Its names, Burn's function and its source, PyTorch's, the tensors that lean keeps, and its part in a fused op.
+// Its names, Burn's function and its source, PyTorch's, the tensors that lean keeps, and the library's form.
 table! {
-    "relu", relu, "relu($0)", "F.relu", 0, Some(Part::Relu);
-    "sigmoid", sigmoid, "sigmoid($0)", "torch.sigmoid", 1, None;
-    "silu swish", silu, "silu($0)", "F.silu", 2, None;
-    "gelu", gelu, "gelu($0)", "F.gelu", 1, None;
-    "gelu_tanh gelu_new", gelu_approximate, "gelu_approximate($0)", "partial(F.gelu, approximate='tanh')", 4, None;
-    "tanh", tanh, "tanh($0)", "torch.tanh", 1, None;
-    "relu6", relu6, "relu6($0)", "F.relu6", 1, None;
+    "relu", relu, "relu($0)", "F.relu", 1, Some(Activation::Relu);
+    "sigmoid", sigmoid, "sigmoid($0)", "torch.sigmoid", 1, Some(Activation::Sigmoid);
+    "silu swish", silu, "silu($0)", "F.silu", 1, Some(Activation::Silu);
+    "gelu", gelu, "gelu($0)", "F.gelu", 1, Some(Activation::Gelu);
+    "gelu_tanh gelu_new", gelu_approximate, "gelu_approximate($0)", "partial(F.gelu, approximate='tanh')", 1, Some(Activation::GeluTanh);
+    "tanh", tanh, "tanh($0)", "torch.tanh", 1, Some(Activation::Tanh);
+    "relu6", relu6, "relu6($0)", "F.relu6", 1, Some(Activation::Relu6);
     "hard_sigmoid", |x| hard_sigmoid(x, 1.0 / 6.0, 0.5), "hard_sigmoid($0, 1.0 / 6.0, 0.5)", "F.hardsigmoid", 1, None;
-    "hard_swish", hard_swish, "hard_swish($0)", "F.hardswish", 2, None;
+    "hard_swish", hard_swish, "hard_swish($0)", "F.hardswish", 1, Some(Activation::HardSwish);
     "mish", mish, "mish($0)", "F.mish", 3, None;
     "selu", selu, "selu($0)", "F.selu", 2, None;
     "softplus", |x| softplus(x, 1.0), "softplus($0, 1.0)", "F.softplus", 2, None;
@@ -58,7 +59,7 @@ struct Function {
     rust: &'static str,
     pytorch: &'static str,
     keeps: usize,
-    part: Option<Part<'static>>,
+    part: Option<Activation>,
 }
 
 impl Op for Function {
@@ -79,7 +80,7 @@ impl Op for Function {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        self.part.map_or(Lean::Stock, Lean::Fused)
+        self.part.map(Part::Activation).map_or(Lean::Stock, Lean::Fused)
     }
 
     fn pytorch(&self, call: &Source) -> String {

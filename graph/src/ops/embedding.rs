@@ -23,6 +23,13 @@ pub(super) fn table(count: usize, out: usize) -> WeightSpec {
     WeightSpec::new(vec![count, out], init, format!("nn.Embedding({count}, {out})"))
 }
 
+fn look_up(mut call: Call, forward: fn(&Embedding, Tensor<2, Int>) -> Tensor<3>) -> Vec<Any> {
+    let (tokens, rows) = (call.inputs.remove(0), [call.input[0], call.input[1..].iter().product()]);
+    let vectors =
+        ranked!(call.input.len(), D => forward(call.module(), tokens.ints::<D>().reshape(rows)));
+    vec![reshaped(vectors, call.output).into()]
+}
+
 impl Op for Table {
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
         require(inputs[0].element == Element::Int, || "its input must be tokens".into())?;
@@ -37,16 +44,12 @@ impl Op for Table {
         Traits { tokens: Some(self.count), any_kind_from: 0, ..Traits::keeping(0) }
     }
 
-    fn stock(&self, mut call: Call) -> Vec<Any> {
-        let (tokens, table): (_, &Embedding) = (call.inputs.remove(0), call.module());
-        let rows = [call.input[0], call.input[1..].iter().product()];
-        let vectors =
-            ranked!(call.input.len(), D => table.forward(tokens.ints::<D>().reshape(rows)));
-        vec![reshaped(vectors, call.output).into()]
+    fn stock(&self, call: Call) -> Vec<Any> {
+        look_up(call, Embedding::forward)
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        Lean::Piece("embedding", Box::new(|call| look_up(call, burn_lean::embedding)))
     }
 
     fn pytorch(&self, call: &Source) -> String {

@@ -62,7 +62,7 @@ impl Op for Norm {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(2).in_full()
+        Traits::keeping(1).in_full()
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -79,7 +79,16 @@ impl Op for Norm {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        Lean::piece("Norm", |x, call| {
+            if self.is_affine {
+                return burn_lean::Norm::group(call.module()).forward(x);
+            }
+            let config = GroupNormConfig::new(self.groups.unwrap_or(call.input[1]), call.input[1]);
+            burn_lean::Norm::group(
+                &config.with_epsilon(self.epsilon).with_affine(false).init(call.device),
+            )
+            .forward(x)
+        })
     }
 
     fn pytorch(&self, call: &Source) -> String {

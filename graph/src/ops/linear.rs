@@ -3,6 +3,7 @@
 use super::prelude::*;
 use burn::nn::{Embedding, Linear, LinearConfig};
 use burn::tensor::module::linear;
+use burn_lean::Projection;
 
 inventory::submit!(Kind { names: "linear", parse });
 
@@ -100,7 +101,15 @@ impl Op for Dense {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        match self.form {
+            Form::Own => Lean::Projection(|weights| Projection::new(weights.get())),
+            Form::Tied => Lean::Projection(|weights| Projection::tied(weights.get())),
+            Form::Lora(_) => Lean::piece("linear", |x, call| {
+                let Adapted { base, down, up } = call.module();
+                burn_lean::linear(base, x.clone())
+                    + burn_lean::linear(up, burn_lean::linear(down, x))
+            }),
+        }
     }
 
     fn pytorch(&self, call: &Source) -> String {

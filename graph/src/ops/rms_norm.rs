@@ -26,7 +26,7 @@ impl Op for Norm {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(2).in_full()
+        Traits::keeping(1).in_full()
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -35,7 +35,7 @@ impl Op for Norm {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        Lean::piece("Norm", |x, call| burn_lean::Norm::rms(call.module()).forward(x))
     }
 
     fn pytorch(&self, call: &Source) -> String {

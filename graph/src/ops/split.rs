@@ -36,7 +36,24 @@ impl Op for Split {
         Ok(sizes.into_iter().map(part).collect())
     }
 
-    bare!(Traits::keeping(0));
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::Piece(
+            "",
+            Box::new(|mut call| {
+                let parts =
+                    burn_lean::branches::split(call.floats(), self.sizes(call.input), self.axis);
+                parts.into_iter().map(Any::Float).collect()
+            }),
+        )
+    }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let (x, mut end) = (call.floats(), 0);

@@ -85,6 +85,25 @@ impl Recording {
         capture::read(tensor.clone());
     }
 
+    /// Each takes memory only from its first use on.
+    pub fn assume_gradients(&self, model: &impl Module) -> GradientsParams {
+        let trained = Vec::from_iter(
+            weights(model).into_iter().filter(|weight| weight.value.is_require_grad()),
+        );
+        let (dims, mut gradients) = (
+            Vec::from_iter(trained.iter().map(|weight| weight.dims.clone())),
+            GradientsParams::new(),
+        );
+        if let Some(device) = trained.first().map(|weight| weight.value.device()) {
+            for (weight, raw) in
+                trained.iter().zip(capture::record(&device, capture::READ, &[], Vec::new(), &dims))
+            {
+                gradients.register(weight.id, Tensor::<1>::from_dispatch(raw));
+            }
+        }
+        gradients
+    }
+
     pub fn hold(&self, model: &impl Module) {
         let trained = weights(model).into_iter().filter(|weight| !weight.is_running_statistic);
         let values: Vec<Tensor<1>> = trained.map(|weight| weight.value).collect();

@@ -1,6 +1,6 @@
 //! Chooses a convolution's algorithm, and runs its three passes.
 
-use super::geometry::{Geometry, Task};
+use super::geometry::{Axis, Geometry, Task};
 use super::{cpu, long, sliced};
 use crate::cpu::{sums::channel_sums, view::channels_last};
 use crate::device::{self, Access, Needs, Output, Storage};
@@ -24,6 +24,8 @@ pub(crate) enum Algorithm {
     Direct,
     /// CPU: a quarter of the multiplications, for 3×3 planes.
     Winograd,
+    /// CPU: one filter for each channel.
+    Depthwise,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,7 +46,7 @@ impl Plan {
         let is_preferred = |plan: &Self| match plan.algorithm {
             Algorithm::Long => geometry.taps() >= LONG_FILTER,
             Algorithm::Winograd => cpu::winograd::pays(&geometry),
-            Algorithm::Direct | Algorithm::Sliced => true,
+            Algorithm::Direct | Algorithm::Depthwise | Algorithm::Sliced => true,
         };
         let preferred = || plan.candidates().filter(is_preferred);
         preferred()
@@ -58,7 +60,12 @@ impl Plan {
         let Self { geometry, is_tuned, .. } = self;
         let is_1d = geometry.first_axis == 2 && geometry.groups == 1;
         let is_long = is_1d && geometry.taps() >= LONG_FILTER;
+        // Packing a long filter pays where many positions use it. Its dot products cannot skip inputs.
+        let Axis { output, dilation, .. } = geometry.axes[2];
+        let is_reused = dilation > 1 || geometry.batch * output >= 64;
         let able = [
+            (Algorithm::Depthwise, is_tuned && cpu::depthwise::supports(&geometry)),
+            (Algorithm::Direct, is_tuned && is_long && is_reused),
             (Algorithm::Long, is_1d),
             (Algorithm::Winograd, is_tuned && cpu::winograd::supports(&geometry)),
             (Algorithm::Direct, is_tuned && !is_long),
@@ -110,6 +117,7 @@ impl Plan {
             Algorithm::Long if self.is_tuned_long() => [0, long::scratch(&self.task()), 0],
             Algorithm::Long => [long::scratch(&self.task()); 3],
             Algorithm::Direct => cpu::direct::scratch(&self.geometry, self.workspace),
+            Algorithm::Depthwise => cpu::depthwise::scratch(&self.geometry, self.workspace),
             Algorithm::Winograd => cpu::winograd::scratch(&self.geometry, self.workspace),
         };
         elements.map(|elements| elements * self.element_size)
@@ -171,6 +179,9 @@ impl Plan {
             Algorithm::Long => long::forward(&self.task(), x, weight, bias),
             Algorithm::Direct => self
                 .launch(0, tuned, || cpu::direct::forward(geometry, *workspace, x, weight, bias)),
+            Algorithm::Depthwise => self.launch(0, tuned, || {
+                cpu::depthwise::forward(geometry, *workspace, x, weight, bias)
+            }),
             Algorithm::Winograd => self
                 .launch(0, tuned, || cpu::winograd::forward(geometry, *workspace, x, weight, bias)),
         }
@@ -210,6 +221,9 @@ impl Plan {
             Algorithm::Direct => self.launch(1, tuned, || {
                 cpu::direct::input_gradient(geometry, *workspace, weight, gradient)
             }),
+            Algorithm::Depthwise => self.launch(1, tuned, || {
+                cpu::depthwise::input_gradient(geometry, *workspace, weight, gradient)
+            }),
             Algorithm::Winograd => self.launch(1, tuned, || {
                 cpu::winograd::input_gradient(geometry, *workspace, weight, gradient)
             }),
@@ -233,6 +247,9 @@ impl Plan {
             Algorithm::Long => long::weight_gradient(&self.task(), x, gradient),
             Algorithm::Direct => self.launch(2, tuned, || {
                 cpu::direct::weight_gradient(geometry, *workspace, x, gradient)
+            }),
+            Algorithm::Depthwise => self.launch(2, tuned, || {
+                cpu::depthwise::weight_gradient(geometry, *workspace, x, gradient)
             }),
             Algorithm::Winograd => self.launch(2, tuned, || {
                 cpu::winograd::weight_gradient(geometry, *workspace, x, gradient)

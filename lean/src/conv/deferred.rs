@@ -31,12 +31,6 @@ impl Deferred {
         Self { plan, input, output_gradient, compute: Self::of_block::<D> }
     }
 
-    pub(super) fn whole(self) -> Raw {
-        let geometry = &self.plan.geometry;
-        let taps = geometry.axes[geometry.first_axis].kernel;
-        (self.compute)(&self, [0..geometry.channels_out, 0..geometry.channels_in, 0..taps])
-    }
-
     fn ranges(&self) -> impl Iterator<Item = Block> + use<> {
         let Plan { geometry, algorithm, workspace, is_tuned, .. } = self.plan;
         let is_long = algorithm == Algorithm::Long;
@@ -79,6 +73,12 @@ impl Deferred {
 }
 
 impl Factored for Deferred {
+    fn whole(&self) -> Raw {
+        let geometry = &self.plan.geometry;
+        let taps = geometry.axes[geometry.first_axis].kernel;
+        (self.compute)(self, [0..geometry.channels_out, 0..geometry.channels_in, 0..taps])
+    }
+
     fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_> {
         let device = any_rank(self.input.clone()).device();
         Box::new(device::rounds(&device, self.ranges()).map(|block| {

@@ -11,10 +11,12 @@ mod transposed;
 
 pub use layer::ConvLayer;
 
+use crate::deferral::{self, Factored};
 use crate::device::{self, default_workspace};
 use crate::footprint::Footprint;
-use crate::shape::elements;
-use crate::{deferral, graph};
+use crate::graph;
+use crate::raw::shaped;
+use crate::shape::{elements, of_rank};
 use algorithm::Plan;
 use burn::tensor::{DType, Device, Tensor, ops::ConvOptions};
 use deferred::Deferred;
@@ -53,6 +55,7 @@ pub fn conv<const D: usize>(layer: &impl ConvLayer<D>, x: Tensor<D>) -> Tensor<D
 pub struct Conv {
     workspace: Option<usize>,
     is_timed: bool,
+    is_unread: bool,
 }
 
 impl Conv {
@@ -70,6 +73,12 @@ impl Conv {
     /// Times each algorithm that fits on the first call with a shape, and keeps the fastest.
     pub fn timed(self) -> Self {
         Self { is_timed: true, ..self }
+    }
+
+    /// Leaves the output's values out, for the last layer of a segment that is being recomputed.
+    #[doc(hidden)]
+    pub fn unread(self, is_unread: bool) -> Self {
+        Self { is_unread, ..self }
     }
 
     /// Computes `layer.forward(x)`.
@@ -108,7 +117,11 @@ impl Conv {
         if self.is_timed && device::computes(&x.device()) {
             plan = plan.fastest(&x, &weight);
         }
-        let y = plan.forward(&x, &weight, bias.as_ref());
+        let y = if self.is_unread {
+            shaped(of_rank(geometry.output()), &x)
+        } else {
+            plan.forward(&x, &weight, bias.as_ref())
+        };
 
         let (wants_x, weight_id) = (of_x.is_tracked(), of_weight.id());
         let wants_bias = of_bias.as_ref().is_some_and(graph::Source::is_tracked);
@@ -124,7 +137,7 @@ impl Conv {
                     true => deferral::offer(id, factors),
                     false => Some(factors),
                 };
-                due.map(Deferred::whole)
+                due.map(|factors| factors.whole())
             });
             let of_x = weight.map(|weight| plan.input_gradient(&weight, &gradient).into_dispatch());
             vec![of_x, of_weight, of_bias]

@@ -1,8 +1,10 @@
 //! A transposed convolution is a convolution's input gradient, so it shares those algorithms.
 
+use super::algorithm::Algorithm;
 use super::geometry::Geometry;
 use super::{Conv, check_bias};
 use crate::graph;
+use crate::raw::shaped;
 use burn::tensor::Tensor;
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
 
@@ -58,8 +60,10 @@ impl Conv {
         let ((x, of_x), (weight, of_weight)) = (graph::split(x), graph::split(weight));
         let (bias, of_bias) = bias.map(graph::split).unzip();
         let plan = self.plan(geometry, &x.device(), x.dtype());
-        let mut y = plan.input_gradient(&weight, &x);
-        if let Some(bias) = bias {
+        let x = if plan.algorithm == Algorithm::Depthwise { plan.prepare(x) } else { x };
+        let mut y =
+            if self.is_unread { shaped(output, &x) } else { plan.input_gradient(&weight, &x) };
+        if let Some(bias) = bias.filter(|_| !self.is_unread) {
             y = plan.add_bias(y, bias);
         }
 

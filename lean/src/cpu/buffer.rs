@@ -6,7 +6,9 @@
 
 use super::spare;
 use super::tasks::{self, Shared};
-use crate::shape::{channels_last_strides, of_rank, volume};
+use crate::device::Storage;
+use crate::raw::Raw;
+use crate::shape::{channels_last_strides, volume};
 use burn::backend::Flex;
 use burn::backend::flex::{FlexTensor, Layout as Strides};
 use burn::tensor::{DType, Tensor};
@@ -102,24 +104,26 @@ impl Buffer {
     }
 
     pub fn into_row_major<const D: usize>(self, dims: [usize; D]) -> Tensor<D> {
-        self.into_tensor(Strides::contiguous(dims.into()))
+        Tensor::from_dispatch(self.into_raw(&dims, Storage::RowMajor))
     }
 
     pub fn into_channels_last<const D: usize>(self, dims: [usize; D]) -> Tensor<D> {
-        let strides = of_rank::<_, D>(channels_last_strides(volume(&dims)));
-        self.into_tensor(Strides::new(
-            dims.into(),
-            strides.map(|stride| stride as isize).to_vec(),
-            0,
-        ))
+        Tensor::from_dispatch(self.into_raw(&dims, Storage::ChannelsLast))
     }
 
-    fn into_tensor<const D: usize>(self, strides: Strides) -> Tensor<D> {
+    pub fn into_raw(self, dims: &[usize], storage: Storage) -> Raw {
+        let mut strides = Strides::contiguous(dims.to_vec().into());
+        if storage == Storage::ChannelsLast {
+            let all = channels_last_strides(volume(dims));
+            let own = all[..2].iter().chain(&all[7 - dims.len()..]).map(|stride| *stride as isize);
+            strides = Strides::new(dims.to_vec().into(), own.collect(), 0);
+        }
         assert_eq!(strides.num_elements(), self.0.len);
         let bytes = size_of_val(&*self);
         // SAFETY: the controller owns that many initialised bytes.
         let bytes = unsafe { Bytes::from_controller(Box::new(self), bytes) };
-        Tensor::from_primitive::<Flex>(FlexTensor::new(bytes, strides, DType::F32))
+        Tensor::<1>::from_primitive::<Flex>(FlexTensor::new(bytes, strides, DType::F32))
+            .into_dispatch()
     }
 }
 

@@ -2,6 +2,9 @@
 //! that a vector register holds neighbouring channels. Vector instructions are chosen at run time.
 
 pub(crate) mod buffer;
+pub(crate) mod flat;
+pub(crate) mod math;
+pub(crate) mod matrix;
 pub(crate) mod product;
 pub(crate) mod spare;
 pub(crate) mod sums;

@@ -1,4 +1,4 @@
-//! The one micro-kernel behind every convolution: a matrix product whose left rows lie anywhere.
+//! The one micro-kernel behind every convolution and linear layer: a matrix product whose left rows lie anywhere.
 //!
 //! Rows may overlap, as a convolution's windows do, which a GEMM library could take only after
 //! unfolding them. Invariant: `multiply` checks the farthest element that each pointer
@@ -18,6 +18,13 @@ pub(crate) enum Onto<'a> {
     /// One value per column.
     Row(&'a [f32]),
     Output,
+}
+
+impl Onto<'_> {
+    /// For the columns from this one on.
+    pub fn from(self, column: usize) -> Self {
+        if let Self::Row(values) = self { Self::Row(&values[column..]) } else { self }
+    }
 }
 
 /// `out[out_rows[r] + c] = onto + Σ left[left_rows[r] + segment + k · left_step] · right[i · right_step + c]`,

@@ -54,6 +54,20 @@ pub(crate) fn moments(x: &View, centre: &[f32]) -> [Vec<f64>; 2] {
     })
 }
 
+/// [`moments`] of some rows, on this thread.
+pub(crate) fn moments_in_turn(rows: &[f32], centre: &[f32]) -> [Vec<f64>; 2] {
+    let (mut sums, mut totals) = (vec![0.0; 2 * centre.len()], vec![0.0; 2 * centre.len()]);
+    for rows in rows.chunks(TASK.next_multiple_of(centre.len())) {
+        add_moments(rows, centre, &mut sums);
+        totals
+            .iter_mut()
+            .zip(&mut sums)
+            .for_each(|(total, sum)| *total += f64::from(std::mem::take(sum)));
+    }
+    let squares = totals.split_off(centre.len());
+    [totals, squares]
+}
+
 pub(crate) fn channel_sums<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
     let (channels, len) = (x.dims()[1], x.shape().num_elements());
     let needs = || Needs {

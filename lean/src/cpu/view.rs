@@ -17,7 +17,7 @@ pub(crate) struct View {
     pub strides: [usize; 5],
 }
 
-fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
+pub(super) fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
     assert_eq!(tensor.dtype(), DType::F32, "tensors of one op must share a type");
     tensor.try_into_primitive::<Flex>().expect("tensors of one op must share a device")
 }
@@ -53,15 +53,24 @@ impl Dense {
 
 impl View {
     pub fn of<const D: usize>(tensor: Tensor<D>) -> Self {
-        let dims = volume(&tensor.dims());
+        let dims = volume(&tensor.shape());
         let mut tensor = primitive(tensor);
         if tensor.layout().strides().iter().any(|stride| *stride < 0) {
             tensor = tensor.to_contiguous();
         }
-        let strides: [usize; D] =
-            std::array::from_fn(|axis| tensor.layout().strides()[axis] as usize);
-        let [depth, height, width] = three(&strides[2..], 0);
-        Self { tensor, dims, strides: [strides[0], strides[1], depth, height, width] }
+        let own = tensor.layout().strides();
+        let [depth, height, width] = three(&own[2..], 0);
+        let strides = [own[0], own[1], depth, height, width].map(|stride| stride as usize);
+        Self { tensor, dims, strides }
+    }
+
+    /// Copies it unless its last axis is a stretch of memory.
+    pub fn of_lines<const D: usize>(tensor: Tensor<D>) -> Self {
+        let view = Self::of(tensor);
+        if view.strides[4] == 1 || view.dims[4] == 1 {
+            return view;
+        }
+        Self::of(Dense::of(view.into_tensor::<D>()).into_tensor::<D>())
     }
 
     /// From the first element on.
@@ -69,18 +78,8 @@ impl View {
         &self.tensor.storage()[self.tensor.layout().start_offset()..]
     }
 
-    /// The elements of a channels-last view that nothing else shares.
-    pub fn values_mut(&mut self) -> &mut [f32] {
-        let (start, len) = (self.tensor.layout().start_offset(), self.len());
-        &mut self.tensor.storage_mut()[start..][..len]
-    }
-
     pub fn len(&self) -> usize {
         self.dims.iter().product()
-    }
-
-    pub fn is_unique(&self) -> bool {
-        self.tensor.is_unique()
     }
 
     pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
@@ -190,13 +189,13 @@ impl View {
 
 /// The same tensor, stored densely and channels-last.
 pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    let dims = tensor.dims();
+    let dims = tensor.shape();
     let output = || Output { only_rearranges: true, ..Output::new(&dims, Storage::ChannelsLast) };
     device::launch(tensor, || output().into(), rearranged)
 }
 
-fn rearranged<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    let dims = tensor.dims();
+pub(super) fn rearranged<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    let dims = tensor.shape();
     let view = View::of(tensor);
     if view.is_channels_last() {
         return view.into_tensor();
@@ -218,5 +217,5 @@ fn rearranged<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
         }
     });
     // SAFETY: every element of every line has been gathered.
-    unsafe { copy.written() }.into_channels_last(dims)
+    Tensor::from_dispatch(unsafe { copy.written() }.into_raw(&dims, Storage::ChannelsLast))
 }

@@ -25,7 +25,7 @@ pub(crate) fn is_tuned(device: &Device, dtype: DType) -> bool {
 
 /// Whether the CPU kernels handle the tensor.
 pub(crate) fn takes<const D: usize>(tensor: &Tensor<D>) -> bool {
-    is_tuned(&tensor.device(), tensor.dtype()) && !tensor.dims().contains(&0)
+    is_tuned(&tensor.device(), tensor.dtype()) && !tensor.shape().contains(&0)
 }
 
 /// Whether work on it takes a time that can be measured.
@@ -57,6 +57,17 @@ pub(crate) fn launch_many(
     } else {
         kernel(inputs)
     }
+}
+
+/// [`launch_many`] for one output.
+pub(crate) fn launch_one<const N: usize>(
+    inputs: [Raw; N],
+    needs: impl FnOnce() -> Needs,
+    kernel: impl FnOnce([Raw; N]) -> Raw,
+) -> Raw {
+    let kernel =
+        |inputs: Vec<Raw>| vec![kernel(inputs.try_into().expect("it gets its own inputs"))];
+    launch_many(inputs.into(), needs, kernel).remove(0)
 }
 
 /// [`launch_many`] for one input and one output.

@@ -6,6 +6,8 @@ pub enum Storage {
     #[default]
     RowMajor,
     ChannelsLast,
+    /// That of the first input, once it has been made readable.
+    AsFirst,
 }
 
 /// When a kernel has to copy an input before it reads it.
@@ -15,6 +17,10 @@ pub enum Access {
     RowMajor,
     /// The last axis must be a stretch of memory.
     Lines,
+    /// Row-major, or with three to five axes channels-last.
+    Packed,
+    /// In the order of the first input.
+    AsFirst,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,6 +47,14 @@ pub struct Needs {
 impl Output {
     pub(crate) fn new(dims: &[usize], storage: Storage) -> Self {
         Self { dims: dims.to_vec(), storage, ..Default::default() }
+    }
+}
+
+impl Needs {
+    /// Of a kernel whose output takes the place of the input `own`, unless something else holds that.
+    pub(crate) fn rewriting(own: usize, dims: &[usize], access: &[Access]) -> Self {
+        let output = Output { overwrites: vec![own], ..Output::new(dims, Storage::AsFirst) };
+        Self { access: access.to_vec(), ..output.into() }
     }
 }
 

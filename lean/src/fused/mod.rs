@@ -1,4 +1,4 @@
-//! Batch norm, max-pool and ReLU as one op.
+//! Batch norm, max-pool, a residual and an activation as one op.
 
 mod cpu;
 mod portable;
@@ -7,8 +7,11 @@ mod window;
 
 pub(crate) use window::Window;
 
+use crate::activation::Activation;
+use crate::branches;
 use crate::cpu::view::channels_last;
 use crate::footprint::Footprint;
+use crate::raw::any_rank;
 use crate::shape::volume;
 use crate::{device, graph};
 use burn::nn::BatchNorm;
@@ -16,7 +19,7 @@ use burn::tensor::{DType, Device, Tensor};
 use portable::{COPIES, group_size};
 use stage::{Norm, Stage};
 
-/// Batch norm, then max-pool, then ReLU, each optional. Burn's layers keep three or four tensors
+/// Batch norm, then max-pool, then an activation, each optional. Burn's layers keep three or four tensors
 /// for the backward pass; this keeps one. ReLU before the pool is the same function.
 ///
 /// ```
@@ -34,7 +37,7 @@ pub struct Fused<'a> {
     norm: Option<&'a BatchNorm>,
     window: Window,
     pooled_axes: usize,
-    relu: bool,
+    activation: Option<Activation>,
 }
 
 impl Default for Fused<'_> {
@@ -46,7 +49,7 @@ impl Default for Fused<'_> {
 impl<'a> Fused<'a> {
     /// The identity, to add parts to.
     pub fn new() -> Self {
-        Self { norm: None, window: Window::NONE, pooled_axes: 0, relu: false }
+        Self { norm: None, window: Window::NONE, pooled_axes: 0, activation: None }
     }
 
     /// Normalises as `norm.forward` would, and updates its running statistics likewise.
@@ -75,7 +78,12 @@ impl<'a> Fused<'a> {
 
     /// Ends with a ReLU.
     pub fn relu(self) -> Self {
-        Self { relu: true, ..self }
+        self.activation(Activation::Relu)
+    }
+
+    /// Ends with this. After a pool, any but ReLU keeps a tensor of its own.
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation: Some(activation), ..self }
     }
 
     /// # Shapes
@@ -87,8 +95,57 @@ impl<'a> Fused<'a> {
     /// If the pool has other axes than `x` or is larger, or if one of the batch norm's four vectors
     /// has another length than `x` has channels.
     pub fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        let dims = x.dims();
-        self.check(&dims);
+        Tensor::from_dispatch(self.of_any_rank(any_rank(x.into_dispatch()), None).into_dispatch())
+    }
+
+    /// [`Self::forward`], with `residual` added just before the activation.
+    ///
+    /// # Panics
+    ///
+    /// Where that does, and if `residual` has another shape than the output.
+    pub fn forward_adding<const D: usize>(&self, x: Tensor<D>, residual: Tensor<D>) -> Tensor<D> {
+        let [x, residual] = [x, residual].map(|tensor| any_rank(tensor.into_dispatch()));
+        Tensor::from_dispatch(self.of_any_rank(x, Some(residual)).into_dispatch())
+    }
+
+    /// Takes out the parts that one pass cannot have.
+    fn of_any_rank(&self, x: Tensor<1>, residual: Option<Tensor<1>>) -> Tensor<1> {
+        self.check(&x.shape());
+        let output = self.window.output(volume(&x.shape()));
+        assert!(
+            residual.iter().all(|own| volume(&own.shape()) == output),
+            "the residual does not have the output's shape"
+        );
+        let has_pool = self.window != Window::NONE;
+        let has_pass = has_pool || self.norm.is_some();
+        let takes_residual = has_pass && !has_pool && device::takes(&x);
+        let takes = |activation: &Activation| match residual {
+            Some(_) => takes_residual && activation.keeps_output(),
+            None => has_pass && (!has_pool || *activation == Activation::Relu),
+        };
+        let activation = self.activation.filter(takes);
+        let (own, later) = if takes_residual { (residual, None) } else { (None, residual) };
+        let y = match x.shape().len() {
+            _ if !has_pass => x,
+            2 => self.pass::<2>(x, own, activation),
+            3 => self.pass::<3>(x, own, activation),
+            4 => self.pass::<4>(x, own, activation),
+            _ => self.pass::<5>(x, own, activation),
+        };
+        let y = later.into_iter().fold(y, branches::join);
+        self.activation
+            .filter(|_| activation.is_none())
+            .into_iter()
+            .fold(y, |y, later| later.forward(y))
+    }
+
+    fn pass<const D: usize>(
+        &self,
+        x: Tensor<1>,
+        residual: Option<Tensor<1>>,
+        activation: Option<Activation>,
+    ) -> Tensor<1> {
+        let x = Tensor::<D>::from_dispatch(x.into_dispatch());
         let (x, source) = graph::split(x);
         let is_training = source.is_autodiff();
         let mut sources = vec![source];
@@ -102,14 +159,18 @@ impl<'a> Fused<'a> {
             let fixed = (!is_training || !norm.training.is_enabled()).then(running);
             Norm { gamma, beta, epsilon: norm.epsilon, fixed }
         });
-        let stage = Stage { norm, window: self.window, relu: self.relu };
-        let is_tuned = device::takes(&x) && cpu::supports(&stage.window, volume(&dims));
+        let (residual, of_residual) = residual.map(graph::split).unzip();
+        sources.extend(of_residual);
+        let (stage, is_tuned) =
+            (Stage { norm, window: self.window, activation }, device::takes(&x));
         let x = if is_tuned { channels_last(x) } else { x };
-
-        // A lone ReLU can keep its output instead, which the next layer probably keeps anyway.
-        let input = (!stage.is_lone_relu()).then(|| x.clone());
-        let (y, statistics) = if is_tuned { cpu::forward(&stage, x) } else { stage.forward(x) };
-        let kept = input.unwrap_or_else(|| y.clone());
+        let (kept, has_residual) =
+            (sources.iter().any(graph::Source::is_tracked).then(|| x.clone()), residual.is_some());
+        let (y, statistics) =
+            if is_tuned { cpu::forward(&stage, x, residual) } else { stage.forward(x) };
+        let y = any_rank(y.into_dispatch());
+        // With a residual, the input alone does not tell what the activation was given.
+        let gate = activation.filter(|_| has_residual).map(|activation| (activation, y.clone()));
 
         if let (Some(norm), Some(Norm { fixed: None, .. })) = (self.norm, &stage.norm) {
             let states = [&norm.running_mean, &norm.running_var];
@@ -119,9 +180,22 @@ impl<'a> Fused<'a> {
                 state.update(device::autodiff(running.detach()));
             }
         }
-        graph::attach(sources, y, move |gradient| match is_tuned {
-            true => cpu::backward(&stage, kept, statistics, gradient),
-            false => stage.backward(kept, gradient),
+        graph::attach(sources, y, move |gradient| {
+            let x = kept.expect("what is tracked keeps its input");
+            let (gradient, stage) = match gate {
+                Some((activation, y)) => {
+                    (activation.backward(y, gradient), Stage { activation: None, ..stage })
+                }
+                None => (gradient.into_dispatch(), stage),
+            };
+            if !is_tuned {
+                return stage.backward(x, Tensor::from_dispatch(gradient));
+            }
+            let gradient = channels_last(Tensor::<D>::from_dispatch(gradient));
+            let of_residual = has_residual.then(|| gradient.clone().into_dispatch());
+            let mut flow = cpu::backward(&stage, x, statistics, gradient);
+            flow.push(of_residual);
+            flow
         })
     }
 
@@ -152,7 +226,7 @@ impl<'a> Fused<'a> {
     pub fn footprint(&self, input: &[usize], device: &Device) -> Footprint {
         let (dtype, input) = (DType::from(device.settings().float_dtype), volume(input));
         let per_channel = (input.iter().product::<usize>() / input[1].max(1) * dtype.size()) as u64;
-        let is_tuned = device::is_tuned(device, dtype) && cpu::supports(&self.window, input);
+        let is_tuned = device::is_tuned(device, dtype);
         let group = if is_tuned { 0 } else { group_size(input, device) as u64 };
         Footprint {
             kept: per_channel * input[1] as u64,

@@ -5,7 +5,6 @@ use crate::device::{self, default_workspace};
 use crate::graph;
 use crate::raw::Flow;
 use crate::shape::{of_rank, volume};
-use burn::tensor::activation::relu;
 use burn::tensor::module::{batch_norm, batch_norm_train};
 use burn::tensor::{Device, Tensor};
 use std::ops::Range;
@@ -63,7 +62,7 @@ impl Stage {
             }
         };
         let x = self.window.max(x);
-        (if self.relu { relu(x) } else { x }, statistics)
+        (self.activation.into_iter().fold(x, |x, activation| activation.stock(x)), statistics)
     }
 
     pub(super) fn forward<const D: usize>(&self, x: Tensor<D>) -> (Tensor<D>, Statistics) {
@@ -82,11 +81,6 @@ impl Stage {
     }
 
     pub(super) fn backward<const D: usize>(&self, x: Tensor<D>, gradient: Tensor<D>) -> Flow {
-        if self.is_lone_relu() {
-            let gradient =
-                if self.relu { gradient.mask_fill(x.lower_equal_elem(0.0), 0.0) } else { gradient };
-            return vec![Some(gradient.into_dispatch())];
-        }
         let (dims, all_groups) = (x.dims(), Vec::from_iter(groups(&x)));
         let handles = std::iter::repeat_n(gradient, all_groups.len());
         // Each group of the input is overwritten by its own gradient.

@@ -1,6 +1,7 @@
 //! One call of the fused op, with its values taken off the graph.
 
 use super::window::Window;
+use crate::activation::Activation;
 use burn::tensor::Tensor;
 
 /// A batch norm's values, off the graph.
@@ -17,7 +18,8 @@ pub(super) struct Norm {
 pub(super) struct Stage {
     pub norm: Option<Norm>,
     pub window: Window,
-    pub relu: bool,
+    /// With a pool, none or ReLU.
+    pub activation: Option<Activation>,
 }
 
 /// The mean and variance that a forward pass normalised with.
@@ -26,9 +28,5 @@ pub(super) type Statistics = Option<[Tensor<1>; 2]>;
 impl Stage {
     pub fn uses_batch(&self) -> bool {
         self.norm.as_ref().is_some_and(|norm| norm.fixed.is_none())
-    }
-
-    pub fn is_lone_relu(&self) -> bool {
-        self.norm.is_none() && self.window == Window::NONE
     }
 }

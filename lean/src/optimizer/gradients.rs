@@ -1,13 +1,14 @@
 //! A backward pass that leaves large weight gradients to the optimizer, as their two factors.
 
-use crate::deferral::{self, Factored};
+use crate::deferral::{self, Factored, Slot};
 use crate::device::Found;
 use crate::graph;
+use crate::raw::{Raw, any_rank};
 use burn::backend::autodiff::NodeId;
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 /// The gradients of a module, for [`Optimizer::step`](crate::Optimizer::step). [`backward`] makes them.
 ///
@@ -20,9 +21,12 @@ pub struct Gradients {
     pub(super) whole: GradientsParams,
     /// To be added to those in `whole`.
     pub(super) deferred: HashMap<ParamId, Box<dyn Factored>>,
+    /// The weights whose gradients are in their moments already.
+    pub(super) absorbed: HashSet<ParamId>,
 }
 
-/// Backpropagates `loss`, but for the last stretch to each large [`conv`](crate::conv()) weight.
+/// Backpropagates `loss`, but for the last stretch to each large [`conv`](crate::conv()) weight and
+/// [`embedding`](crate::embedding()) table.
 ///
 /// Where a convolution's input and output gradient are smaller than its weight, they are kept in
 /// place of the weight's gradient. [`Optimizer::step`](crate::Optimizer::step) then finishes the
@@ -40,29 +44,47 @@ pub struct Gradients {
 /// # assert_eq!(filter.weight.dims(), [1, 2, 5000]);
 /// ```
 pub fn backward(loss: Tensor<1>, module: &impl Module) -> Gradients {
-    struct Weights(HashMap<NodeId, ParamId>);
-    impl ModuleVisitor for Weights {
+    watching(loss, module, |_, _| None)
+}
+
+/// `receiver` may name what takes a weight's whole gradients from this crate's ops.
+pub(super) fn watching(
+    loss: Tensor<1>,
+    module: &impl Module,
+    mut receiver: impl FnMut(ParamId, &Tensor<1>) -> Option<Box<dyn FnMut(Raw)>>,
+) -> Gradients {
+    struct Visit<F>(F);
+    impl<F: FnMut(ParamId, Tensor<1>)> ModuleVisitor for Visit<F> {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            let node = graph::split(param.val()).1.id().filter(|_| param.is_require_grad());
-            self.0.extend(node.map(|node| (node, param.id)));
+            if param.is_require_grad() {
+                self.0(param.id, any_rank(param.val().into_dispatch()));
+            }
         }
     }
-    let mut weights = Weights(HashMap::new());
-    module.visit(&mut weights);
-    let (found, deferred) = deferral::collect(weights.0.keys().copied(), || Found::backward(loss));
-    let deferred = deferred.map(|(node, factors)| (weights.0[&node], factors)).collect();
-    Gradients { whole: found.of_module(module), deferred }
+    let (mut ids, mut slots) = (HashMap::<NodeId, ParamId>::new(), HashMap::new());
+    module.visit(&mut Visit(|id, weight| {
+        let (weight, source) = graph::split(weight);
+        if let Some(node) = source.id().filter(|node| ids.insert(*node, id).is_none()) {
+            slots.insert(node, Slot { deferred: None, receiver: receiver(id, &weight) });
+        }
+    }));
+    let (found, slots) = deferral::collect(slots, || Found::backward(loss));
+    let deferred = slots.into_iter().filter_map(|(node, slot)| Some((ids[&node], slot.deferred?)));
+    Gradients { deferred: deferred.collect(), ..found.of_module(module).into() }
 }
 
 impl Gradients {
     /// Computes every gradient in full, to inspect or clip them, or for one of Burn's optimizers.
+    /// Those that [`Optimizer::backward`](crate::Optimizer::backward) has taken in are gone.
     pub fn to_params(&self, module: &impl Module) -> GradientsParams {
         struct Complete<'a>(&'a Gradients, GradientsParams);
         impl ModuleVisitor for Complete<'_> {
             fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-                let deferred = self.0.deferred.get(&param.id).map(|factors| {
-                    Tensor::cat(factors.blocks().collect(), 0).reshape(param.dims())
-                });
+                let deferred = self
+                    .0
+                    .deferred
+                    .get(&param.id)
+                    .map(|factors| Tensor::from_dispatch(factors.whole()));
                 let parts = self.0.whole.get::<D>(param.id).into_iter().chain(deferred);
                 if let Some(gradient) = parts.reduce(Tensor::add) {
                     self.1.register(param.id, gradient);
@@ -77,6 +99,6 @@ impl Gradients {
 
 impl From<GradientsParams> for Gradients {
     fn from(whole: GradientsParams) -> Self {
-        Self { whole, deferred: HashMap::new() }
+        Self { whole, ..Default::default() }
     }
 }

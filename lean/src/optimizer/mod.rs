@@ -1,6 +1,8 @@
 //! SGD with momentum, Adam and AdamW, in place.
 
+mod arrivals;
 mod cpu;
+mod early;
 mod gradients;
 mod per_tensor;
 mod portable;
@@ -44,12 +46,14 @@ use std::collections::HashMap;
 pub struct Optimizer {
     rule: Rule,
     states: HashMap<ParamId, State>,
+    /// For the weights that [`Self::backward`] has watched, whether several gradients came in one pass.
+    is_shared: HashMap<ParamId, bool>,
 }
 
 impl Optimizer {
     /// SGD. With a `momentum` of 0 it keeps no state.
     pub fn sgd(momentum: f64) -> Self {
-        Self { rule: Rule::Sgd { momentum }, states: HashMap::new() }
+        Self { rule: Rule::Sgd { momentum }, states: HashMap::new(), is_shared: HashMap::new() }
     }
 
     /// Adam, with betas of 0.9 and 0.999 and an epsilon of 1e-8.
@@ -60,7 +64,7 @@ impl Optimizer {
     /// Adam with decoupled weight decay.
     pub fn adamw(weight_decay: f64) -> Self {
         let rule = Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay };
-        Self { rule, states: HashMap::new() }
+        Self { rule, states: HashMap::new(), is_shared: HashMap::new() }
     }
 
     /// Sets Adam's decay rates. SGD has none, and says so on standard error.
@@ -85,6 +89,31 @@ impl Optimizer {
             );
         }
         self
+    }
+
+    /// [`backward`](crate::backward), after which few gradients exist. Where one of this crate's ops
+    /// gives a large weight its only gradient, that goes into the weight's moments at once, and
+    /// [`Self::step`] needs only those. The first pass finds out which weights are shared.
+    ///
+    /// So a step must follow each call, and there is no clipping or accumulating between the two.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, prelude::*};
+    ///
+    /// let device = Device::flex().autodiff();
+    /// let (mut model, mut optimizer) = (LinearConfig::new(200, 200).init(&device), burn_lean::Optimizer::adam());
+    /// for _ in 0..3 {
+    ///     let loss = burn_lean::linear(&model, Tensor::<2>::ones([2, 200], &device)).mean();
+    ///     let gradients = optimizer.backward(loss, &model);
+    ///     model = optimizer.step(1e-3, model, gradients);
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If a weight that was not shared in the first pass is in a later one.
+    pub fn backward(&mut self, loss: Tensor<1>, module: &impl Module) -> Gradients {
+        arrivals::backward(self, loss, module)
     }
 
     /// Updates every weight that has a gradient, from [`backward`](crate::backward) or from Burn's
@@ -152,7 +181,7 @@ impl ModuleMapper for Step<'_> {
             whole.reshape([-1])
         });
         let deferred = self.gradients.deferred.remove(&id);
-        if whole.is_none() && deferred.is_none() {
+        if whole.is_none() && deferred.is_none() && !self.gradients.absorbed.contains(&id) {
             return param;
         }
         param.map(|weight| {

@@ -1,7 +1,7 @@
 //! The update of one weight, which is also one of Burn's optimizers.
 
-use super::cpu;
 use super::rule::{Rule, Update};
+use super::{cpu, early};
 use crate::deferral::Factored;
 use crate::device;
 use burn::optim::{RecordState, StateSink, StateSource};
@@ -17,7 +17,7 @@ pub struct InPlace(pub(super) Rule);
 pub struct State {
     steps: i32,
     /// Flat: none, the velocity, or Adam's two moments.
-    moments: Vec<Tensor<1>>,
+    pub(super) moments: Vec<Tensor<1>>,
 }
 
 impl Drop for State {
@@ -45,7 +45,7 @@ impl RecordState for State {
     }
 }
 
-/// A weight's gradient: the flat `whole` and `deferred` together.
+/// A weight's gradient: the flat `whole` and `deferred` together. With neither, it is in the moments already.
 pub(super) struct Parts<'a> {
     pub whole: Option<Tensor<1>>,
     pub deferred: Option<&'a dyn Factored>,
@@ -66,6 +66,9 @@ impl State {
         let fits = |moment: &Tensor<1>| moment.dims() == weight.dims();
         assert!(self.moments.iter().all(fits), "a weight has changed its size, to {dims:?}");
         let update = rule.at(self.steps, rate);
+        if whole.is_none() && deferred.is_none() {
+            return early::finish(update, weight, &self.moments).reshape(dims);
+        }
 
         let mut tensors = vec![weight];
         tensors.append(&mut self.moments);

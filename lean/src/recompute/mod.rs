@@ -8,5 +8,6 @@ mod tensors;
 
 pub use checkpoint::checkpoint;
 pub use chunked::chunked;
+pub(crate) use seeds::Seed;
 pub use segment::Error;
 pub use tensors::Tensors;

@@ -7,7 +7,7 @@ use crate::device::{draw_seed, seed};
 use burn::tensor::Device;
 
 #[derive(Clone, Copy)]
-pub(super) struct Seed(u64);
+pub(crate) struct Seed(u64);
 
 impl Seed {
     /// Starts a segment's first pass.

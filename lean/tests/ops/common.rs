@@ -1,5 +1,6 @@
+use burn::module::{Param, ParamId};
 use burn::prelude::*;
-use burn::tensor::{Distribution, FloatDType};
+use burn::tensor::{Distribution, FloatDType, Gradients};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 fn chosen(name: &str) -> String {
@@ -78,4 +79,37 @@ pub fn weighted_sum<const D: usize>(y: Tensor<D>) -> Tensor<1> {
         (0..y.shape().num_elements()).map(|at| (at as f32 * 0.37).cos()).collect();
     let weights = Tensor::from_data(TensorData::new(weights, y.dims()), &y.device());
     (y * weights).sum()
+}
+
+pub fn leaf<const D: usize>(dims: [usize; D], device: &Device) -> Tensor<D> {
+    normal(dims, device).require_grad()
+}
+
+/// A weight that is this very leaf.
+pub fn param<const D: usize>(leaf: &Tensor<D>) -> Param<Tensor<D>> {
+    Param::initialized(ParamId::new(), leaf.clone())
+}
+
+/// A function that gives a leaf's gradient, whatever its rank.
+pub type Leaf = Box<dyn Fn(&Gradients) -> Vec<f32>>;
+
+pub fn flat<const D: usize>(leaf: &Tensor<D>) -> Leaf {
+    let leaf = leaf.clone();
+    Box::new(move |gradients| values(leaf.grad(gradients).expect("a gradient")))
+}
+
+/// Both give the same values, and the same gradients for the leaves.
+#[track_caller]
+pub fn assert_same<const D: usize>(
+    leaves: &[Leaf],
+    own: impl FnOnce() -> Tensor<D>,
+    stock: impl FnOnce() -> Tensor<D>,
+) {
+    let all = |y: Tensor<D>| {
+        let (output, gradients) = (values(y.clone()), weighted_sum(y).backward());
+        Vec::from_iter([output].into_iter().chain(leaves.iter().map(|leaf| leaf(&gradients))))
+    };
+    for (at, (found, expected)) in all(own()).iter().zip(all(stock())).enumerate() {
+        assert_close(found, &expected, &format!("tensor {at}"));
+    }
 }

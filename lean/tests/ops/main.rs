@@ -3,9 +3,11 @@
 //! `BURN_TEST_BACKEND` (`flex`, `wgpu`, `cuda`) and `BURN_TEST_DTYPE` (`f32`, `f16`, `bf16`) choose
 //! where they run. The default is f32 on flex, and on wgpu if it is built in.
 
+mod attention;
 mod common;
 mod conv;
 mod fused;
+mod layers;
 mod optimizer;
 mod recompute;
 mod refusals;

@@ -55,9 +55,9 @@ static STEP: AtomicU32 = AtomicU32::new(0);
 static IS_IN_STEP: AtomicBool = AtomicBool::new(false);
 /// Between steps and in them. What is rare, as a validation pass is, must not go unseen because
 /// the steps have used the time up.
-static BUDGETS: [Budget; 2] = [const {
-    Budget { interval: AtomicU64::new(LEAST_INTERVAL), credit_ns: AtomicI64::new(0) }
-}; _];
+static BUDGETS: [Budget; 2] =
+    [const { Budget { interval: AtomicU64::new(LEAST_INTERVAL), credit_ns: AtomicI64::new(0) } };
+        _];
 
 thread_local! {
     /// The state of this thread's lots, and the time that its samples have taken.

@@ -85,7 +85,11 @@ impl Batch {
         }
     }
 
-    pub fn loss(&self, net: &Net, output: Floats) -> Tensor<1> {
+    pub fn labels(&self) -> Option<Tensor<1, Int>> {
+        self.labels.clone()
+    }
+
+    pub fn loss(&self, net: &Net, uses_library: bool, output: Floats) -> Tensor<1> {
         let output = if net.autocast.is_some() && output.dtype().size() == 2 {
             output.cast(DType::F32)
         } else {
@@ -99,7 +103,8 @@ impl Batch {
                 (Loss::Bce, _, Some(labels)) => BinaryCrossEntropyLossConfig::new().with_logits(true).init(&device).forward(output.reshape([-1]), labels),
                 (_, _, Some(labels)) => {
                     let classes = output.shape()[net.class_axis] as i64;
-                    CrossEntropyLossConfig::new().init(&device).forward(output.movedim(net.class_axis, D - 1).reshape([-1, classes]), labels)
+                    let logits = output.movedim(net.class_axis, D - 1).reshape([-1, classes]);
+                    if uses_library { burn_lean::cross_entropy(logits, labels) } else { CrossEntropyLossConfig::new().init(&device).forward(logits, labels) }
                 }
                 _ => mean(output),
             }

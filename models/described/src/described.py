@@ -9,6 +9,8 @@ from session import Optimizer, Session, recomputed
 from torch import Tensor, nn
 
 Batch = tuple[list[Tensor], Tensor]
+# Fewer logits than this are not worth chunks.
+CHUNKED_FROM = 1 << 22
 HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -62,19 +64,33 @@ class Loop:
             return x, session.labels("target", 2, *y).reshape(y).to(session.dtype)
         return x, torch.empty(0)
 
+    def of_output(self, output: Tensor, target: Tensor) -> Tensor:
+        kind = self.net["loss"]
+        self.session.output(output)
+        if kind == "cross_entropy" and self.net["class_axis"] > 1:
+            output, target = output.flatten(0, -2), target.flatten()
+        name = {"mse": "mse_loss", "bce": "binary_cross_entropy_with_logits"}.get(kind, kind)
+        loss: Tensor = output.mean() if kind == "mean" else getattr(F, name)(output, target)
+        return loss
+
+    def of_head(self, x: Tensor, head: Any, target: Tensor) -> Tensor:
+        bias, rows = getattr(head, "bias", None), x.flatten(0, -2)
+        if not hasattr(F, "linear_cross_entropy") or len(rows) * len(head.weight) < CHUNKED_FROM:
+            return self.of_output(F.linear(x, head.weight, bias), target)
+        if self.session.exchange:
+            self.session.output(F.linear(x, head.weight, bias))
+        options = nn.LinearCrossEntropyOptions()
+        return F.linear_cross_entropy(rows, head.weight, target.flatten(), linear_bias=bias, options=options)
+
     def loss(self, step: int) -> Tensor:
-        (x, target), kind = self.batches[0], self.net["loss"]
+        x, target = self.batches[0]
         half = None if self.session.exchange else HALVES.get(self.net["autocast"])
         mixed = torch.autocast(self.session.device.type, half, enabled=half is not None)
         with nullcontext() if self.is_tracked else torch.no_grad(), mixed:
             if self.net["tracks_input"] and self.is_tracked and x[0].is_floating_point():
                 x = [x[0].detach().requires_grad_(), *x[1:]]
-            output = scores = self.learners[0][0](step % len(self.shapes), *x)
-            self.session.output(output)
-            if kind == "cross_entropy" and self.net["class_axis"] > 1:
-                scores, target = output.flatten(0, -2), target.flatten()
-            name = {"mse": "mse_loss", "bce": "binary_cross_entropy_with_logits"}.get(kind, kind)
-            loss: Tensor = output.mean() if kind == "mean" else getattr(F, name)(scores, target)
+            output = self.learners[0][0](step % len(self.shapes), *x)
+            loss = self.of_head(*output, target) if isinstance(output, tuple) else self.of_output(output, target)
         kept = {"outputs": [output], "losses": [loss]}.get(self.net["keep"], [])
         self.kept += [tensor.detach() if self.session.is_lean else tensor for tensor in kept]
         return loss

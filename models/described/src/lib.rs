@@ -10,15 +10,17 @@ mod verdict;
 
 pub use verdict::Problem;
 
-use burn_repro_graph::{Cuts, File, Mode, Net, Type, name_sizes, pytorch_source};
+use burn_repro_graph::{
+    Choice, File, KEEP_PERCENTS, Mode, Net, Recomputation, Type, name_sizes, pytorch_source,
+};
 use burn_repro_model::text::some_of;
 use burn_repro_model::{
     Evidence, Job, Knob, Model, Precision, Program, Remedy, Session, Settings, Variant, Verdict,
 };
-use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 const CHECKPOINTS: &str = "checkpoints";
+const KEEP_PERCENT: &str = "keep_percent";
 
 pub struct Described {
     file: File,
@@ -80,7 +82,7 @@ impl Model for Described {
     fn remedy(&self, job: &Job) -> Remedy {
         let Ok(whole) = self.resolve(&job.settings) else { return Remedy::default() };
         let net = as_run(whole.clone(), job);
-        let mut remedy = remedy::of(&net, job, &segments(&net, job));
+        let mut remedy = remedy::of(&net, job, &recomputed(&net, job));
         if let Some((_, unused)) = whole.graph.without_unused() {
             remedy.changes.insert(
                 0,
@@ -96,13 +98,15 @@ impl Model for Described {
 
     fn knobs(&self, settings: &Settings) -> Vec<Knob> {
         let Ok(net) = self.resolve(settings) else { return Vec::new() };
-        let most =
-            if net.mode == Mode::Train { Cuts::new(&net.graph).most_useful() as u64 } else { 0 };
-        let counts = (0..=most).filter(|count| *count <= 8 || count % most.div_ceil(8) == 0);
-        [Knob { key: CHECKPOINTS, values: counts.collect() }]
-            .into_iter()
-            .chain(net.graph.has_workspace().then(Knob::workspace))
-            .collect()
+        let percents =
+            &KEEP_PERCENTS[..if net.mode == Mode::Train { KEEP_PERCENTS.len() } else { 1 }];
+        [
+            Knob { key: KEEP_PERCENT, values: percents.to_vec() },
+            Knob { key: CHECKPOINTS, values: Vec::new() },
+        ]
+        .into_iter()
+        .chain(net.graph.has_workspace().then(Knob::workspace))
+        .collect()
     }
 
     fn has_plain_form(&self) -> bool {
@@ -161,11 +165,14 @@ impl Model for Described {
                     .map(|value| types[value].dims.clone()),
             )
         };
+        // In chunks, PyTorch's is the slower, so it is for where memory counts.
+        let leaves_head = training::fused_head(&net, job).is_some()
+            && job.knob(KEEP_PERCENT).is_none_or(|percent| percent < 100);
         serde_json::json!({
             "net": net,
             "shapes": Vec::from_iter(net.graph.types.iter().map(ends)),
             "has_one_layout": net.graph.types[0].iter().all(|of| [2, net.graph.types[0][0].dims.len()].contains(&of.dims.len())),
-            "source": pytorch_source(&net.graph, &segments(&net, job)),
+            "source": pytorch_source(&net.graph, &recomputed(&net, job).segments, leaves_head),
         })
     }
 }
@@ -178,12 +185,12 @@ fn as_run(net: Net, job: &Job) -> Net {
     }
 }
 
-/// All but the last are recomputed.
-fn segments(net: &Net, job: &Job) -> Vec<Range<usize>> {
-    let cuts = Cuts::new(&net.graph);
-    cuts.segments(match job.is_lean() && net.mode == Mode::Train {
-        true if job.is_plain => job.knob(CHECKPOINTS).unwrap_or(0),
-        true => job.knob(CHECKPOINTS).unwrap_or_else(|| cuts.worthwhile()),
-        false => 0,
-    })
+fn recomputed(net: &Net, job: &Job) -> Choice {
+    match (job.knob(CHECKPOINTS), job.knob(KEEP_PERCENT)) {
+        _ if !job.is_lean() || net.mode != Mode::Train => Choice::default(),
+        (Some(count), _) => Choice::of(net.graph.checkpoints(count)),
+        (None, Some(percent)) => Recomputation::new(&net.graph).keeping(percent),
+        (None, None) if job.is_plain => Choice::default(),
+        (None, None) => Recomputation::new(&net.graph).worthwhile(),
+    }
 }

@@ -1,11 +1,11 @@
 //! What `lean` changes in a described net, in the file's own names.
 
-use burn_repro_graph::{Keep, Mode, Net, Substitute};
+use burn_repro_graph::{Choice, Keep, Loss, Mode, Net};
 use burn_repro_model::{Job, Remedy, text::some_of};
 use std::ops::Range;
 
-pub fn of(net: &Net, job: &Job, segments: &[Range<usize>]) -> Remedy {
-    let (names, recomputed) = (net.graph.layer_names(), &segments[..segments.len() - 1]);
+pub fn of(net: &Net, job: &Job, choice: &Choice) -> Remedy {
+    let (names, recomputed) = (net.graph.layer_names(), &choice.segments);
     let mut changes = Vec::new();
     if net.mode == Mode::Forward {
         changes.push(
@@ -23,19 +23,27 @@ pub fn of(net: &Net, job: &Job, segments: &[Range<usize>]) -> Remedy {
         let spans = some_of(&Vec::from_iter(recomputed.iter().map(span)));
         changes.push(format!("recompute {spans} with `burn_lean::checkpoint`"));
     }
-    for (substitute, how) in [
-        (Substitute::Conv, "through `burn_lean::Conv`"),
-        (Substitute::Fused, "through `burn_lean::Fused`"),
-        (Substitute::Other, "channels-last, or through burn-lean's pools"),
-    ] {
-        let layers = net.graph.substituted(substitute);
-        if !job.is_plain && !layers.is_empty() {
-            changes.push(format!("run {} {how}", some_of(&layers)));
+    for (item, layers) in net.graph.substitutes().into_iter().filter(|_| !job.is_plain) {
+        changes.push(match item {
+            "" => format!("run {} channels-last, or through burn-lean's pools", some_of(&layers)),
+            _ => format!("run {} through `burn_lean::{item}`", some_of(&layers)),
+        });
+    }
+    match crate::training::fused_head(net, job) {
+        Some(head) => changes
+            .push(format!("fuse {head} with the loss: `burn_lean::Projection::cross_entropy`")),
+        None if net.loss == Loss::CrossEntropy && !job.is_plain => {
+            changes.push("take the loss with `burn_lean::cross_entropy`".to_owned())
         }
+        None => {}
     }
     if net.mode == Mode::Train && net.optimizer.is_some() && net.graph.output_has_weights() {
         changes.push(Remedy::IN_PLACE.to_owned());
     }
-    let twice = recomputed.last().map_or(0, |nodes| nodes.end);
-    Remedy { changes, recomputed: names[..twice].iter().map(|name| (*name).to_owned()).collect() }
+    let twice = net.graph.run_twice(recomputed, !job.is_plain).into_iter().map(str::to_owned);
+    Remedy {
+        changes,
+        recomputed: twice.collect(),
+        extra_work: (choice.extra_work > 0.0).then_some(choice.extra_work),
+    }
 }

@@ -5,8 +5,10 @@ use crate::steps::Sizes;
 use burn::prelude::*;
 use burn::tensor::FloatDType;
 use burn_meter::{Phase, layer};
-use burn_repro_graph::{Any, Floats, Forward, Keep, Mode, Net, Network, Style, cast, ranked};
-use burn_repro_model::{Gradients, Optimizer, Session, values_of};
+use burn_repro_graph::{
+    Any, Floats, Forward, Head, Keep, Loss, Mode, Net, Network, Style, cast, ranked,
+};
+use burn_repro_model::{Gradients, Job, Optimizer, Session, values_of};
 
 struct Learner {
     model: Network,
@@ -23,6 +25,19 @@ struct Loop<'a> {
     is_inference: bool,
 }
 
+/// The last layer's name, if `lean` fuses it with the loss.
+pub fn fused_head<'a>(net: &'a Net, job: &Job) -> Option<&'a str> {
+    let is_over_last_axis = net.class_axis + 1 == net.graph.types[0][net.graph.output].dims.len();
+    let is_alone = net.autocast.is_none() && net.keep != Keep::Outputs;
+    net.graph.head().filter(|_| {
+        job.is_lean()
+            && !job.is_plain
+            && net.loss == Loss::CrossEntropy
+            && is_over_last_axis
+            && is_alone
+    })
+}
+
 pub fn run(session: &Session, net: Net) {
     let (job, is_lean) = (session.job, session.job.is_lean());
     let has_dropout = session.dropout(1.0) > 0.0;
@@ -32,7 +47,7 @@ pub fn run(session: &Session, net: Net) {
         // Its rounding would hide a wrong gradient, as the masks would.
         autocast: net.autocast.filter(|_| has_dropout).map(|half| FloatDType::from(half).into()),
     };
-    let forward = Forward::new(net.graph.clone(), style, crate::segments(&net, job));
+    let forward = Forward::new(net.graph.clone(), style, &crate::recomputed(&net, job).segments);
     let is_tracked = net.mode == Mode::Train || (net.mode == Mode::Forward && !is_lean);
     let is_inference = net.mode == Mode::Eval || !(is_tracked || net.graph.differs_in_training());
     Loop { session, net, forward, is_tracked, is_inference }.run();
@@ -70,6 +85,11 @@ impl Loop<'_> {
         let cleans_up = net.cleanup || (session.job.is_lean() && net.graph.types.len() > 1);
 
         let (count, sizes) = (session.job.steps as usize, Sizes::new(net, self.is_tracked));
+        // Then the second step has all that the first has, and the optimizer's state.
+        let is_first_step_lesser = session.is_dry()
+            && count > 1
+            && !(renews_batch || net.rebuild || net.keep != Keep::Nothing)
+            && net.graph.is_deep_and_even();
         session.rounds(count, &sizes.telling_steps(count), &|step| sizes.kept(step), |step| {
             session.about(format!("step{}.", step + 1));
             session.step(|| {
@@ -83,13 +103,66 @@ impl Loop<'_> {
                         batch.get_or_insert_with(|| self.batch(step));
                     });
                 }
-                learner = learner
-                    .take()
-                    .zip(batch.as_ref())
-                    .map(|(learner, batch)| self.step(learner, batch, &mut kept));
+                learner = learner.take().zip(batch.as_ref()).map(|(learner, batch)| {
+                    match step == 0 && is_first_step_lesser {
+                        true => self.first_step(learner, batch),
+                        false => self.step(learner, batch, &mut kept),
+                    }
+                });
             });
         });
         session.finish(net.optimizer.filter(|_| net.mode == Mode::Train), (learner, batch, kept));
+    }
+
+    /// Without its passes, which halves the cost of predicting a deep net.
+    fn first_step(&self, Learner { model, mut optimizer }: Learner, batch: &Batch) -> Learner {
+        match self.session.assumed_gradients(&model) {
+            Some(gradients) => Learner {
+                model: self.session.update(optimizer.as_mut(), model, gradients),
+                optimizer,
+            },
+            None => self.step(Learner { model, optimizer }, batch, &mut Vec::new()),
+        }
+    }
+
+    fn loss(&self, model: &Network, batch: &Batch, kept: &mut Vec<Floats>) -> Tensor<1> {
+        let (session, net, job) = (self.session, &self.net, self.session.job);
+        let mut inputs = batch.inputs.clone();
+        if let (Any::Float(x), true) = (&mut inputs[0], net.tracks_input && self.is_tracked) {
+            *x = x.clone().detach().require_grad();
+        }
+        let on_stranded = |end| {
+            if net.mode == Mode::Train {
+                session.with_its_graph(end);
+            }
+        };
+        let shown;
+        let mut keep = |what: Keep, tensor: &Floats| {
+            let detached =
+                || if job.is_lean() { values_of(tensor.clone()) } else { tensor.clone() };
+            kept.extend((net.keep == what).then(|| session.kept(detached())));
+        };
+        let loss = if let Some((name, labels)) = fused_head(net, job).zip(batch.labels()) {
+            let Head { x, projection } =
+                self.forward.run_to_head(model, batch.shape, inputs, &on_stranded);
+            shown = session.is_verifying().then(|| projection.clone().forward(x.clone()));
+            layer(name, x, |x| projection.cross_entropy(x, labels))
+        } else {
+            let output = self.forward.run(model, batch.shape, inputs, &on_stranded);
+            shown = session.is_verifying().then(|| output.clone());
+            keep(Keep::Outputs, &output);
+            layer("loss", output, |output| batch.loss(net, job.is_lean() && !job.is_plain, output))
+        };
+        // After the loss, since reading it would change what a GPU fuses.
+        if let Some(output) = shown {
+            ranked!(output.shape().len(), D => {
+                let output: Tensor<D> = cast(output);
+                session.output(&output);
+                output
+            });
+        }
+        keep(Keep::Losses, &loss);
+        loss
     }
 
     fn step(
@@ -101,38 +174,11 @@ impl Loop<'_> {
         let (session, net) = (self.session, &self.net);
         let mut total: Option<Gradients> = None;
         session.rounds(net.accumulate, &[net.accumulate - 1], &|_| 1.0, |_| {
-            let loss = session.forward(|| {
-                let mut inputs = batch.inputs.clone();
-                if let (Any::Float(x), true) = (&mut inputs[0], net.tracks_input && self.is_tracked)
-                {
-                    *x = x.clone().detach().require_grad();
-                }
-                let output = self.forward.run(&model, batch.shape, inputs, &|end| {
-                    if net.mode == Mode::Train {
-                        session.with_its_graph(end);
-                    }
-                });
-                let output = ranked!(output.shape().len(), D => {
-                    let output: Tensor<D> = cast(output);
-                    session.output(&output);
-                    output
-                });
-                let mut keep = |what: Keep, tensor: &Floats| {
-                    let detached = || {
-                        if session.job.is_lean() {
-                            values_of(tensor.clone())
-                        } else {
-                            tensor.clone()
-                        }
-                    };
-                    kept.extend((net.keep == what).then(|| session.kept(detached())));
-                };
-                keep(Keep::Outputs, &output);
-                let loss = layer("loss", output, |output| batch.loss(net, output));
-                keep(Keep::Losses, &loss);
-                loss
-            });
+            let loss = session.forward(|| self.loss(&model, batch, kept));
             match net.mode {
+                Mode::Train if net.accumulate == 1 => {
+                    total = Some(session.backward_for(optimizer.as_mut(), loss, &model))
+                }
                 Mode::Train => total = Some(session.backward_onto(total.take(), loss, &model)),
                 _ => session.abandon(loss),
             }

@@ -4,22 +4,35 @@ use crate::memory::Tensor;
 use burn_lean::capture::{Access, Needs, Output, Storage};
 
 pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
-    for (input, access) in inputs.iter_mut().zip(&needs.access) {
+    // As the kernels tell it: where both orders are the same, it is row-major.
+    let has_channels_last = |input: &Tensor| {
+        (3..=5).contains(&input.rank()) && !input.layout.is_contiguous() && input.is_channels_last()
+    };
+    for (at, access) in needs.access.iter().enumerate() {
+        let (input, is_by_channel) =
+            (&inputs[at], *access == Access::AsFirst && has_channels_last(&inputs[0]));
         let is_readable = match access {
+            _ if is_by_channel => input.is_channels_last(),
             Access::AnyLayout => true,
-            Access::RowMajor => input.layout.is_contiguous(),
+            Access::RowMajor | Access::AsFirst => input.layout.is_contiguous(),
+            Access::Packed => input.layout.is_contiguous() || has_channels_last(input),
             Access::Lines => {
                 input.layout.strides().last() == Some(&1) || input.dims().last() == Some(&1)
             }
         };
         if !is_readable {
-            *input = input.like(&input.dims());
+            inputs[at] = if is_by_channel {
+                input.like_channels_last(&input.dims())
+            } else {
+                input.like(&input.dims())
+            };
         }
     }
     let (first, memory) = (&inputs[0], inputs[0].memory());
     drop(memory.allocate(needs.scratch_before));
     let store = |Output { dims, storage, overwrites, only_rearranges }: &Output| {
-        let is_by_channel = *storage == Storage::ChannelsLast;
+        let is_by_channel = *storage == Storage::ChannelsLast
+            || *storage == Storage::AsFirst && has_channels_last(first);
         let is_stored_so =
             if is_by_channel { first.is_channels_last() } else { first.layout.is_contiguous() };
         match overwrites.iter().map(|at| &inputs[*at]).find(|input| input.is_unique()) {

@@ -1,11 +1,11 @@
 use crate::analysis::causes;
 use crate::backend::Backend;
 use crate::cli::PlanArgs;
-use crate::views::{self, breakdown, document::Document, print};
+use crate::views::{self, breakdown, curve::Point, document::Document, print};
 use crate::{Exit, Fallible, lab, rehearsal, shell};
 use burn_meter::ledger::Kind;
 use burn_repro_model::{
-    Variant,
+    Remedy, Variant,
     text::{self, bytes, count},
 };
 use burn_repro_plan::budget::{Choice, Search, with_margin};
@@ -95,9 +95,20 @@ fn within(
     }
     let largest = json!({ largest[0].0: largest[0].1, largest[1].0: largest[1].1 });
 
-    let cheapest = search.cheapest()?;
-    let (Ok(Choice { assignments, prediction }) | Err(Choice { assignments, prediction })) =
-        &cheapest;
+    let curve = search.curve()?;
+    let Choice { assignments, prediction } = curve.last().ok_or("lean has no setting")?;
+    let fits = with_margin(prediction) <= search.budget;
+    let curve = Vec::from_iter(curve.iter().map(|Choice { assignments, prediction }| {
+        let Remedy { recomputed, extra_work, .. } = scenario.model.remedy(&prediction.job);
+        Point {
+            set: assignments.join(" "),
+            peak_bytes: prediction.peak(),
+            extra_work: extra_work.or(recomputed.is_empty().then_some(0.0)),
+        }
+    }));
+    if curve.len() > 1 {
+        document.table(views::curve::table(&curve));
+    }
     let mut flags = vec!["--variant".to_owned(), Variant::LEAN.name.to_owned()];
     flags.extend(workload.quick.then(|| "--quick".to_owned()));
     flags.extend(
@@ -111,7 +122,7 @@ fn within(
             .flat_map(|assignment| ["--set".to_owned(), assignment.clone()]),
     );
     let (peak, breakdown, flags) = (prediction.peak(), &prediction.breakdown, shell::line(flags));
-    if cheapest.is_ok() {
+    if fits {
         document.paragraph(format!(
             "At the sizes as given, the quickest that fits should peak at {}:",
             bytes(peak)
@@ -129,10 +140,11 @@ fn within(
         "over": key,
         "largest": largest,
         "largest_batch": (key == "batch").then_some(&largest),
-        "fits": cheapest.is_ok(),
+        "fits": fits,
         "flags": flags,
         "peak_bytes": peak,
         "needs_bytes": with_margin(prediction),
         "by_kind": breakdown.by_kind,
+        "curve": curve,
     }))
 }

@@ -63,5 +63,11 @@ pub fn document(title: &str, checks: &[Check]) -> Document {
              rounding. +f64: also held to {F64_TOLERANCE:e} in f64."
         ));
     }
+    if checks.iter().any(|check| !check.passed && check.error.is_none()) {
+        document.paragraph(
+            "The fault may be Burn's own: 0.22.1 has a wrong gradient for some grouped conv1d, and on a GPU an \
+             approximate one for gelu. `shrink --while mismatch` finds the layer.",
+        );
+    }
     document
 }

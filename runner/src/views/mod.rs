@@ -6,6 +6,7 @@ mod charts;
 pub mod checks;
 pub mod comparison;
 pub mod cures;
+pub mod curve;
 mod diagnosis;
 pub mod document;
 pub mod perfetto;

@@ -1,159 +1,21 @@
 //! Convolution as a product over a cache-sized, padded copy of the input. Nothing is unfolded:
 //! channels-last, each line of a window is already a stretch of memory.
 
-use super::tiles::{Filter, Share, Shares, Tile, Tiling, dense_strides};
-use crate::conv::geometry::{Axis, Geometry};
+use super::grid::Grid;
+use super::tiles::{Filter, Share, Shares, Tile, Tiling};
+use crate::conv::geometry::Geometry;
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::product::{Onto, PANEL, Product};
 use crate::cpu::tasks::{self, Shared};
 use crate::cpu::vector::{LANES, padded};
 use crate::cpu::view::{Dense, View};
-use crate::shape::{channels_last_strides, elements, of_rank, offsets, pieces};
+use crate::shape::{elements, of_rank, offsets, pieces};
 use burn::tensor::Tensor;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// Floats of a tile's input, and of a block of weights, that a core's own cache holds together.
 const CACHED: usize = 96 << 10;
-
-/// One axis of a correlation: position `p` reads `p · step + offset` for each tap, and is written
-/// at `first + p · every`.
-#[derive(Clone)]
-struct Sweep {
-    count: usize,
-    step: usize,
-    /// Offsets in rising order, each with its index in the kernel.
-    taps: Vec<(isize, usize)>,
-    first: usize,
-    every: usize,
-}
-
-impl Sweep {
-    fn forward(axis: &Axis) -> Self {
-        let taps =
-            (0..axis.kernel).map(|k| ((k * axis.dilation) as isize - axis.padding, k)).collect();
-        Self { count: axis.output, step: axis.stride, taps, first: 0, every: 1 }
-    }
-
-    /// Under a stride, inputs fall into classes that each meet only some of the taps.
-    fn backward(axis: &Axis) -> Vec<Self> {
-        let stride = axis.stride as isize;
-        let class = |first: usize| {
-            let distance = |k: usize| first as isize + axis.padding - (k * axis.dilation) as isize;
-            let met = (0..axis.kernel).rev().filter(|k| distance(*k) % stride == 0);
-            let taps = met.map(|k| (distance(k) / stride, k)).collect();
-            Self {
-                count: (axis.input - first).div_ceil(axis.stride),
-                step: 1,
-                taps,
-                first,
-                every: axis.stride,
-            }
-        };
-        (0..axis.stride.min(axis.input))
-            .map(class)
-            .filter(|class: &Self| !class.taps.is_empty())
-            .collect()
-    }
-
-    /// Inputs under `count` positions.
-    fn reach(&self, count: usize) -> usize {
-        (count - 1) * self.step + (self.taps[self.taps.len() - 1].0 - self.taps[0].0) as usize + 1
-    }
-}
-
-/// The positions and taps of a correlation.
-struct Grid {
-    batch: usize,
-    sweeps: [Sweep; 3],
-    kernel: [usize; 3],
-}
-
-impl Grid {
-    fn forward(geometry: &Geometry) -> Self {
-        Self::new(geometry, geometry.axes.each_ref().map(Sweep::forward))
-    }
-
-    fn backward(geometry: &Geometry) -> Vec<Self> {
-        let [depths, heights, widths] = geometry.axes.each_ref().map(Sweep::backward);
-        let mut grids = Vec::new();
-        for (depth, height) in depths.iter().flat_map(|d| heights.iter().map(move |h| (d, h))) {
-            let grid =
-                |width: &Sweep| Self::new(geometry, [depth, height, width].map(Sweep::clone));
-            grids.extend(widths.iter().map(grid));
-        }
-        grids
-    }
-
-    fn new(geometry: &Geometry, sweeps: [Sweep; 3]) -> Self {
-        Self { batch: geometry.batch, sweeps, kernel: geometry.axes.map(|axis| axis.kernel) }
-    }
-
-    fn counts(&self) -> [usize; 4] {
-        let [depth, height, width] = self.sweeps.each_ref().map(|sweep| sweep.count);
-        [self.batch, depth, height, width]
-    }
-
-    fn tap_count(&self) -> usize {
-        self.sweeps.iter().map(|sweep| sweep.taps.len()).product()
-    }
-
-    /// Vector operations, roughly.
-    fn work(&self, from: usize, to: usize) -> usize {
-        (self.counts().iter().product::<usize>() + LANES)
-            * (self.tap_count() * from + 4)
-            * to.div_ceil(LANES)
-    }
-
-    /// The box of inputs under a box of positions.
-    fn reach(&self, [batch, depth, height, width]: [usize; 4]) -> [usize; 4] {
-        let [d, h, w] = &self.sweeps;
-        [batch, d.reach(depth), h.reach(height), w.reach(width)]
-    }
-
-    /// Each tap's offset in a gathered box with these strides, and its index in the kernel.
-    fn taps(&self, strides: [usize; 4]) -> impl Iterator<Item = (usize, usize)> {
-        let along = |axis: usize| {
-            let taps = &self.sweeps[axis].taps;
-            taps.iter()
-                .map(move |&(offset, k)| ((offset - taps[0].0) as usize * strides[axis + 1], k))
-        };
-        let (along, [_, rows, columns]) = ([0, 1, 2].map(along), self.kernel);
-        let [depths, heights, widths] = along;
-        let lines =
-            depths.flat_map(move |d| heights.clone().map(move |h| (d.0 + h.0, d.1 * rows + h.1)));
-        lines.flat_map(move |line| {
-            widths.clone().map(move |w| (line.0 + w.0, line.1 * columns + w.1))
-        })
-    }
-
-    /// A tile's input, copied to `scratch` if it needs padding or rearranging; the strides of that
-    /// input; and the strides of the tile's positions in it.
-    fn input<'a>(
-        &self,
-        source: &'a View,
-        tile: &Tile,
-        channels: Range<usize>,
-        scratch: &'a mut [f32],
-    ) -> (&'a [f32], [[usize; 4]; 2]) {
-        let (extent, width) = (self.reach(tile.extent), channels.len());
-        let sweep = |axis: usize| axis.checked_sub(1).map(|axis| &self.sweeps[axis]);
-        let steps: [usize; 4] =
-            std::array::from_fn(|axis| sweep(axis).map_or(1, |sweep| sweep.step));
-        let origin = std::array::from_fn(|axis| {
-            (tile.origin[axis] * steps[axis]) as isize
-                + sweep(axis).map_or(0, |sweep| sweep.taps[0].0)
-        });
-        let in_place = source
-            .in_place(origin, extent, channels.start)
-            .filter(|(_, strides)| strides[3] == width);
-        let (values, strides) = in_place.unwrap_or_else(|| {
-            source.gather(origin, extent, channels, width, scratch);
-            (scratch, dense_strides(extent, width))
-        });
-        (values, [strides, std::array::from_fn(|axis| strides[axis] * steps[axis])])
-    }
-}
 
 /// How a correlation from `from` channels to `to` channels uses the workspace.
 struct Blocking {
@@ -271,14 +133,9 @@ impl Correlation<'_> {
         width: usize,
     ) {
         let (input, [strides, of_positions]) =
-            self.grid.input(self.source, tile, self.from.clone(), input);
-        let [per_sample, _, per_plane, per_line, per_column] =
-            channels_last_strides(self.target_dims);
-        let [d, h, w] = &self.grid.sweeps;
-        let out_strides =
-            [per_sample, per_plane * d.every, per_line * h.every, per_column * w.every];
-        // Neighbouring taps of a line are one stretch.
-        let joined = if w.reach(1) == w.taps.len() { w.taps.len() } else { 1 };
+            self.grid.input(self.source, tile, self.from.clone(), 0, input);
+        let ((start, out_strides), joined) =
+            (self.grid.in_output(tile, self.target_dims), self.grid.joined_taps());
         if tables.key != [tile.extent, strides] {
             tables.key = [tile.extent, strides];
             offsets(&mut tables.left_rows, tile.extent, of_positions);
@@ -286,10 +143,6 @@ impl Correlation<'_> {
             tables.segments =
                 self.grid.taps(strides).step_by(joined).map(|(offset, _)| offset).collect();
         }
-        let corner =
-            d.first * per_plane + h.first * per_line + w.first * per_column + self.to.start;
-        let start =
-            corner + (0..4).map(|axis| tile.origin[axis] * out_strides[axis]).sum::<usize>();
         let len = joined * self.from.len();
 
         for (to, weights) in panels {
@@ -308,7 +161,7 @@ impl Correlation<'_> {
                     out_rows: &tables.out_rows,
                 };
                 // SAFETY: each task has its own positions or its own channels.
-                unsafe { product.run(self.target, start + to.start) };
+                unsafe { product.run(self.target, start + self.to.start + to.start) };
             }
         }
     }
@@ -350,10 +203,7 @@ pub(crate) fn input_gradient<const D: usize>(
 ) -> Tensor<D> {
     let (source, weight) = (&View::of(gradient.clone()), Dense::of(weight.clone()));
     let (grids, target_dims) = (Grid::backward(geometry), geometry.input());
-    let reached: usize = grids.iter().map(|grid| grid.counts().iter().product::<usize>()).sum();
-    let len = elements(target_dims);
-    let is_covered = reached * geometry.channels_in == len;
-    let mut of_input = if is_covered { Unwritten::new(len) } else { Buffer::zeroed(len).into() };
+    let mut of_input = Grid::room(&grids, target_dims);
     for (grid, group) in
         grids.iter().flat_map(|grid| (0..geometry.groups).map(move |group| (grid, group)))
     {
@@ -444,7 +294,7 @@ pub(crate) fn weight_gradient<const D: usize>(
         for index in share.tiles.clone() {
             let tile = tiling.tile(index);
             let (input, [strides, of_positions]) =
-                grid.input(&x, &tile, share.inputs.clone(), input);
+                grid.input(&x, &tile, share.inputs.clone(), 0, input);
             let (right, right_step) = rows(&gradient, &tile, share.outputs.clone(), of_output);
             // Lines that follow each other without a gap are one stretch.
             let (mut stretches, mut len) = (tile.extent, 1);

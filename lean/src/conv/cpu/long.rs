@@ -13,15 +13,6 @@ use std::ops::Range;
 /// Taps in one `f32` sum. Blocks are added in `f64`, so that a long filter keeps its digits.
 const BLOCK: usize = 1 << 14;
 
-/// A view whose last axis is a stretch of memory.
-fn lines<const D: usize>(tensor: &Tensor<D>) -> View {
-    let view = View::of(tensor.clone());
-    if view.strides[4] == 1 || view.dims[4] == 1 {
-        return view;
-    }
-    View::of(Dense::of(tensor.clone()).into_tensor::<D>())
-}
-
 fn line(view: &View, outer: usize, channel: usize) -> &[f32] {
     &view.values()[outer * view.strides[0] + channel * view.strides[1]..][..view.dims[4]]
 }
@@ -72,7 +63,8 @@ pub(crate) fn forward<const D: usize>(
     weight: &Tensor<D>,
     bias: Option<&Tensor<1>>,
 ) -> Tensor<D> {
-    let (x, weight, axis) = (lines(x), lines(weight), geometry.axes[2]);
+    let (x, weight, axis) =
+        (View::of_lines(x.clone()), View::of_lines(weight.clone()), geometry.axes[2]);
     let bias = bias.cloned().map(Dense::of);
     let (len, outputs) = (elements(geometry.output()), geometry.channels_out);
     // With few outputs, each sum is itself shared out. The split follows the shapes and not the
@@ -123,7 +115,8 @@ pub(crate) fn weight_gradient<const D: usize>(
     x: &Tensor<D>,
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
-    let (x, gradient, axis) = (lines(x), View::of(gradient.clone()), geometry.axes[2]);
+    let (x, gradient, axis) =
+        (View::of_lines(x.clone()), View::of(gradient.clone()), geometry.axes[2]);
     let len = elements(geometry.weight());
     let mut of_weight = Unwritten::new(len);
     let blocks = of_weight.slots().chunks_mut(axis.kernel).enumerate().flat_map(|(row, taps)| {

@@ -1,30 +1,46 @@
-//! Batch norm, max-pool and ReLU in two passes each way, on channels-last tensors.
+//! The fused op in two passes each way, on channels-last tensors.
 //!
 //! Nothing but the input is kept: the backward pass finds each window's maximum again, and then
 //! overwrites the input with its gradient.
 
 mod kernels;
+mod lines;
+mod overlapping;
+mod tiling;
 mod windows;
 
 use super::stage::{Stage, Statistics};
 use super::window::Window;
-use crate::cpu::buffer::{Buffer, Unwritten};
-use crate::cpu::sums::{self, TASK, moments, totals};
-use crate::cpu::tasks::{self, Shared};
-use crate::cpu::vector::LANES;
+use crate::channelwise::line;
+use crate::cpu::buffer::Buffer;
+use crate::cpu::flat::Flat;
+use crate::cpu::sums::{self, moments};
 use crate::cpu::view::{Dense, View, channels_last};
 use crate::device::{self, Needs, Output, Storage};
-use crate::raw::{Flow, Raw};
-use crate::shape::{elements, of_rank, pieces, volume};
+use crate::raw::{Flow, Raw, any_rank};
+use crate::shape::{elements, of_rank, volume};
 use burn::tensor::Tensor;
-use kernels::{Affine, Pass};
-use windows::Windows;
+use kernels::Affine;
+use lines::Lines;
+use overlapping::Pool;
+use tiling::Tiles;
 
-/// Windows must not overlap, and must leave no gaps.
-pub(super) fn supports(window: &Window, input: [usize; 5]) -> bool {
+#[derive(Clone, Copy, PartialEq)]
+enum Pooling {
+    None,
+    /// In windows that do not overlap, and leave no gaps.
+    Tiling,
+    Overlapping,
+}
+
+fn pooling(window: &Window, input: [usize; 5]) -> Pooling {
     let output = window.output(input);
     let tiles = |axis: usize| window.stride[axis] == window.kernel[axis] || output[2 + axis] == 1;
-    !input.contains(&0) && window.padding == [0; 3] && (0..3).all(tiles)
+    match window.padding == [0; 3] && (0..3).all(tiles) {
+        _ if *window == Window::NONE => Pooling::None,
+        true => Pooling::Tiling,
+        false => Pooling::Overlapping,
+    }
 }
 
 /// One pass, centred on the mean of a few rows so that the squares do not cancel.
@@ -68,38 +84,27 @@ fn affine(stage: &Stage, batch: &Statistics, channels: usize) -> (Affine, Vec<f3
     )
 }
 
-fn in_tasks(windows: &Windows, run: impl Fn(std::ops::Range<usize>) + Sync) {
-    tasks::each(
-        windows.count() * windows.floats(),
-        pieces(windows.count(), TASK / windows.floats()),
-        run,
-    );
-}
-
-/// A lone ReLU does not care which channel a value is in, so a few channels can be taken as full vectors.
-fn layout(stage: &Stage, dims: [usize; 5]) -> [usize; 5] {
-    let len = elements(dims);
-    if stage.is_lone_relu() && len.is_multiple_of(LANES) {
-        [1, LANES, 1, 1, len / LANES]
-    } else {
-        dims
-    }
-}
-
 /// The bytes of so many floats for each channel.
 fn per_channel(floats: usize, channels: usize) -> u64 {
-    (floats * channels * size_of::<f32>()) as u64
+    (floats * line(channels) * size_of::<f32>()) as u64
 }
 
-pub(super) fn forward<const D: usize>(stage: &Stage, x: Tensor<D>) -> (Tensor<D>, Statistics) {
-    let input = volume(&x.dims());
+fn by_channel(raw: Raw) -> Flat {
+    Flat::stored(raw, Storage::ChannelsLast)
+}
+
+/// There is a `residual` only where there is no pool.
+pub(super) fn forward<const D: usize>(
+    stage: &Stage,
+    x: Tensor<D>,
+    residual: Option<Tensor<1>>,
+) -> (Tensor<D>, Statistics) {
+    let input @ [_, channels, ..] = volume(&x.dims());
+    let (dims, pooling): ([usize; D], _) =
+        (of_rank(stage.window.output(input)), pooling(&stage.window, input));
     let needs = || {
-        let (channels, is_lone) = (layout(stage, input)[1], stage.window == Window::NONE);
-        let dims: [usize; D] = of_rank(stage.window.output(input));
-        let y = Output {
-            overwrites: Vec::from_iter(is_lone.then_some(0)),
-            ..Output::new(&dims, Storage::ChannelsLast)
-        };
+        let overwrites = Vec::from_iter((pooling == Pooling::None).then_some(0));
+        let y = Output { overwrites, ..Output::new(&dims, Storage::ChannelsLast) };
         let count = if stage.uses_batch() { 2 } else { 0 };
         let summing = sums::scratch(elements(input) / channels, channels, channels)
             + per_channel(1, channels);
@@ -112,42 +117,31 @@ pub(super) fn forward<const D: usize>(stage: &Stage, x: Tensor<D>) -> (Tensor<D>
         }
     };
     let kernel = |mut inputs: Vec<Raw>| {
-        let (y, batch) = activate::<D>(stage, Tensor::from_dispatch(inputs.remove(0)));
-        [y.into_dispatch()]
-            .into_iter()
-            .chain(batch.into_iter().flatten().map(Tensor::into_dispatch))
-            .collect()
+        let x = inputs.remove(0);
+        let batch = stage.uses_batch().then(|| statistics(&View::of(any_rank(x.clone()))));
+        let (affine, _inverse) = affine(stage, &batch, channels);
+        let (window, relu) = (stage.window, stage.activation.is_some());
+        let y = match pooling {
+            Pooling::None => Lines::new(affine, stage.activation)
+                .forward(by_channel(x), inputs.pop().map(by_channel)),
+            Pooling::Tiling => Tiles::new(&window, input, &affine, relu)
+                .forward(&by_channel(x))
+                .into_raw(&dims, Storage::ChannelsLast),
+            Pooling::Overlapping => Pool { window, input, affine: &affine, relu }
+                .forward(by_channel(x).values())
+                .into_raw(&dims, Storage::ChannelsLast),
+        };
+        [y].into_iter().chain(batch.into_iter().flatten().map(Tensor::into_dispatch)).collect()
     };
-    let mut outputs = device::launch_many(vec![x.into_dispatch()], needs, kernel);
+    let inputs = [x.into_dispatch()]
+        .into_iter()
+        .chain(residual.map(|own| channels_last(own).into_dispatch()));
+    let mut outputs = device::launch_many(inputs.collect(), needs, kernel);
     let batch = <[Raw; 2]>::try_from(outputs.split_off(1)).ok();
     (Tensor::from_dispatch(outputs.remove(0)), batch.map(|batch| batch.map(Tensor::from_dispatch)))
 }
 
-fn activate<const D: usize>(stage: &Stage, x: Tensor<D>) -> (Tensor<D>, Statistics) {
-    let mut x = View::of(x);
-    assert!(x.is_channels_last());
-    let layout = layout(stage, x.dims);
-    let batch = stage.uses_batch().then(|| statistics(&x));
-    let (windows, (affine, _)) =
-        (Windows::new(&stage.window, layout), affine(stage, &batch, layout[1]));
-    let run = |input: Shared, output: Shared| {
-        // SAFETY: each task has its own windows.
-        in_tasks(&windows, |range| unsafe {
-            Pass::new(&windows, &affine, stage.relu, input).forward(range, output)
-        });
-    };
-    if stage.window == Window::NONE && x.is_unique() {
-        let both = Shared::new(x.values_mut());
-        run(both, both);
-        return (x.into_tensor(), batch);
-    }
-    let dims = stage.window.output(x.dims);
-    let mut y = Unwritten::new(elements(dims));
-    run(Shared::read_only(&x.values()[..x.len()]), y.shared());
-    // SAFETY: each whole window has written its output.
-    (unsafe { y.written() }.into_channels_last(of_rank(dims)), batch)
-}
-
+/// Both tensors are channels-last.
 pub(super) fn backward<const D: usize>(
     stage: &Stage,
     x: Tensor<D>,
@@ -155,91 +149,95 @@ pub(super) fn backward<const D: usize>(
     gradient: Tensor<D>,
 ) -> Flow {
     let dims = x.dims();
+    let input @ [_, channels, ..] = volume(&dims);
+    assert_eq!(volume(&gradient.dims()), stage.window.output(input));
+    let pooling = pooling(&stage.window, input);
+    let mut gradient = gradient.into_dispatch();
+    if pooling == Pooling::Overlapping {
+        let needs = || Output::new(&dims, Storage::ChannelsLast).into();
+        gradient = device::launch_one([x.clone().into_dispatch(), gradient], needs, |both| {
+            let ([x, gradient], (affine, _)) =
+                (both.map(by_channel), affine(stage, &batch, channels));
+            let pool = Pool {
+                window: stage.window,
+                input,
+                affine: &affine,
+                relu: stage.activation.is_some(),
+            };
+            pool.backward(x.values(), gradient.values()).into_raw(&dims, Storage::ChannelsLast)
+        });
+        if stage.norm.is_none() {
+            return vec![Some(gradient)];
+        }
+    }
     let needs = || {
-        let layout @ [_, channels, ..] = layout(stage, volume(&dims));
-        let overwrites = if stage.window == Window::NONE { vec![0, 1] } else { vec![0] };
-        let of_input = Output { overwrites, ..Output::new(&dims, Storage::ChannelsLast) };
-        let (windows, count) = (Windows::new(&stage.window, layout), 2 * stage.norm.iter().len());
-        let summing = sums::scratch(windows.count(), windows.floats(), channels);
+        let overwrites = if pooling == Pooling::Tiling { vec![0] } else { vec![0, 1] };
+        let (of_input, count) = (
+            Output { overwrites, ..Output::new(&dims, Storage::ChannelsLast) },
+            2 * stage.norm.iter().len(),
+        );
+        let summing = match pooling {
+            Pooling::Tiling => tiling::scratch(&stage.window, input),
+            _ => sums::scratch(
+                elements(input).div_ceil(line(channels)),
+                line(channels),
+                line(channels),
+            ),
+        };
         Needs {
-            scratch_before: per_channel(6, channels) + if count > 0 { summing } else { 0 },
+            scratch_before: per_channel(4, channels)
+                + if count > 0 { summing.max(per_channel(8, channels)) } else { 0 },
             scratch: per_channel(6, channels),
             outputs: [vec![of_input], vec![Output::new(&[channels], Storage::RowMajor); count]]
                 .concat(),
             ..Default::default()
         }
     };
-    let kernel = |inputs: Vec<Raw>| {
-        let [x, gradient] = <[Raw; 2]>::try_from(inputs)
-            .expect("it gets its own inputs")
-            .map(Tensor::<D>::from_dispatch);
-        gradients(stage, x, &batch, gradient)
+    let kernel = |mut inputs: Vec<Raw>| {
+        let [x, gradient] = [(); 2].map(|()| by_channel(inputs.remove(0)));
+        let (affine, inverse) = affine(stage, &batch, channels);
+        let through = |sums: &dyn Fn() -> [Vec<f64>; 2]| through_norm(stage, &inverse, input, sums);
+        let (of_input, of_norm) = if pooling == Pooling::Tiling {
+            let tiles = Tiles::new(&stage.window, input, &affine, stage.activation.is_some());
+            let (slope_level, of_norm) = through(&|| tiles.sums(&x, &gradient));
+            (tiles.backward(x, &gradient, &slope_level), of_norm)
+        } else {
+            let lines = Lines::new(affine, stage.activation.filter(|_| pooling == Pooling::None));
+            let (slope_level, of_norm) = through(&|| lines.sums(&x, &gradient));
+            (lines.backward(x, gradient, slope_level), of_norm)
+        };
+        [of_input].into_iter().chain(of_norm).collect()
     };
-    let inputs = vec![x.into_dispatch(), channels_last(gradient).into_dispatch()];
-    let flow = device::launch_many(inputs, needs, kernel);
+    let flow = device::launch_many(vec![x.into_dispatch(), gradient], needs, kernel);
     batch.into_iter().flatten().for_each(|statistic| device::release(statistic.into_dispatch()));
     flow.into_iter().map(Some).collect()
 }
 
-fn gradients<const D: usize>(
+/// Through the batch's statistics, every input also gets `slope · (x − mean) + level`. Gives those
+/// two, and the gradients of the norm's weights.
+fn through_norm(
     stage: &Stage,
-    x: Tensor<D>,
-    batch: &Statistics,
-    gradient: Tensor<D>,
-) -> Vec<Raw> {
-    let (mut x, mut gradient) = (View::of(x), View::of(gradient));
-    assert!(x.is_channels_last() && gradient.is_channels_last());
-    assert_eq!(gradient.dims, stage.window.output(x.dims));
-    let layout @ [_, channels, ..] = layout(stage, x.dims);
-    let (windows, (affine, inverse)) =
-        (Windows::new(&stage.window, layout), affine(stage, batch, channels));
-
-    // Through the batch's statistics, every input also gets `slope · (x − mean) + level`.
-    let (mut slope, mut level, mut of_norm) =
-        (vec![0.0; channels], vec![0.0; channels], Vec::new());
-    if stage.norm.is_some() {
-        let [input, of_output] =
-            [&x, &gradient].map(|view| Shared::read_only(&view.values()[..view.len()]));
-        // SAFETY: the tensors are only read.
-        let sum = |range, sums: &mut [f32]| unsafe {
-            Pass::new(&windows, &affine, stage.relu, input).sums(range, of_output, sums)
+    inverse: &[f32],
+    input: [usize; 5],
+    sums: &dyn Fn() -> [Vec<f64>; 2],
+) -> ([Vec<f32>; 2], Vec<Raw>) {
+    let (rows, zeros) = ((elements(input) / input[1]) as f64, || vec![0.0; input[1]]);
+    let Some(norm) = &stage.norm else { return ([zeros(), zeros()], Vec::new()) };
+    let ([plain, centred], gamma) = (sums(), Dense::of(norm.gamma.clone()));
+    let spread = |sums: &[f64], power: i32| {
+        let each = sums.iter().zip(gamma.values()).zip(inverse);
+        let share = |((sum, gamma), inverse): ((&f64, &f32), &f32)| {
+            (-sum / rows * f64::from(*gamma) * f64::from(*inverse).powi(power)) as f32
         };
-        let [plain, centred] = totals(windows.count(), windows.floats(), channels, sum);
-        let rows = (x.len() / channels) as f64;
-        for c in (0..channels).filter(|_| stage.uses_batch()) {
-            let scale = -f64::from(affine.scale[c]) / rows;
-            slope[c] = (scale * centred[c] * f64::from(inverse[c]).powi(2)) as f32;
-            level[c] = (scale * plain[c]) as f32;
-        }
-        let of_gamma = centred.iter().zip(&inverse).map(|(sum, inverse)| sum * f64::from(*inverse));
-        of_norm = vec![Buffer::vector(of_gamma), Buffer::vector(plain.into_iter())];
-    }
-
-    let run = |input: Shared, of_output: Shared, target: Shared| {
-        // SAFETY: each task has its own windows.
-        in_tasks(&windows, |range| unsafe {
-            Pass::new(&windows, &affine, stage.relu, input).backward(
-                range,
-                of_output,
-                [&slope, &level],
-                target,
-            )
-        });
+        if stage.uses_batch() { each.map(share).collect() } else { zeros() }
     };
-    let of_input: Tensor<D> = if x.is_unique() {
-        let both = Shared::new(x.values_mut());
-        run(both, Shared::read_only(gradient.values()), both);
-        x.into_tensor()
-    } else if stage.window == Window::NONE && gradient.is_unique() {
-        let both = Shared::new(gradient.values_mut());
-        run(Shared::read_only(x.values()), both, both);
-        gradient.into_tensor()
-    } else {
-        let mut target = Unwritten::new(x.len());
-        run(Shared::read_only(x.values()), Shared::read_only(gradient.values()), target.shared());
-        // SAFETY: the windows, whole and cut, cover the input.
-        unsafe { target.written() }.into_channels_last(of_rank(x.dims))
-    };
-    let of_norm = of_norm.into_iter().map(Tensor::into_dispatch);
-    std::iter::once(of_input.into_dispatch()).chain(of_norm).collect()
+    let slope_level = [spread(&centred, 3), spread(&plain, 1)];
+    let of_gamma = centred.into_iter().zip(inverse).map(|(sum, inverse)| sum * f64::from(*inverse));
+    (
+        slope_level,
+        vec![
+            Buffer::vector(of_gamma).into_dispatch(),
+            Buffer::vector(plain.into_iter()).into_dispatch(),
+        ],
+    )
 }

@@ -1,0 +1,161 @@
+//! The activations and their slopes, on vectors.
+
+use super::Activation;
+use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::math::{clamp, exp, polynomial};
+use crate::cpu::vector::{load, store, vectorized};
+use crate::device::{self, Access, Needs};
+use crate::raw::any_rank;
+use burn::tensor::Tensor;
+use pulp::Simd;
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+/// GELU's approximation is `x · sigmoid(x · (A + B x²))`.
+const A: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+const B: f32 = A * 0.044715;
+
+#[inline(always)]
+fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    let (one, tail) = (simd.splat_f32s(1.0), exp(simd, simd.neg_f32s(simd.abs_f32s(x))));
+    let is_negative = simd.less_than_f32s(x, simd.splat_f32s(0.0));
+    simd.div_f32s(simd.select_f32s(is_negative, tail, one), simd.add_f32s(one, tail))
+}
+
+#[inline(always)]
+fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    // Near 0, the difference would lose its digits.
+    let terms = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+    let near = simd.mul_f32s(x, polynomial(simd, simd.mul_f32s(x, x), terms));
+    let far = polynomial(simd, sigmoid(simd, simd.add_f32s(x, x)), [2.0, -1.0]);
+    simd.select_f32s(simd.less_than_f32s(simd.abs_f32s(x), simd.splat_f32s(0.3)), near, far)
+}
+
+/// The normal distribution's share below `x`, within 1e-7 (Abramowitz and Stegun, 7.1.26), and its density.
+#[inline(always)]
+fn normal<S: Simd>(simd: S, x: S::f32s) -> (S::f32s, S::f32s) {
+    let one = simd.splat_f32s(1.0);
+    let bell = exp(simd, simd.mul_f32s(simd.mul_f32s(x, x), simd.splat_f32s(-0.5)));
+    let t =
+        simd.div_f32s(one, polynomial(simd, simd.abs_f32s(x), [0.327_591_1 * FRAC_1_SQRT_2, 1.0]));
+    let terms = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8, 0.0];
+    let tail = simd.mul_f32s(polynomial(simd, t, terms), bell);
+    let is_negative = simd.less_than_f32s(x, simd.splat_f32s(0.0));
+    let density = simd.mul_f32s(bell, simd.splat_f32s(0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2));
+    (simd.select_f32s(is_negative, tail, simd.sub_f32s(one, tail)), density)
+}
+
+/// `inside` where `x` lies between the bounds, and else `below` or `above`.
+#[inline(always)]
+fn between<S: Simd>(
+    simd: S,
+    x: S::f32s,
+    bounds: [f32; 2],
+    [below, inside, above]: [S::f32s; 3],
+) -> S::f32s {
+    let upper = simd.select_f32s(
+        simd.greater_than_or_equal_f32s(x, simd.splat_f32s(bounds[1])),
+        above,
+        inside,
+    );
+    simd.select_f32s(simd.less_than_or_equal_f32s(x, simd.splat_f32s(bounds[0])), below, upper)
+}
+
+impl Activation {
+    #[inline(always)]
+    pub(crate) fn value<S: Simd>(self, simd: S, x: S::f32s) -> S::f32s {
+        let gate = match self {
+            Self::Relu => return clamp(simd, x, 0.0, f32::INFINITY),
+            Self::Relu6 => return clamp(simd, x, 0.0, 6.0),
+            Self::Sigmoid => return sigmoid(simd, x),
+            Self::Tanh => return tanh(simd, x),
+            Self::Gelu => normal(simd, x).0,
+            Self::GeluTanh => {
+                sigmoid(simd, simd.mul_f32s(x, polynomial(simd, simd.mul_f32s(x, x), [B, A])))
+            }
+            Self::Silu => sigmoid(simd, x),
+            Self::HardSwish => clamp(simd, polynomial(simd, x, [1.0 / 6.0, 0.5]), 0.0, 1.0),
+        };
+        simd.mul_f32s(x, gate)
+    }
+
+    /// The gradient at the input `x`, from that at the output.
+    #[inline(always)]
+    pub(crate) fn passed<S: Simd>(self, simd: S, x: S::f32s, gradient: S::f32s) -> S::f32s {
+        let kept = match self {
+            Self::Sigmoid => sigmoid(simd, x),
+            Self::Tanh => tanh(simd, x),
+            _ => x,
+        };
+        self.passed_by_kept(simd, kept, gradient)
+    }
+
+    #[inline(always)]
+    fn passed_by_kept<S: Simd>(self, simd: S, kept: S::f32s, gradient: S::f32s) -> S::f32s {
+        let (zero, one) = (simd.splat_f32s(0.0), simd.splat_f32s(1.0));
+        let slope = match self {
+            Self::Relu => return between(simd, kept, [0.0, 0.0], [zero, gradient, gradient]),
+            Self::Relu6 => return between(simd, kept, [0.0, 6.0], [zero, gradient, zero]),
+            Self::Sigmoid => simd.mul_f32s(kept, simd.sub_f32s(one, kept)),
+            Self::Tanh => simd.negate_mul_add_e_f32s(kept, kept, one),
+            Self::HardSwish => between(
+                simd,
+                kept,
+                [-3.0, 3.0],
+                [zero, polynomial(simd, kept, [1.0 / 3.0, 0.5]), one],
+            ),
+            Self::Gelu => {
+                let (share, density) = normal(simd, kept);
+                simd.mul_add_e_f32s(kept, density, share)
+            }
+            Self::GeluTanh | Self::Silu => {
+                let (mut inner, mut rise) = (kept, kept);
+                if self == Self::GeluTanh {
+                    let square = simd.mul_f32s(kept, kept);
+                    inner = simd.mul_f32s(kept, polynomial(simd, square, [B, A]));
+                    rise = simd.mul_f32s(kept, polynomial(simd, square, [3.0 * B, A]));
+                }
+                let gate = sigmoid(simd, inner);
+                simd.mul_add_e_f32s(simd.mul_f32s(gate, simd.sub_f32s(one, gate)), rise, gate)
+            }
+        };
+        simd.mul_f32s(slope, gradient)
+    }
+}
+
+vectorized! {
+    fn apply<'a, S>(simd, activation: Activation, values: &'a mut [f32]) {
+        for values in values.chunks_mut(S::F32_LANES) {
+            store(simd, values, activation.value(simd, load(simd, values)));
+        }
+    }
+}
+
+vectorized! {
+    fn pass<'a, S>(simd, activation: Activation, kept: &'a [f32], gradient: &'a mut [f32]) {
+        for (gradient, kept) in gradient.chunks_mut(S::F32_LANES).zip(kept.chunks(S::F32_LANES)) {
+            store(simd, gradient, activation.passed_by_kept(simd, load(simd, kept), load(simd, gradient)));
+        }
+    }
+}
+
+pub(super) fn forward(activation: Activation, x: Tensor<1>) -> Tensor<1> {
+    let shape = x.shape();
+    let needs = || Needs::rewriting(0, &shape, &[Access::Packed]);
+    any_rank(device::launch_one([x.into_dispatch()], needs, |[x]| {
+        Flat::packed(x).rewrite(PIECE, |_, values| apply(activation, values))
+    }))
+}
+
+pub(super) fn backward(activation: Activation, kept: Tensor<1>, gradient: Tensor<1>) -> Tensor<1> {
+    let shape = kept.shape();
+    let needs = || Needs::rewriting(1, &shape, &[Access::Packed, Access::AsFirst]);
+    any_rank(device::launch_one(
+        [kept, gradient].map(Tensor::into_dispatch),
+        needs,
+        |[kept, gradient]| {
+            let kept = Flat::packed(kept);
+            kept.alike(gradient)
+                .rewrite(PIECE, |start, values| pass(activation, &kept.values()[start..], values))
+        },
+    ))
+}

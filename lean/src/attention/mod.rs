@@ -1,0 +1,200 @@
+//! Attention that holds the scores of a few queries at a time, forward and backward.
+
+mod cpu;
+mod portable;
+
+use crate::raw::{Raw, any_rank};
+use crate::{device, graph};
+use burn::tensor::{Bool, Tensor};
+
+/// Scaled dot-product attention that keeps only its inputs, so its memory is linear in the tokens.
+///
+/// ```
+/// use burn::{prelude::*, tensor::Distribution};
+///
+/// let device = Device::flex().autodiff();
+/// let [q, k, v] = [8, 2, 2].map(|heads| Tensor::<4>::random([1, heads, 5, 16], Distribution::Default, &device));
+/// let y = burn_lean::Attention::new().causal().dropout(0.1).forward(q.require_grad(), k, v);
+/// assert_eq!(y.dims(), [1, 8, 5, 16]);
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Attention {
+    is_causal: bool,
+    scale: Option<f64>,
+    dropout: f64,
+    hidden: Option<Tensor<4, Bool>>,
+    bias: Option<Tensor<4>>,
+}
+
+/// One call, checked and off the graph.
+#[derive(Clone, Copy)]
+struct Sizes {
+    batch: usize,
+    /// Of the queries, and of the keys and values.
+    heads: [usize; 2],
+    tokens: [usize; 2],
+    /// Of a head's keys, and of its values.
+    widths: [usize; 2],
+    /// The heads lie side by side on the last of three axes.
+    is_joined: bool,
+    is_causal: bool,
+    scale: f64,
+    dropout: f64,
+}
+
+impl Sizes {
+    /// Of the queries, the keys, the values and the output, each as batch, heads, tokens and width.
+    fn by_head(&self) -> [[usize; 4]; 4] {
+        [[0, 0], [1, 0], [1, 1], [0, 1]].map(|[side, width]| {
+            [self.batch, self.heads[side], self.tokens[side], self.widths[width]]
+        })
+    }
+
+    /// The same, as the tensors have them.
+    fn dims(&self) -> [Vec<usize>; 4] {
+        self.by_head().map(|dims @ [batch, heads, tokens, width]| {
+            if self.is_joined { vec![batch, tokens, heads * width] } else { dims.to_vec() }
+        })
+    }
+}
+
+impl Attention {
+    /// With no mask, and scaled by one over the root of a head's width.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Hides later keys from each query. There must be as many of both.
+    pub fn causal(self) -> Self {
+        Self { is_causal: true, ..self }
+    }
+
+    /// Multiplies the scores by this.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Drops this share of the weights, on an autodiff device.
+    pub fn dropout(self, rate: f64) -> Self {
+        Self { dropout: rate, ..self }
+    }
+
+    /// Hides the scores where `mask` is true. Its axes of size 1 are broadcast, so do not expand it.
+    /// A query that sees nothing gives zeros.
+    pub fn mask(self, mask: Tensor<4, Bool>) -> Self {
+        Self { hidden: Some(mask), ..self }
+    }
+
+    /// Adds to the scores, broadcast like a mask.
+    pub fn bias(self, bias: Tensor<4>) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// # Shapes
+    ///
+    /// `[batch, heads, tokens, width]`. Keys and values may have fewer heads, which groups of queries share.
+    ///
+    /// # Panics
+    ///
+    /// If the shapes do not fit each other, an axis is empty, the dropout is not from 0 to below 1,
+    /// or the tensors differ in type or device.
+    pub fn forward(self, queries: Tensor<4>, keys: Tensor<4>, values: Tensor<4>) -> Tensor<4> {
+        let ([batch, heads, tokens, width], [_, shared, seen, of_values]) =
+            (queries.dims(), values.dims());
+        let sizes = self.sizes(batch, [heads, shared], [tokens, seen], [width, of_values]);
+        Tensor::from_dispatch(self.run(sizes, [queries, keys, values].map(Tensor::into_dispatch)))
+    }
+
+    /// [`Self::forward`] on `[batch, tokens, heads × width]`, which saves rearranging them.
+    ///
+    /// # Panics
+    ///
+    /// Where that does.
+    pub fn forward_joined(
+        self,
+        heads: usize,
+        queries: Tensor<3>,
+        keys: Tensor<3>,
+        values: Tensor<3>,
+    ) -> Tensor<3> {
+        let ([batch, tokens, all], [_, seen, of_values]) = (queries.dims(), values.dims());
+        let width = all / heads.max(1);
+        let shared = keys.dims()[2] / width.max(1);
+        let sizes =
+            self.sizes(batch, [heads, shared], [tokens, seen], [width, of_values / shared.max(1)]);
+        Tensor::from_dispatch(self.run(
+            Sizes { is_joined: true, ..sizes },
+            [queries, keys, values].map(Tensor::into_dispatch),
+        ))
+    }
+
+    fn sizes(
+        &self,
+        batch: usize,
+        heads: [usize; 2],
+        tokens: [usize; 2],
+        widths: [usize; 2],
+    ) -> Sizes {
+        let scale = self.scale.unwrap_or((widths[0] as f64).sqrt().recip());
+        Sizes {
+            batch,
+            heads,
+            tokens,
+            widths,
+            is_joined: false,
+            is_causal: self.is_causal,
+            scale,
+            dropout: self.dropout,
+        }
+    }
+
+    fn check(&self, sizes: &Sizes, inputs: &[Raw; 3]) {
+        let given = inputs.each_ref().map(|raw| any_rank(raw.clone()).shape().to_vec());
+        let Sizes { batch, heads, tokens, .. } = *sizes;
+        assert!(
+            given == sizes.dims()[..3]
+                && !given.concat().contains(&0)
+                && heads[0].is_multiple_of(heads[1]),
+            "queries, keys and values of {given:?} do not fit each other"
+        );
+        assert!(
+            !self.is_causal || tokens[0] == tokens[1],
+            "causal attention needs as many keys as queries"
+        );
+        assert!((0.0..1.0).contains(&self.dropout), "a dropout must be from 0 to below 1");
+        let scores = [batch, heads[0], tokens[0], tokens[1]];
+        for dims in self.hidden.iter().map(Tensor::dims).chain(self.bias.iter().map(Tensor::dims)) {
+            let fits = dims.iter().zip(scores).all(|(own, size)| [1, size].contains(own));
+            assert!(fits, "a mask or bias of {dims:?} does not fit the scores {scores:?}");
+        }
+    }
+
+    fn run(self, mut sizes: Sizes, inputs: [Raw; 3]) -> Raw {
+        self.check(&sizes, &inputs);
+        let (inputs, mut sources): (Vec<_>, Vec<_>) =
+            inputs.into_iter().map(|raw| graph::split(any_rank(raw))).unzip();
+        if !sources.iter().any(graph::Source::is_autodiff) {
+            sizes.dropout = 0.0;
+        }
+        let (bias, of_bias) = self.bias.map(graph::split).unzip();
+        let wants_bias = of_bias.as_ref().is_some_and(graph::Source::is_tracked);
+        sources.extend(of_bias);
+        let hiding = self.hidden.map(|hidden| {
+            let zeros = Tensor::zeros(hidden.dims(), (&inputs[0].device(), inputs[0].dtype()));
+            zeros.mask_fill(hidden.inner(), f32::NEG_INFINITY)
+        });
+        // Both are added to the scores.
+        let terms = Vec::from_iter(bias.into_iter().chain(hiding));
+        let (y, backward) = match device::takes(&inputs[0]) && !wants_bias {
+            true => cpu::forward(sizes, inputs, terms),
+            false => portable::forward(sizes, inputs, terms, wants_bias),
+        };
+        graph::attach(sources, any_rank(y), |gradient| {
+            backward(gradient).into_iter().map(Some).collect()
+        })
+        .into_dispatch()
+    }
+}
+
+/// Gives the gradients of the queries, the keys, the values and perhaps the bias.
+type Backward = Box<dyn FnOnce(Tensor<1>) -> Vec<Raw> + Send>;

@@ -1,0 +1,101 @@
+//! An embedding whose gradient is kept as the rows that it has.
+
+use crate::cpu::{buffer::Buffer, flat::Flat};
+use crate::deferral::{self, Factored};
+use crate::device::{self, Access, Needs, Output, Storage};
+use crate::graph;
+use crate::raw::Raw;
+use crate::shape::pieces;
+use burn::nn::Embedding;
+use burn::tensor::{IndexingUpdateOp, Int, Tensor};
+use std::ops::Range;
+
+/// On the CPU, a block that stays in cache until the optimizer has read it.
+const CACHED_BLOCK: usize = 1 << 18;
+
+/// `table.forward(tokens)`. With [`backward`](crate::backward), a gradient that has few of the
+/// table's rows never becomes a second table. [`Projection`](crate::Projection) has an example.
+///
+/// # Panics
+///
+/// Where Burn's own does.
+pub fn embedding(table: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
+    let ((weight, source), tokens) = (graph::split(table.weight.val()), tokens.inner());
+    let ([count, width], id) = (weight.dims(), source.id());
+    let y = burn::tensor::module::embedding(weight, tokens.clone());
+    graph::attach(vec![source], y, move |gradient| {
+        let len = tokens.shape().num_elements();
+        let rows =
+            Rows { tokens: tokens.reshape([len]), gradient: gradient.reshape([len, width]), count };
+        let due = match id.filter(|_| 2 * len <= count) {
+            Some(id) => deferral::offer(id, rows),
+            None => Some(rows),
+        };
+        vec![due.map(|rows| rows.whole())]
+    })
+}
+
+#[derive(Debug)]
+struct Rows {
+    tokens: Tensor<1, Int>,
+    gradient: Tensor<2>,
+    /// Of the table.
+    count: usize,
+}
+
+impl Rows {
+    fn of_block(&self, block: Range<usize>) -> Tensor<2> {
+        let (gradient, [len, width]) = (self.gradient.clone(), self.gradient.dims());
+        if !device::takes(&gradient) {
+            // Tokens outside the block go to a row before it and one after it.
+            let margin = usize::from(block.len() < self.count);
+            let places = (self.tokens.clone() - (block.start as i64 - margin as i64))
+                .clamp(0, (block.len() + margin) as i64);
+            let zeros = Tensor::zeros(
+                [block.len() + 2 * margin, width],
+                (&gradient.device(), gradient.dtype()),
+            );
+            let sums = zeros.select_assign(0, places, gradient, IndexingUpdateOp::Add);
+            return if margin == 0 { sums } else { sums.narrow(0, margin, block.len()) };
+        }
+        let dims = [block.len(), width];
+        let needs = || Needs {
+            access: vec![Access::RowMajor],
+            scratch: (len * size_of::<i64>()) as u64,
+            ..Output::new(&dims, Storage::RowMajor).into()
+        };
+        Tensor::from_dispatch(device::launch_one(
+            [gradient.into_dispatch()],
+            needs,
+            |[gradient]| {
+                let tokens: Vec<i64> =
+                    self.tokens.clone().try_into_vec_as().expect("tokens on the CPU can be read");
+                let (gradient, mut sums) =
+                    (Flat::row_major(gradient), Buffer::zeroed(block.len() * width));
+                let rows =
+                    tokens.iter().map(|token| *token as usize).zip(gradient.values().chunks(width));
+                for (token, row) in rows.filter(|(token, _)| block.contains(token)) {
+                    sums[(token - block.start) * width..]
+                        .iter_mut()
+                        .zip(row)
+                        .for_each(|(sum, value)| *sum += value);
+                }
+                sums.into_raw(&dims, Storage::RowMajor)
+            },
+        ))
+    }
+}
+
+impl Factored for Rows {
+    fn whole(&self) -> Raw {
+        self.of_block(0..self.count).into_dispatch()
+    }
+
+    fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_> {
+        // Each block goes through all the tokens, so their number is bounded.
+        let most = if device::takes(&self.gradient) { 128 } else { 16 };
+        let size = (CACHED_BLOCK / self.gradient.dims()[1].max(1)).max(self.count.div_ceil(most));
+        let blocks = device::rounds(&self.gradient.device(), pieces(self.count, size));
+        Box::new(blocks.map(|block| self.of_block(block).reshape([-1])))
+    }
+}

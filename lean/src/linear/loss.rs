@@ -1,0 +1,63 @@
+//! A cross entropy that computes its gradient with its value.
+
+use super::cpu;
+use crate::raw::{Raw, any_rank, reshaped, widened};
+use crate::{device, graph};
+use burn::tensor::{IndexingUpdateOp, Int, Tensor, activation::log_softmax};
+
+/// The mean cross entropy of rows of logits. It keeps one tensor of their size, which on the CPU takes their place.
+///
+/// ```
+/// use burn::prelude::*;
+///
+/// let device = Device::flex();
+/// let loss = burn_lean::cross_entropy(Tensor::zeros([2, 4], &device), Tensor::from_ints([0, 3], &device));
+/// assert!((loss.into_scalar::<f32>() - 4f32.ln()).abs() < 1e-6);
+/// ```
+///
+/// # Panics
+///
+/// If an axis is empty, or there are not as many labels as rows. On the CPU, also if a label is not a class.
+pub fn cross_entropy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
+    let dims @ [rows, _] = logits.dims();
+    assert!(!dims.contains(&0), "the logits {dims:?} are empty");
+    let (labels, (logits, source)) = (checked(labels, rows), graph::split(logits));
+    let (gradient, loss) = if device::takes(&logits) {
+        let mut found = cpu::cross_entropy(logits, labels);
+        (found.remove(0), any_rank(found.remove(0)))
+    } else {
+        let dtype = logits.dtype();
+        let (gradient, loss) = share(logits, labels, rows);
+        (gradient.into_dispatch(), loss.cast(dtype))
+    };
+    graph::attach(vec![source], loss, move |factor| vec![Some(scaled(gradient, &factor))])
+}
+
+/// Off the autodiff device.
+pub(super) fn checked(labels: Tensor<1, Int>, rows: usize) -> Tensor<1, Int> {
+    assert!(labels.dims() == [rows], "there are {} labels for {rows} rows", labels.dims()[0]);
+    labels.inner()
+}
+
+/// What these rows add to the gradient and, in full precision, to the mean loss of `count` rows.
+pub(super) fn share(
+    logits: Tensor<2>,
+    labels: Tensor<1, Int>,
+    count: usize,
+) -> (Tensor<2>, Tensor<1>) {
+    let (dtype, labels) = (logits.dtype(), labels.unsqueeze_dim::<2>(1));
+    let logarithms = log_softmax(widened(logits), 1);
+    let own = logarithms.clone().gather(1, labels.clone());
+    let gradient = logarithms.exp().scatter(1, labels, own.full_like(-1.0), IndexingUpdateOp::Add);
+    ((gradient / count as f64).cast(dtype), own.sum() / -(count as f64))
+}
+
+/// A gradient of the loss itself, times the gradient that reaches the loss.
+pub(super) fn scaled(gradient: Raw, factor: &Tensor<1>) -> Raw {
+    let gradient = any_rank(gradient);
+    if device::takes(&gradient) {
+        return cpu::scaled(gradient, factor.clone());
+    }
+    let factor = reshaped::<1>(factor.clone().into_dispatch(), &vec![1; gradient.shape().len()]);
+    (gradient * factor).into_dispatch()
+}
