@@ -90,7 +90,7 @@ bench *args:
     done
     cargo run --release -- compare pixelcnn3d --backends flex,pytorch --relative-to pytorch --steps 30 "$@"
 
-# The tool's claims against measurements on random nets: just survey plan|budget|cures|verify [flags]
+# The tool's claims against measurements on random nets: just survey plan|budget|cures|verify|speed [flags]
 survey *args:
     cargo build --profile {{ profile }} --features '{{ features }}'
     python3 scripts/survey/survey.py "{{ target }}/{{ profile }}/burn-repro" "$@"

@@ -74,7 +74,13 @@ impl Graph {
                 } else {
                     traits.keeps.saturating_sub(saved.len()) as f64 * input
                 },
-                passing: input + self.activation_size(output),
+                // A head that is fused with its loss never has its whole output.
+                passing: input
+                    + if nodes.end == self.nodes.len() && self.head().is_some() {
+                        input
+                    } else {
+                        self.activation_size(output)
+                    },
                 // A norm reads its input once more, for the statistics.
                 work: self.work(node) * if nodes.len() > 1 { 1.5 } else { 1.0 },
                 can_be_unread: traits.has_workspace || matches!(form, Lean::Projection(_)),

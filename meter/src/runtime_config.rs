@@ -1,4 +1,4 @@
-//! What `burn.toml`, `cubecl.toml` and their environment variables have changed.
+//! What `burn.toml`, `cubecl.toml` and environment variables have changed.
 
 use crate::privacy::scrub;
 use serde::Serialize;
@@ -14,6 +14,9 @@ pub(crate) fn changed(on_gpu: bool) -> String {
         use burn::cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
         compare("cubecl", &*CubeClRuntimeConfig::get(), &mut entries);
     }
+    let tunings = ["MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"].into_iter();
+    entries
+        .extend(tunings.filter_map(|name| Some(format!("{name}={}", std::env::var(name).ok()?))));
     scrub(&entries.join(" "))
 }
 

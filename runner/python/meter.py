@@ -1,6 +1,7 @@
 """Measures phases: CUDA by its allocator's statistics, the CPU by the profiler's memory events."""
 
 import sys
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,6 +17,9 @@ DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf1
 
 
 def open_device(order: dict[str, Any], threads: int) -> torch.device:
+    if order["work"] and order["work"]["job"]["variant"] == "lean":
+        # A softmax over a large vocabulary is full of them. Threads take this over when they start.
+        torch.set_flush_denormal(True)
     torch.set_num_threads(threads)
     if order["backend"] == "pytorch":
         return torch.device("cpu")
@@ -85,6 +89,9 @@ class Meter:
     def conclude(self) -> None:
         if self.is_cuda:
             emit("setting", text=f"cuda={torch.version.cuda} {card.settings(self.device)}")
+        for name in ("MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"):
+            if name in os.environ:
+                emit("setting", text=f"{name}={os.environ[name]}")
 
     @contextmanager
     def phase(self, phase: str) -> Iterator[None]:

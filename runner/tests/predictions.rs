@@ -58,8 +58,9 @@ fn repeats_of_a_step_cost_the_prediction_nothing() {
 
 #[test]
 fn a_fallback_is_in_the_row_and_is_verified() {
-    let sandbox =
-        with_net("input = [2, 8]\nlayers = [{ op = 'batch_norm' }, { op = 'linear', out = 2 }]");
+    let sandbox = with_net(
+        "input = [2, 8]\ndtype = 'f64'\nlayers = [{ op = 'batch_norm' }, { op = 'linear', out = 2 }]",
+    );
     sandbox
         .run("run net.toml --backend flex --variant lean")
         .exits(0)

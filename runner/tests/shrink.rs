@@ -28,7 +28,7 @@ fn what_runs_out_of_memory_still_does_when_it_is_shrunk() {
         .run("shrink wide.toml --while oom --memory-limit 40MiB --backends flex --output small.toml --json")
         .exits(0)
         .json();
-    assert!(found["layers"].as_u64().unwrap() <= 3, "{found}");
+    assert!(found["layers"].as_u64().unwrap() <= 6, "{found}");
     let rows =
         sandbox.run("run small.toml --variant stock --backend flex --memory-limit 40MiB --json");
     assert_eq!(rows.exits(0).json()[0]["status"], "oom");

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,8 @@ class Trial:
     backend: str
     folder: Path
     seed: int
+    # Of `lean`'s time over PyTorch's, from all trials.
+    ratios: list[float]
 
     def write(self, elements: int) -> None:
         (self.folder / "net.toml").write_text(random_net(self.seed, elements))
@@ -111,11 +114,34 @@ def verifications(trial: Trial) -> Results:
         yield "verify passes", f"{done.stderr.strip()} {failed}" if done.returncode else ""
 
 
+def speeds(trial: Trial) -> Results:
+    """Of nets whose `stock` step takes 50 ms or more. Each time is the least of its steps."""
+    trial.write(int(10 ** Random(trial.seed).uniform(6, 6.7)))
+    if not trial.may_be_in_range():
+        return
+    stock, lean = (row["step_ms_min"] for row in trial.ask("run", "--steps 4"))
+    if not stock or not lean or stock < 50:
+        return
+    yield (
+        "lean at most 10% slower than stock",
+        "" if lean <= 1.1 * stock else f"{lean / stock:.2f} times",
+    )
+    words = ["run", "net.toml", "--backend", "pytorch", "--json", "--steps", "4"]
+    twins = [row["step_ms_min"] for row in json.loads(trial.call(words).stdout or "[]")]
+    if any(twins):
+        trial.ratios.append(lean / min(time for time in twins if time))
+        print(
+            f"seed {trial.seed}: {lean / stock:.2f} of stock, {trial.ratios[-1]:.2f} of PyTorch",
+            flush=True,
+        )
+
+
 SURVEYS: dict[str, Callable[[Trial], Results]] = {
     "plan": predictions,
     "budget": budgets,
     "cures": cures,
     "verify": verifications,
+    "speed": speeds,
 }
 
 
@@ -130,9 +156,10 @@ def main() -> int:
     args = parser.parse_args()
 
     held, tried, nets = Counter[str](), Counter[str](), 0
+    ratios: list[float] = []
     for seed in itertools.count(args.first_seed):
         with tempfile.TemporaryDirectory() as folder:
-            trial = Trial(str(args.tool.resolve()), args.backend, Path(folder), seed)
+            trial = Trial(str(args.tool.resolve()), args.backend, Path(folder), seed, ratios)
             results = list(SURVEYS[args.survey](trial))
             for claim, miss in results:
                 tried[claim] += 1
@@ -148,6 +175,9 @@ def main() -> int:
     print(f"{nets} nets from seeds {args.first_seed} to {seed}")
     for claim, count in tried.items():
         print(f"{held[claim]} of {count}: {claim}")
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        print(f"lean takes {mean:.2f} of PyTorch's faster variant, over {len(ratios)} nets")
     return int(any(held[claim] < 0.99 * count for claim, count in tried.items()))
 
 

@@ -3,7 +3,7 @@
 use super::buffer::{Buffer, Unwritten};
 use super::product::{Onto, PANEL, Product};
 use super::tasks::{self, Shared};
-use super::vector::{LANES, padded};
+use super::vector::{LANES, padded, prefetch};
 use crate::shape::pieces;
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -85,6 +85,9 @@ impl<'a> Matrix<'a> {
     fn in_strips(self, room: &mut [f32]) {
         for column in 0..self.columns {
             let values = &self.values[column * self.steps[1]..][..self.rows];
+            for line in (0..self.rows + LANES - 1).step_by(LANES) {
+                prefetch(values.as_ptr().wrapping_add(12 * self.steps[1] + line));
+            }
             let (whole, rest) = values.as_chunks::<STRIP>();
             for (strip, values) in whole.iter().enumerate() {
                 room[(strip * self.columns + column) * STRIP..][..STRIP].copy_from_slice(values);

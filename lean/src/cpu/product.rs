@@ -5,7 +5,7 @@
 //! reaches before the loops use it.
 
 use super::tasks::Shared;
-use super::vector::{load, padded, vectorized};
+use super::vector::{load, padded, prefetch, vectorized};
 use pulp::Simd;
 
 /// Columns of the right operand that are packed together.
@@ -120,6 +120,11 @@ unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
         let mut offsets = [0; ROWS];
         for r in 0..ROWS {
             offsets[r] = product.left_rows[(first + r).min(rows - 1)];
+        }
+        for &row in &product.out_rows[first..rows.min(first + ROWS)] {
+            for v in 0..VECTORS {
+                prefetch(out.wrapping_add(row + column + v * lanes));
+            }
         }
         let mut sums = [initial; ROWS];
         let mut right = product.right.as_ptr().wrapping_add(column);

@@ -79,3 +79,14 @@ pub(crate) fn arch() -> pulp::Arch {
         });
     *ARCH
 }
+
+/// Asks for a cache line ahead of its use. Any address will do.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(crate) fn prefetch(address: *const f32) {
+    // SAFETY: every x86-64 has SSE, and a prefetch accesses nothing.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast())
+    };
+}

@@ -24,7 +24,8 @@ fn it_is_burns_with_any_mask_bias_and_grouping() {
             rng.bool().then(|| normal(scores.map(|size| if rng.bool() { size } else { 1 }), device))
         };
         let (mask, bias) = (term().map(|drawn| drawn.greater_elem(0.5)), term());
-        let bias = bias.map(|bias| bias.set_require_grad(rng.bool()));
+        // Burn gives a bias NaNs where a whole row is hidden.
+        let bias = bias.map(|bias| bias.set_require_grad(mask.is_none()));
         let options = AttentionModuleOptions {
             is_causal,
             scale: rng.bool().then_some(0.2),

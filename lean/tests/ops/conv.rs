@@ -129,6 +129,32 @@ fn any_shape_in_one_two_and_three_dimensions() {
 }
 
 #[test]
+fn a_filter_for_each_channel() {
+    for_each_case(60, |rng, device| {
+        let most = if rng.bool() { 20 } else { 450 };
+        let channels = [1, 1, rng.usize(2..most)];
+        let [one, two, three] = [(); 3].map(|()| rng.usize(1..6));
+        let cases = (
+            case(rng, channels, [2 * one], 3, 600),
+            case(rng, channels, [one, two], 2, 24),
+            case(rng, channels, [one, 2, three], 2, 4),
+        );
+        check(rng, device, cases.0, conv1d_as_2d);
+        check(rng, device, cases.1, conv2d);
+        check(rng, device, cases.2, conv3d);
+    });
+}
+
+#[test]
+fn a_long_filter_at_many_positions() {
+    for_each_case(20, |rng, device| {
+        let (channels, taps) = ([rng.usize(1..5), rng.usize(1..5), 1], rng.usize(128..400));
+        let long = case(rng, channels, [taps], 2, 600);
+        check(rng, device, long, conv1d);
+    });
+}
+
+#[test]
 fn wide_three_by_three() {
     for_each_case(30, |rng, device| {
         let channels = [rng.usize(24..150), rng.usize(24..150), 1];

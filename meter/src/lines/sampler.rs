@@ -181,6 +181,7 @@ fn consider(address: usize, layout: Layout) {
                 stack,
                 size,
                 count: chance.recip(),
+                least_chance: LEAST_INTERVAL as f64 / interval.load(Relaxed) as f64,
                 step,
                 is_in_step,
                 is_pooled: is_pooled(layout),

@@ -15,6 +15,8 @@ pub(crate) struct Sample {
     pub size: u64,
     /// How many such blocks it stands for: the inverse of its chance.
     pub count: f64,
+    /// The chance that the smallest block had then.
+    pub least_chance: f64,
     pub step: u32,
     pub is_in_step: bool,
     pub is_pooled: bool,

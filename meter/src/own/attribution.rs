@@ -70,11 +70,12 @@ impl<'a> Traced<'a> {
         }
         growth.lines = self.lines(growth.bytes_per_step as f64 / all);
         growth.is_between_steps = Some(self.bytes(|sample, _| !sample.is_in_step) > all / 2.0);
+        // Only their ratios matter, so a time of thin sampling counts for as little as was seen of it.
         let blocks = |maker: Maker| {
             self.0
                 .iter()
                 .filter(|(_, origin)| origin.maker == maker)
-                .map(|(sample, _)| sample.count)
+                .map(|(sample, _)| sample.count * sample.least_chance)
                 .sum::<f64>()
         };
         let [graph, tensor, other] = [Maker::Graph, Maker::Tensor, Maker::Other].map(blocks);
@@ -94,6 +95,21 @@ impl<'a> Traced<'a> {
                 Kept::Tensors
             },
         );
+        if growth.kept == Some(Kept::Graph) {
+            self.blame_the_graph(growth);
+        }
+    }
+
+    /// A graph also holds weights that the optimizer has since replaced, and their line is not at fault.
+    fn blame_the_graph(&self, growth: &mut Growth) {
+        let of_graph = |is_counted: &dyn Fn(&Sample, &Origin) -> bool| {
+            self.bytes(|sample, origin| origin.maker == Maker::Graph && is_counted(sample, origin))
+        };
+        let all = of_graph(&|_, _| true);
+        growth.is_between_steps = Some(of_graph(&|sample, _| !sample.is_in_step) > all / 2.0);
+        growth.lines.sort_by_cached_key(|line| {
+            of_graph(&|_, origin| origin.places.first() == line.places.first()) < all / 100.0
+        });
     }
 }
 

@@ -80,7 +80,9 @@ class Loop:
         if self.session.exchange:
             self.session.output(F.linear(x, head.weight, bias))
         options = nn.LinearCrossEntropyOptions()
-        return F.linear_cross_entropy(rows, head.weight, target.flatten(), linear_bias=bias, options=options)
+        return F.linear_cross_entropy(
+            rows, head.weight, target.flatten(), linear_bias=bias, options=options
+        )
 
     def loss(self, step: int) -> Tensor:
         x, target = self.batches[0]
@@ -90,7 +92,11 @@ class Loop:
             if self.net["tracks_input"] and self.is_tracked and x[0].is_floating_point():
                 x = [x[0].detach().requires_grad_(), *x[1:]]
             output = self.learners[0][0](step % len(self.shapes), *x)
-            loss = self.of_head(*output, target) if isinstance(output, tuple) else self.of_output(output, target)
+            loss = (
+                self.of_head(*output, target)
+                if isinstance(output, tuple)
+                else self.of_output(output, target)
+            )
         kept = {"outputs": [output], "losses": [loss]}.get(self.net["keep"], [])
         self.kept += [tensor.detach() if self.session.is_lean else tensor for tensor in kept]
         return loss

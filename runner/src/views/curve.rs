@@ -12,7 +12,7 @@ pub struct Point {
 }
 
 pub fn table(points: &[Point]) -> Table {
-    let mut table = Table::new(&["lean with", ">peak", ">work"]);
+    let mut table = Table::new(&["lean with", "peak", "work"]);
     for Point { set, peak_bytes, extra_work } in points {
         let work = extra_work
             .map_or_else(|| "unknown".to_owned(), |share| format!("+{:.0}%", 100.0 * share));

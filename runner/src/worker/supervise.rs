@@ -2,6 +2,7 @@
 
 use super::watchdog::{Watchdog, kernel_kills};
 use super::{Order, python};
+use crate::backend::Backend;
 use burn_meter::Status;
 use burn_meter::events::{Event, Failure};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -21,6 +22,9 @@ const NO_KERNEL_CACHES: [(&str, &str); 3] = [
     ("MESA_SHADER_CACHE_DISABLE", "true"),
     ("__GL_SHADER_DISK_CACHE", "0"),
 ];
+/// glibc then reuses freed memory, where the system would clear fresh pages in every step.
+const KEPT_HEAP: [(&str, &str); 2] =
+    [("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "68719476736")];
 
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
@@ -68,6 +72,11 @@ impl Supervisor<'_> {
         };
         if order.work.as_ref().is_some_and(|work| work.exchange.is_none()) {
             command.envs(NO_KERNEL_CACHES);
+        }
+        let is_on_the_cpu = matches!(order.backend, Backend::Flex | Backend::Pytorch);
+        if is_on_the_cpu && order.work.as_ref().is_some_and(|work| work.job.is_lean()) {
+            command
+                .envs(KEPT_HEAP.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
         }
         let kills_before = kernel_kills();
         let mut worker = spawn(command)?;
