@@ -82,13 +82,22 @@ memcheck *args:
     export "CARGO_TARGET_$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER=valgrind -q --error-exitcode=1 --fair-sched=yes"; \
         cargo test --release --workspace --test ops -- "$@"
 
-# The table of docs/performance.md: every scenario on flex and PyTorch, interleaved, at full size
-bench *args:
+# The tables of docs/performance.md: flex and PyTorch, interleaved, at full size
+bench *args: (bench-threads args) (bench-zoo args)
+
+# The table of the problems
+bench-threads *args:
     cargo run --release --example machine
     for scenario in split-regressor giant-conv1d c3d-256 c3d-512 nas-15 unet2d; do \
-        cargo run --release -- compare $scenario --backends flex,pytorch --relative-to pytorch "$@" || exit; \
+        cargo run --release -- compare $scenario --backends flex,pytorch --relative-to pytorch {{ args }} || exit; \
     done
-    cargo run --release -- compare pixelcnn3d --backends flex,pytorch --relative-to pytorch --steps 30 "$@"
+    cargo run --release -- compare pixelcnn3d --backends flex,pytorch --relative-to pytorch --steps 30 {{ args }}
+
+# The zoo's table in docs/performance.md: `lean` on flex and on PyTorch, by default and without recomputation
+bench-zoo *args:
+    for scenario in gpt2 vit-b-16 resnet50 mobilenet-v2; do for keep in "" "--set keep_percent=100"; do \
+        cargo run --release -- compare $scenario --variant lean $keep --backends flex,pytorch --relative-to pytorch {{ args }} || exit; \
+    done; done
 
 # The tool's claims against measurements on random nets: just survey plan|budget|cures|verify|speed [flags]
 survey *args:
@@ -106,6 +115,11 @@ export-check *args:
 
 # Predicted against measured peaks, on a hundred random nets
 plan-check: (survey "plan")
+
+# Every scenario on wgpu, verified between flex, wgpu and PyTorch; CI takes a sample
+wgpu-check *args:
+    cargo build --profile gpu-test --features wgpu,fusion
+    scripts/check-on-wgpu "{{ target }}/gpu-test/burn-repro" "$@"
 
 # Every scenario and the libraries' tests on a real card; `just gpu-check parts` lists the parts
 gpu-check *args:

@@ -13,7 +13,7 @@ pub(crate) struct Unit {
     pub nodes: Range<usize>,
     /// What it saves for the backward pass, apart from tensors that a later unit saves too.
     pub kept: f64,
-    /// The gradients that pass through it.
+    /// The gradients that pass through it or by it.
     pub passing: f64,
     pub work: f64,
     /// At the end of a segment it does not run again, since its backward pass needs only its inputs.
@@ -29,6 +29,22 @@ impl Graph {
         let sizes =
             self.types.iter().filter(|_| value >= self.inputs).map(|types| types[value].elements());
         sizes.max().unwrap_or(0) as f64
+    }
+
+    /// The elements that are alive across the start of each node.
+    pub(crate) fn crossing(&self) -> Vec<f64> {
+        let (last_uses, mut changes) = (self.last_uses(), vec![0.0; self.nodes.len() + 2]);
+        for (at, node) in self.nodes.iter().enumerate() {
+            for value in node.outputs.clone() {
+                changes[at + 1] += self.activation_size(value);
+                changes[last_uses[value].unwrap_or(at) + 1] -= self.activation_size(value);
+            }
+        }
+        let running = |total: &mut f64, change: &f64| {
+            *total += change;
+            Some(*total)
+        };
+        changes.iter().scan(0.0, running).collect()
     }
 
     fn work(&self, node: &Node) -> f64 {
@@ -53,7 +69,7 @@ impl Graph {
     }
 
     pub(crate) fn units(&self) -> Vec<Unit> {
-        let (last_uses, mut start) = (self.last_uses(), 0);
+        let (last_uses, crossing, mut start) = (self.last_uses(), self.crossing(), 0);
         let (mut units, mut last_saver) = (Vec::new(), vec![None; self.types[0].len()]);
         while let Some(node) = self.nodes.get(start) {
             let fusion = Fusion::find(self, start..self.nodes.len(), &last_uses);
@@ -75,7 +91,7 @@ impl Graph {
                     traits.keeps.saturating_sub(saved.len()) as f64 * input
                 },
                 // A head that is fused with its loss never has its whole output.
-                passing: input
+                passing: crossing[start]
                     + if nodes.end == self.nodes.len() && self.head().is_some() {
                         input
                     } else {

@@ -197,9 +197,13 @@ impl<'a> Keys<'a> {
     /// Each choice has its name and then its other spellings, separated by spaces.
     pub fn choice<T: Copy>(&mut self, key: &'static str, choices: &[(&str, T)]) -> Option<T> {
         let given = self.text(&[key])?;
-        let found = choices
-            .iter()
-            .find(|(names, _)| names.split(' ').any(|name| plain(name) == plain(&given)));
+        let find = |is_it: &dyn Fn(&str) -> bool| {
+            choices.iter().find(|(names, _)| names.split(' ').any(is_it))
+        };
+        let found = find(&|name| name == given).or_else(|| {
+            let given = plain(&given);
+            find(&|name| plain(name) == given)
+        });
         if found.is_none() {
             let names: Vec<&str> =
                 choices.iter().filter_map(|(names, _)| names.split(' ').next()).collect();

@@ -4,22 +4,6 @@ use crate::graph::Graph;
 use std::ops::Range;
 
 impl Graph {
-    /// The elements that are alive across the start of each node.
-    pub(crate) fn crossing(&self) -> Vec<f64> {
-        let (last_uses, mut changes) = (self.last_uses(), vec![0.0; self.nodes.len() + 2]);
-        for (at, node) in self.nodes.iter().enumerate() {
-            for value in node.outputs.clone() {
-                changes[at + 1] += self.activation_size(value);
-                changes[last_uses[value].unwrap_or(at) + 1] -= self.activation_size(value);
-            }
-        }
-        let running = |total: &mut f64, change: &f64| {
-            *total += change;
-            Some(*total)
-        };
-        changes.iter().scan(0.0, running).collect()
-    }
-
     /// At most `count` segments from the start, each of which keeps about as much as the rest after them.
     pub fn checkpoints(&self, count: usize) -> Vec<Range<usize>> {
         let units = self.units();

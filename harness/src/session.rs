@@ -210,7 +210,7 @@ impl<'a> Session<'a> {
     pub fn assumed_gradients(&self, model: &impl Module) -> Option<Gradients> {
         self.purpose
             .recording()
-            .map(|recording| Gradients::Stock(recording.assume_gradients(model)))
+            .map(|recording| Gradients::Stock(recording.assume_gradients(&self.device, model)))
     }
 
     /// Adds to the gradients of `earlier` micro-batches.

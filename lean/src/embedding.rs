@@ -1,6 +1,6 @@
 //! An embedding whose gradient is kept as the rows that it has.
 
-use crate::cpu::{buffer::Buffer, flat::Flat};
+use crate::cpu::{buffer::Buffer, flat::Flat, indices::Indices};
 use crate::deferral::{self, Factored};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
@@ -45,7 +45,7 @@ struct Rows {
 
 impl Rows {
     fn of_block(&self, block: Range<usize>) -> Tensor<2> {
-        let (gradient, [len, width]) = (self.gradient.clone(), self.gradient.dims());
+        let (gradient, [_, width]) = (self.gradient.clone(), self.gradient.dims());
         if !device::takes(&gradient) {
             // Tokens outside the block go to a row before it and one after it.
             let margin = usize::from(block.len() < self.count);
@@ -61,19 +61,17 @@ impl Rows {
         let dims = [block.len(), width];
         let needs = || Needs {
             access: vec![Access::RowMajor],
-            scratch: (len * size_of::<i64>()) as u64,
             ..Output::new(&dims, Storage::RowMajor).into()
         };
         Tensor::from_dispatch(device::launch_one(
             [gradient.into_dispatch()],
             needs,
             |[gradient]| {
-                let tokens: Vec<i64> =
-                    self.tokens.clone().try_into_vec_as().expect("tokens on the CPU can be read");
+                let tokens = Indices::of(self.tokens.clone());
                 let (gradient, mut sums) =
                     (Flat::row_major(gradient), Buffer::zeroed(block.len() * width));
                 let rows =
-                    tokens.iter().map(|token| *token as usize).zip(gradient.values().chunks(width));
+                    tokens.all().map(|token| token as usize).zip(gradient.values().chunks(width));
                 for (token, row) in rows.filter(|(token, _)| block.contains(token)) {
                     sums[(token - block.start) * width..]
                         .iter_mut()

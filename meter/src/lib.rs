@@ -60,7 +60,7 @@ pub mod events {
     pub use crate::event::{Event, Pass, Platform, Reading};
     pub use crate::failure::Failure;
     pub use crate::fold::Fold;
-    pub use crate::gauge::allocator::{has_worker_packed, limit_heap, own_bytes};
+    pub use crate::gauge::allocator::{has_worker_packed, limit_heap, own_bytes, stop_counting};
     pub use crate::gauge::limit::{Barrier, Exhausted, on_exhausted};
     pub use crate::host::available_memory;
     pub use crate::meter::Options;

@@ -56,6 +56,25 @@ fn repeats_of_a_step_cost_the_prediction_nothing() {
     assert!(run.predicted_bytes.is_some_and(|bytes| bytes < 1 << 20), "{run:?}");
 }
 
+/// Its first step is predicted without its passes.
+#[test]
+fn a_deep_net_is_predicted_as_well_as_a_shallow_one() {
+    let block = "{ op = 'linear', out = 130 }, { op = 'layer_norm' }, { op = 'tanh' }";
+    let sandbox = with_net(&format!(
+        "input = [64, 130]\nlayers = [{{ op = 'block', repeat = 210 }}]\nblocks.block.layers = [{block}]"
+    ));
+    for row in sandbox.run("run net.toml --backend flex --json").exits(0).json().as_array().unwrap()
+    {
+        let [measured, predicted] =
+            ["peak_bytes", "predicted_bytes"].map(|key| row[key].as_f64().unwrap());
+        assert!(
+            (predicted / measured - 1.0).abs() < 0.03,
+            "{}: {predicted} for {measured}",
+            row["variant"]
+        );
+    }
+}
+
 #[test]
 fn a_fallback_is_in_the_row_and_is_verified() {
     let sandbox = with_net(

@@ -5,7 +5,7 @@ mod optimizer;
 pub use optimizer::Update;
 
 use crate::weights::weights;
-use burn::module::Module;
+use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{Device, Tensor};
 use burn_lean::capture::{self, Found, map_weights};
@@ -86,22 +86,21 @@ impl Recording {
     }
 
     /// Each takes memory only from its first use on.
-    pub fn assume_gradients(&self, model: &impl Module) -> GradientsParams {
-        let trained = Vec::from_iter(
-            weights(model).into_iter().filter(|weight| weight.value.is_require_grad()),
-        );
-        let (dims, mut gradients) = (
-            Vec::from_iter(trained.iter().map(|weight| weight.dims.clone())),
-            GradientsParams::new(),
-        );
-        if let Some(device) = trained.first().map(|weight| weight.value.device()) {
-            for (weight, raw) in
-                trained.iter().zip(capture::record(&device, capture::READ, &[], Vec::new(), &dims))
-            {
-                gradients.register(weight.id, Tensor::<1>::from_dispatch(raw));
+    pub fn assume_gradients(&self, device: &Device, model: &impl Module) -> GradientsParams {
+        struct Assume(std::vec::IntoIter<burn::backend::DispatchTensor>, GradientsParams);
+        impl ModuleVisitor for Assume {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                if let Some(raw) = param.is_require_grad().then(|| self.0.next()).flatten() {
+                    self.1.register(param.id, Tensor::<D>::from_dispatch(raw));
+                }
             }
         }
-        gradients
+        let trained = weights(model).into_iter().filter(|weight| weight.value.is_require_grad());
+        let dims = Vec::from_iter(trained.map(|weight| weight.dims));
+        let all = capture::record(device, capture::READ, &[], Vec::new(), &dims);
+        let mut assume = Assume(all.into_iter(), GradientsParams::new());
+        model.visit(&mut assume);
+        assume.1
     }
 
     pub fn hold(&self, model: &impl Module) {

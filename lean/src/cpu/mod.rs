@@ -3,6 +3,7 @@
 
 pub(crate) mod buffer;
 pub(crate) mod flat;
+pub(crate) mod indices;
 pub(crate) mod math;
 pub(crate) mod matrix;
 pub(crate) mod product;

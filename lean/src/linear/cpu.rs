@@ -3,6 +3,7 @@
 use super::Operand;
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::indices::Indices;
 use crate::cpu::math::exponentiate;
 use crate::cpu::matrix::{self, Matrix};
 use crate::cpu::product::Onto;
@@ -57,24 +58,24 @@ vectorized! {
 }
 
 /// The labels, and each row's loss as its bits.
-struct Losses(Vec<i64>, Vec<AtomicU32>);
+struct Losses(Indices, Vec<AtomicU32>);
 
 impl Losses {
-    const BYTES_PER_ROW: u64 = 12;
+    const BYTES_PER_ROW: u64 = 4;
 
     fn new(labels: Tensor<1, Int>, classes: usize) -> Self {
-        let labels: Vec<i64> = labels.try_into_vec_as().expect("labels on the CPU can be read");
-        if let Some(label) = labels.iter().find(|label| !(0..classes as i64).contains(label)) {
+        let labels = Indices::of(labels);
+        if let Some(label) = labels.all().find(|label| !(0..classes as i64).contains(label)) {
             panic!("the label {label} is not one of {classes} classes");
         }
-        let losses = labels.iter().map(|_| AtomicU32::new(0)).collect();
+        let losses = labels.all().map(|_| AtomicU32::new(0)).collect();
         Self(labels, losses)
     }
 
     /// Of the rows from `first` on.
     fn note(&self, first: usize, logits: &mut [f32], classes: usize) {
         for (at, row) in (first..).zip(logits.chunks_mut(classes)) {
-            let loss = row_loss(row, self.0[at] as usize, (self.0.len() as f32).recip());
+            let loss = row_loss(row, self.0.get(at) as usize, (self.0.len() as f32).recip());
             self.1[at].store(loss.to_bits(), Relaxed);
         }
     }

@@ -7,6 +7,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 static WATCHED_SIZE: AtomicUsize = AtomicUsize::new(0);
+static HAS_STOPPED: AtomicBool = AtomicBool::new(false);
 static WORKER_HAS_ONE: AtomicBool = AtomicBool::new(false);
 
 /// The system allocator, counted. Without it, memory on the CPU backend is reported as unknown.
@@ -21,6 +22,9 @@ pub struct CountingAllocator;
 /// Books the system call `allocate`, which gives a block of `layout` in place of `old` bytes.
 #[inline]
 fn book(layout: Layout, old: usize, allocate: impl Fn() -> *mut u8) -> *mut u8 {
+    if HAS_STOPPED.load(Relaxed) {
+        return allocate();
+    }
     let change = layout.size().wrapping_sub(old);
     if is_own() {
         let mut block = allocate();
@@ -69,6 +73,9 @@ unsafe impl GlobalAlloc for CountingAllocator {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        if HAS_STOPPED.load(Relaxed) {
+            return unsafe { System.dealloc(block, layout) };
+        }
         if is_own() {
             OWN.fetch_sub(layout.size(), Relaxed);
         } else {
@@ -95,6 +102,11 @@ unsafe impl GlobalAlloc for CountingAllocator {
 /// Refuses allocations that would take the live bytes above `bytes`.
 pub fn limit_heap(bytes: u64) {
     HEAP_LIMIT.store(usize::try_from(bytes).unwrap_or(usize::MAX), Relaxed);
+}
+
+/// For the rest of a process that measures nothing. Counting is a fifth of the time of a prediction.
+pub fn stop_counting() {
+    HAS_STOPPED.store(true, Relaxed);
 }
 
 /// Whether one of rayon's threads has taken a packing buffer of this size since the last call.

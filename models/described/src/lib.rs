@@ -26,20 +26,35 @@ pub struct Described {
     file: File,
     problem: Option<Problem>,
     /// Every question about a job needs its net, and a large one is slow to build.
-    latest: Mutex<Option<(Settings, Net)>>,
+    latest: Mutex<Vec<(Settings, Net)>>,
+    /// The knobs that the file does not use as sizes.
+    mere_knobs: Vec<&'static str>,
 }
 
 impl Described {
     /// Checks the syntax. The rest depends on the sizes, and is left to [`Model::check`].
     pub fn parse(source: &str, problem: Option<Problem>) -> Result<Self, String> {
-        Ok(Self { file: File::parse(source)?, problem, latest: Mutex::default() })
+        let mere_knobs = [CHECKPOINTS, KEEP_PERCENT, Knob::workspace().key]
+            .into_iter()
+            .filter(|key| !source.contains(key));
+        Ok(Self {
+            file: File::parse(source)?,
+            problem,
+            latest: Mutex::default(),
+            mere_knobs: mere_knobs.collect(),
+        })
     }
 
     fn resolve(&self, settings: &Settings) -> Result<Net, String> {
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = latest.take().filter(|(known, _)| known == settings).map(|(_, net)| net);
-        let net = known.map_or_else(|| self.file.resolve(settings), Ok)?;
-        Ok(latest.insert((settings.clone(), net)).1.clone())
+        let mut sizes = settings.clone();
+        sizes.0.retain(|key, _| !self.mere_knobs.contains(&key.as_str()));
+        let known = latest.extract_if(.., |(known, _)| *known == sizes).next().map(|(_, net)| net);
+        let net = known.map_or_else(|| self.file.resolve(&sizes), Ok)?;
+        // A search goes back and forth between the file's own sizes and one other set.
+        latest.truncate(1);
+        latest.insert(0, (sizes, net.clone()));
+        Ok(net)
     }
 
     /// The first number of the input, where it is written as one.

@@ -16,6 +16,7 @@ const GPU_RULES: &str = "This comes from rules. They leave out autotune and foll
     roughly, so leave a quarter more room.";
 
 pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
+    burn_meter::events::stop_counting();
     let scenario = Scenario::load(&args.scenario)?;
     // Asking a driver would take longer than the prediction.
     let built_for =
