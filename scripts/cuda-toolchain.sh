@@ -23,7 +23,8 @@ export XDG_DATA_HOME="$cache/data"
 bundle="$XDG_DATA_HOME/tracel/tracel-llvm-23.1.0-4"
 mkdir -p "$bundle" "$cache/link"
 for part in bin include lib; do ln -sfn "/usr/lib/llvm-22/$part" "$bundle/$part"; done
-touch "$bundle/.tracel-llvm-installed"
+# A new date on it would rebuild Burn.
+[ -e "$bundle/.tracel-llvm-installed" ] || touch "$bundle/.tracel-llvm-installed"
 # That script puts "lib" before a name that Debian's llvm-config gives whole.
 ln -sfn /usr/lib/x86_64-linux-gnu/libz3.so "$cache/link/liblibz3.so"
 export LIBRARY_PATH="$cache/link"

@@ -7,6 +7,7 @@ fn joined(x: &Tensor<4>) -> Tensor<3> {
     x.clone().swap_dims(1, 2).flatten(2, 3)
 }
 
+/// Burn's own on the CPU is the reference for every device.
 #[test]
 fn it_is_burns_with_any_mask_bias_and_grouping() {
     for_each_case(160, |rng, device| {
@@ -15,53 +16,63 @@ fn it_is_burns_with_any_mask_bias_and_grouping() {
         let (is_causal, queries) = (rng.bool(), rng.usize(1..130));
         let scores @ [_, heads, _, keys] =
             [batch, shared * group, queries, if is_causal { queries } else { rng.usize(1..150) }];
-        let (q, k, v) = (
-            leaf([batch, heads, queries, width], device),
-            leaf([batch, shared, keys, width], device),
-            leaf([batch, shared, keys, of_values], device),
-        );
+        let inputs = [
+            [batch, heads, queries, width],
+            [batch, shared, keys, width],
+            [batch, shared, keys, of_values],
+        ]
+        .map(|dims| normal(dims, &cpu()));
         let mut term = || {
-            rng.bool().then(|| normal(scores.map(|size| if rng.bool() { size } else { 1 }), device))
+            rng.bool().then(|| normal(scores.map(|size| if rng.bool() { size } else { 1 }), &cpu()))
         };
-        let (mask, bias) = (term().map(|drawn| drawn.greater_elem(0.5)), term());
-        // Burn gives a bias NaNs where a whole row is hidden.
-        let bias = bias.map(|bias| bias.set_require_grad(mask.is_none()));
+        let (mask, bias) = (term(), term());
         let options = AttentionModuleOptions {
             is_causal,
             scale: rng.bool().then_some(0.2),
             ..Default::default()
         };
-
-        let mut own = if is_causal { Attention::new().causal() } else { Attention::new() };
-        own = options.scale.into_iter().fold(own, Attention::scale);
-        own = mask.iter().cloned().fold(own, Attention::mask);
-        own = bias.iter().cloned().fold(own, Attention::bias);
-        let stock = || {
-            let [k, v] = [&k, &v]
-                .map(|x| x.clone().unsqueeze_dim::<5>(2).repeat_dim(2, group).flatten::<4>(1, 2));
-            attention(
-                q.clone(),
-                k,
-                v,
-                mask.clone().map(|mask| mask.expand(scores)),
-                bias.clone().map(|bias| bias.expand(scores)),
-                options,
-            )
-        };
-        let leaves = Vec::from_iter(
-            [&q, &k, &v]
-                .into_iter()
-                .chain(bias.iter().filter(|bias| bias.is_require_grad()))
-                .map(flat),
+        let is_joined = rng.bool();
+        println!(
+            "{scores:?} in groups of {group}, {options:?}, {:?}",
+            [&mask, &bias].map(|term| term.as_ref().map(Tensor::dims))
         );
-        if rng.bool() {
-            assert_same(&leaves, || own.forward(q.clone(), k.clone(), v.clone()), stock);
-        } else {
-            assert_same(
-                &leaves,
-                || own.forward_joined(heads, joined(&q), joined(&k), joined(&v)),
-                || joined(&stock()),
-            );
+
+        let run = |device: &Device, is_lean: bool| {
+            let copy = |x: &Tensor<4>| Tensor::<4>::from_data(x.to_data(), device);
+            let [q, k, v] = inputs.each_ref().map(|x| copy(x).require_grad());
+            let mask = mask.as_ref().map(|drawn| copy(drawn).greater_elem(0.5));
+            // Burn gives a bias NaNs where a whole row is hidden.
+            let bias = bias.as_ref().map(|bias| copy(bias).set_require_grad(mask.is_none()));
+            let y = if is_lean {
+                let mut own = if is_causal { Attention::new().causal() } else { Attention::new() };
+                own = options.scale.into_iter().fold(own, Attention::scale);
+                own = mask.into_iter().fold(own, Attention::mask);
+                own = bias.iter().cloned().fold(own, Attention::bias);
+                match is_joined {
+                    true => own.forward_joined(heads, joined(&q), joined(&k), joined(&v)),
+                    false => joined(&own.forward(q.clone(), k.clone(), v.clone())),
+                }
+            } else {
+                let [k, v] = [&k, &v].map(|x| {
+                    x.clone().unsqueeze_dim::<5>(2).repeat_dim(2, group).flatten::<4>(1, 2)
+                });
+                joined(&attention(
+                    q.clone(),
+                    k,
+                    v,
+                    mask.map(|mask| mask.expand(scores)),
+                    bias.clone().map(|bias| bias.expand(scores)),
+                    options,
+                ))
+            };
+            let (output, gradients) = (values(y.clone()), weighted_sum(y).backward());
+            let leaves = [q, k, v].into_iter().chain(bias.filter(Tensor::is_require_grad));
+            Vec::from_iter([output].into_iter().chain(leaves.map(|leaf| flat(&leaf)(&gradients))))
+        };
+        for (at, (found, expected)) in
+            run(device, true).iter().zip(run(&cpu().autodiff(), false)).enumerate()
+        {
+            assert_close(found, &expected, &format!("tensor {at}"));
         }
     });
 }
@@ -86,6 +97,6 @@ fn the_backward_pass_drops_what_the_forward_pass_did() {
 #[test]
 #[should_panic(expected = "do not fit each other")]
 fn keys_of_another_width_are_refused() {
-    let [q, k] = [8, 6].map(|width| Tensor::<4>::ones([1, 2, 3, width], &Device::flex()));
+    let [q, k] = [8, 6].map(|width| Tensor::<4>::ones([1, 2, 3, width], &cpu()));
     Attention::new().forward(q, k.clone(), k);
 }

@@ -113,3 +113,9 @@ pub fn assert_same<const D: usize>(
         assert_close(found, &expected, &format!("tensor {at}"));
     }
 }
+
+/// Flex, once the devices are configured: that fails after any use.
+pub fn cpu() -> Device {
+    LazyLock::force(&DEVICES);
+    Device::flex()
+}

@@ -61,9 +61,8 @@ fn check<const D: usize, const N: usize>(
     let Case { input, weight, options } = case;
     let mut lean = match rng.usize(..3) {
         0 => Conv::new(),
-        _ => Conv::new().workspace(
-            1 << rng.usize(if *device == Device::flex().autodiff() { 8..24 } else { 16..24 }),
-        ),
+        _ => Conv::new()
+            .workspace(1 << rng.usize(if *device == cpu().autodiff() { 8..24 } else { 16..24 })),
     };
     if rng.usize(..4) == 0 {
         lean = lean.timed();

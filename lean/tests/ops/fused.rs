@@ -114,7 +114,7 @@ fn pools_in_3d_match_a_naive_reference() {
 
 #[test]
 fn a_sum_of_equal_gradients_keeps_its_digits() {
-    let (_guard, device) = (devices().0, Device::flex().autodiff());
+    let (_guard, device) = (devices().0, cpu().autodiff());
     let norm = BatchNormConfig::new(32).init(&device);
     let x = Tensor::<4>::random([4, 32, 16, 16], burn::tensor::Distribution::Default, &device);
     let gradients = (Fused::new().norm(&norm).forward(x) * 0.1).sum().backward();

@@ -69,7 +69,7 @@ fn three_steps_match_burns() {
 fn a_zero_or_tiny_gradient_is_no_nan_in_half_precision() {
     use burn::module::Param;
     use burn::tensor::FloatDType;
-    let device = Device::flex().autodiff();
+    let device = cpu().autodiff();
     for (dtype, size) in [(FloatDType::F16, 1.0), (FloatDType::F16, 1e-4), (FloatDType::BF16, 1.0)]
     {
         let mut weight =

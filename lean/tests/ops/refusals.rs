@@ -1,5 +1,6 @@
 //! Tensors that do not fit are refused at each kernel's entry, by name.
 
+use crate::common::cpu;
 use burn::module::{Param, RunningState};
 use burn::nn::{BatchNorm, BatchNormConfig, LinearConfig};
 use burn::optim::GradientsParams;
@@ -10,7 +11,7 @@ use burn_lean::{Conv, Fused, Optimizer};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 fn ones<const D: usize>(dims: [usize; D]) -> Tensor<D> {
-    Tensor::ones(dims, &Device::flex())
+    Tensor::ones(dims, &cpu())
 }
 
 #[track_caller]
@@ -22,7 +23,7 @@ fn assert_refused<T>(cause: &str, call: impl FnOnce() -> T) {
 
 #[test]
 fn each_vector_of_a_batch_norm_is_checked() {
-    let norm = || BatchNormConfig::new(3).init(&Device::flex());
+    let norm = || BatchNormConfig::new(3).init(&cpu());
     for len in [2, 16] {
         let (param, state) =
             (|| Param::from_tensor(ones([len])), || RunningState::new(ones([len])));
@@ -69,7 +70,7 @@ fn a_convolution_checks_its_bias_its_options_and_its_types() {
 fn a_gradient_must_have_the_shape_of_its_weight() {
     for dims in [[2, 2], [4, 4]] {
         let (linear, mut gradients) =
-            (LinearConfig::new(3, 3).init(&Device::flex()), GradientsParams::new());
+            (LinearConfig::new(3, 3).init(&cpu()), GradientsParams::new());
         gradients.register(linear.weight.id, ones(dims));
         assert_refused("shape of its weight", || Optimizer::adam().step(0.1, linear, gradients));
     }
