@@ -1,7 +1,7 @@
 """Measures phases: CUDA by its allocator's statistics, the CPU by the profiler's memory events."""
 
-import sys
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
