@@ -93,7 +93,7 @@ class Loop:
                 x = [x[0].detach().requires_grad_(), *x[1:]]
             output = self.learners[0][0](step % len(self.shapes), *x)
             loss = (
-                self.of_head(*output, target)
+                self.of_head(output[0], output[1], target)
                 if isinstance(output, tuple)
                 else self.of_output(output, target)
             )
