@@ -55,6 +55,7 @@ impl Rules for Flex {
             }
             (Op::Float(_, Float::Random(_)), _) => new(out),
             (Op::Bool(burn_ir::BoolOperationIr::Not(_)), _) => unary(inputs.remove(0)),
+            (Op::Bool(_), _) => new(out),
             (Op::Float(_, Float::IntoInt(_)) | Op::Int(Int::IntoFloat(_)), _) => {
                 converted(&inputs[0], self.element_size(out.dtype))
             }
@@ -96,6 +97,7 @@ fn rearranged(op: &Base, mut inputs: Vec<Tensor>, out: &TensorIr, new: New) -> O
             }
             joined
         }
+        Base::Flip(flip) => inputs.remove(0).view(|layout| layout.flip(&flip.axes)),
         Base::RepeatDim(_) => inputs[0].contiguous().like(dims),
         Base::Gather(_) | Base::Select(_) => {
             let _read = (inputs[0].contiguous(), indexed(&inputs[1]));
