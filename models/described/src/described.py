@@ -47,7 +47,8 @@ class Loop:
             integers = session.labels(name, draw.get("bounds", 2), *shape).reshape(shape)
             return integers.bool() if draw["kind"] == "flags" else integers
         x = session.normal(name, *shape)
-        if draw["kind"] == "uniform" and not session.exchange:
+        # What is shared of a constant are the draws that it replaces.
+        if draw["kind"] == "uniform" and (not session.exchange or len(set(draw["bounds"])) == 1):
             x.uniform_(*draw["bounds"])
         return session.fast_layout(x) if at == 0 and session.description["has_one_layout"] else x
 
