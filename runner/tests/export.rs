@@ -110,3 +110,13 @@ fn a_version_out_of_scope_is_refused_before_any_build() {
         Sandbox::new().run(&format!("compare c3d-512 --burn {version}")).exits(2).says(cause);
     }
 }
+
+#[test]
+fn a_pools_stride_of_one_is_not_taken_for_a_convolutions_default() {
+    let sandbox = Sandbox::new();
+    let layers =
+        "{ op = 'conv2d', out = 2, kernel = 1 }, { op = 'max_pool2d', kernel = 2, stride = 1 }";
+    sandbox.write("net.toml", format!("input = [2, 2, 4, 4]\nlayers = [{layers}]"));
+    sandbox.run("export net.toml --output project").exits(0);
+    assert_eq!(read(&sandbox, "project/src/model.rs").matches("with_stride").count(), 1);
+}

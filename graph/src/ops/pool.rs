@@ -126,8 +126,10 @@ impl Op for Pool {
                 return x.to_owned();
             }
             let [function, options] = if self.is_max { ["max", "Max"] } else { ["avg", "Avg"] };
+            // Spelled as a convolution's default, it would be left out with those.
+            let stride = if stride == [1, 1] { "[1; 2]".to_owned() } else { format!("{stride:?}") };
             let setters = [
-                (true, format!(".with_stride({stride:?})")),
+                (true, format!(".with_stride({stride})")),
                 (padding != [0, 0], format!(".with_padding({padding:?})")),
                 (
                     !self.is_max && padding != [0, 0],
