@@ -99,7 +99,11 @@ bench-zoo *args:
         cargo run --release -- compare $scenario --variant lean $keep --backends flex,pytorch --relative-to pytorch {{ args }} || exit; \
     done; done
 
-# The tool's claims against measurements on random nets: just survey plan|budget|cures|verify|speed [flags]
+# What burn-meter adds to a step
+bench-meter:
+    cargo run --release --example overhead
+
+# The tool's claims against measurements on random nets: just survey plan|budget|cures|verify|speed|convs [flags]
 survey *args:
     cargo build --profile {{ profile }} --features '{{ features }}'
     python3 scripts/survey/survey.py "{{ target }}/{{ profile }}/burn-repro" "$@"

@@ -23,6 +23,12 @@ impl Variant {
         "stock with Burn's gradient_checkpointing(), which recomputes element-wise ops",
     );
 
+    /// Compiling takes minutes, so `verify` leaves it out.
+    pub const COMPILED: Self = Self::different(
+        "compiled",
+        "for PyTorch: its lean with no recomputation, through torch.compile",
+    );
+
     pub const fn equivalent(name: &'static str, about: &'static str) -> Self {
         Self { name, about, is_equivalent: true }
     }

@@ -1,12 +1,14 @@
 //! Where tensors part and meet. For burn-repro's own walk, and not part of the stable interface.
 
-use crate::cpu::flat::{Flat, PIECE};
-use crate::cpu::vector::vectorized;
-use crate::device::{self, Access, Needs};
+use crate::cpu::buffer::{Buffer, Unwritten};
+use crate::cpu::flat::{Flat, PIECE, nearest_storage};
+use crate::cpu::{copy, vector::vectorized, view::primitive};
+use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
 use crate::raw::{Flow, Raw, any_rank};
-use burn::backend::{Dispatch, ops::FloatTensorOps};
+use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
 use burn::tensor::{Slice, Tensor};
+use std::ops::Range;
 
 /// The same values twice. On the CPU their gradients are added in the order that they are stored in,
 /// where Burn would go through channels-last ones by rows.
@@ -18,6 +20,11 @@ pub fn fork(x: Tensor<1>) -> [Tensor<1>; 2] {
     let backward = |flow: Flow| vec![flow.into_iter().flatten().reduce(sum)];
     let mut both = graph::attach_many(vec![source], vec![x.into_dispatch(); 2], backward);
     [(); 2].map(|()| any_rank(both.remove(0)))
+}
+
+/// Whether [`join`] has a kernel for it.
+pub fn joins(x: &Tensor<1>) -> bool {
+    device::takes(x)
 }
 
 /// The sum of two tensors of one shape, in the order that the first is stored in.
@@ -53,25 +60,91 @@ fn sum(first: Raw, second: Raw) -> Raw {
     })
 }
 
+fn part(x: &Raw, ranges: impl Iterator<Item = Range<usize>>) -> Raw {
+    Dispatch::float_slice(x.clone(), &Vec::from_iter(ranges.map(Slice::from)))
+}
+
+fn parts(x: Raw, sizes: &[usize], axis: usize) -> Vec<Raw> {
+    let (shape, mut end) = (x.shape(), 0);
+    let next = |size: &usize| {
+        end += size;
+        let range = |at: usize| if at == axis { end - size..end } else { 0..shape[at] };
+        part(&x, (0..shape.len()).map(range))
+    };
+    sizes.iter().map(next).collect()
+}
+
+/// On the CPU it is stored as the first part is.
+fn whole(parts: Vec<Raw>, axis: usize) -> Raw {
+    if parts.len() == 1 || !parts.iter().all(|part| device::takes(&any_rank(part.clone()))) {
+        return Dispatch::float_cat(parts, axis);
+    }
+    let mut dims = parts[0].shape();
+    dims[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
+    let fits = |own: &[usize]| {
+        own.len() == dims.len() && (0..own.len()).all(|at| at == axis || own[at] == dims[at])
+    };
+    assert!(parts.iter().all(|part| fits(&part.shape())), "the parts differ in another axis");
+    let kernel = |parts: Vec<Raw>| {
+        let (storage, mut room) = (nearest_storage(&parts[0]), Unwritten::new(dims.num_elements()));
+        let mut corner = vec![0; dims.len()];
+        for part in parts.into_iter().map(|part| primitive(any_rank(part))) {
+            copy::place(&part, room.slots(), (&dims, storage), &corner);
+            corner[axis] += part.layout().shape()[axis];
+        }
+        // SAFETY: the parts cover it.
+        vec![unsafe { room.written() }.into_raw(&dims, storage)]
+    };
+    device::launch_many(parts, || Output::new(&dims, Storage::AsFirst).into(), kernel).remove(0)
+}
+
 /// Parts of these sizes along an axis. Their gradients are joined, where Burn pads each with zeros.
 pub fn split(x: Tensor<1>, sizes: Vec<usize>, axis: usize) -> Vec<Tensor<1>> {
     let (x, source) = graph::split(x);
-    let (shape, device, dtype, mut end) = (x.shape(), x.device(), x.dtype(), 0);
-    let part = |size: &usize| {
-        end += size;
-        let mut slices = Vec::from_iter(shape.iter().map(|len| Slice::from(0..*len)));
-        slices[axis] = (end - size..end).into();
-        Dispatch::float_slice(x.clone().into_dispatch(), &slices)
-    };
-    let parts = sizes.iter().map(part).collect();
+    let (shape, device, dtype) = (x.shape(), x.device(), x.dtype());
+    let parts = parts(x.into_dispatch(), &sizes, axis);
     let backward = move |flow: Flow| {
-        let whole = flow.into_iter().zip(sizes).map(|(gradient, size)| {
+        let all = flow.into_iter().zip(sizes).map(|(gradient, size)| {
             let mut dims = shape.clone();
             dims[axis] = size;
             gradient
                 .unwrap_or_else(|| Dispatch::float_zeros(dims, device.as_dispatch(), dtype.into()))
         });
-        vec![Some(Dispatch::float_cat(whole.collect(), axis))]
+        vec![Some(whole(all.collect(), axis))]
     };
     graph::attach_many(vec![source], parts, backward).into_iter().map(any_rank).collect()
+}
+
+/// `Tensor::cat` with no copy but the result. `Err` gives back what the CPU kernels do not take.
+pub fn concat(all: Vec<Tensor<1>>, axis: usize) -> Result<Tensor<1>, Vec<Tensor<1>>> {
+    if !all.iter().all(device::takes) {
+        return Err(all);
+    }
+    let sizes = Vec::from_iter(all.iter().map(|part| part.shape()[axis]));
+    let (all, sources): (Vec<_>, Vec<_>) = all.into_iter().map(graph::split).unzip();
+    let y = any_rank(whole(all.into_iter().map(Tensor::into_dispatch).collect(), axis));
+    Ok(graph::attach(sources, y, move |gradient| {
+        parts(gradient.into_dispatch(), &sizes, axis).into_iter().map(Some).collect()
+    }))
+}
+
+/// A slice whose gradient keeps its order of storage. `Err` gives back what the CPU kernels do not take.
+#[expect(clippy::result_large_err, reason = "both are a tensor")]
+pub fn crop(x: Tensor<1>, ranges: &[Range<usize>]) -> Result<Tensor<1>, Tensor<1>> {
+    if !device::takes(&x) {
+        return Err(x);
+    }
+    let (x, source) = graph::split(x);
+    let (dims, corner) = (x.shape(), Vec::from_iter(ranges.iter().map(|range| range.start)));
+    let y = any_rank(part(&x.into_dispatch(), ranges.iter().cloned()));
+    Ok(graph::attach(vec![source], y, move |gradient| {
+        let needs = || Output::new(&dims, Storage::AsFirst).into();
+        vec![Some(device::launch_one([gradient.into_dispatch()], needs, |[gradient]| {
+            let storage = nearest_storage(&gradient);
+            let mut all = Unwritten::from(Buffer::zeroed(dims.num_elements()));
+            copy::place(&primitive(any_rank(gradient)), all.slots(), (&dims, storage), &corner);
+            // SAFETY: it began as zeros.
+            unsafe { all.written() }.into_raw(&dims, storage)
+        }))]
+    }))
 }

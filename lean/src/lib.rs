@@ -35,9 +35,12 @@ mod graph;
 mod linear;
 mod norm;
 mod optimizer;
+mod pointwise;
 mod pool;
 mod raw;
 mod recompute;
+#[doc(hidden)]
+pub mod resample;
 mod shape;
 
 pub use activation::Activation;
@@ -53,5 +56,6 @@ pub use fused::Fused;
 pub use linear::{Projection, cross_entropy, linear};
 pub use norm::Norm;
 pub use optimizer::{Gradients, InPlace, Optimizer, backward};
+pub use pointwise::{binary_cross_entropy, mean, mse};
 pub use pool::{avg_pool3d, global_avg_pool, max_pool3d};
 pub use recompute::{Error, Tensors, checkpoint, chunked};

@@ -1,5 +1,6 @@
 //! Arithmetic on shapes, which most ops take as batch, channels and three spatial axes.
 
+use crate::device::Storage;
 use std::ops::Range;
 
 /// The last three of `values`, with `fill` in front where there are fewer.
@@ -25,6 +26,14 @@ pub(crate) fn of_rank<T: Copy, const D: usize>(volume: [T; 5]) -> [T; D] {
 pub(crate) fn channels_last_strides([_, channels, depth, height, width]: [usize; 5]) -> [usize; 5] {
     let line = width * channels;
     [depth * height * line, 1, height * line, line, channels]
+}
+
+pub(crate) fn strides(dims: &[usize], storage: Storage) -> Vec<usize> {
+    if storage == Storage::ChannelsLast {
+        let all = channels_last_strides(volume(dims));
+        return [&all[..2], &all[7 - dims.len()..]].concat();
+    }
+    (0..dims.len()).map(|axis| dims[axis + 1..].iter().product()).collect()
 }
 
 /// It never wraps, since buffers are sized by it.

@@ -30,7 +30,7 @@ class Session:
         self.variant: str = job["variant"]
         self.settings: dict[str, int] = job["settings"]
         self.steps: int = job["steps"]
-        self.is_lean = self.variant == "lean"
+        self.is_lean = self.variant in ("lean", "compiled")
         self.exchange = Exchange(exchange["given"], exchange["found"]) if exchange else None
         self.dtype = dtype
         self.description: Any = work["for_twin"]

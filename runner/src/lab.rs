@@ -139,6 +139,9 @@ impl<'a> Lab<'a> {
         if backend.is_pytorch() && job.variant == Variant::CHECKPOINTING.name {
             warnings.push("PyTorch has no such switch, so this is its stock".to_owned());
         }
+        if !backend.is_pytorch() && job.variant == Variant::COMPILED.name {
+            warnings.push("Burn has no such compiler, so this is its stock".to_owned());
+        }
         match predict(scenario, &job, backend) {
             Some(Ok(prediction)) => {
                 warnings.extend(prediction.warnings());

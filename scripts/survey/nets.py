@@ -170,6 +170,10 @@ def _toml(value: object) -> str:
     return json.dumps(value)
 
 
+def _layers(layers: list[Layer]) -> str:
+    return "".join(["[\n", *(f"  {_toml(layer)},\n" for layer in layers), "]"])
+
+
 def random_net(seed: int, elements: int) -> str:
     """A scenario file whose input has about `elements` values."""
     rng = Random(seed)
@@ -200,5 +204,18 @@ def random_net(seed: int, elements: int) -> str:
         if rng.random() < 0.12:
             habits[key] = rng.choice(values)
     lines = [f"{key} = {_toml(value)}" for key, value in top.items()]
-    lines += ["layers = [", *(f"  {_toml(layer)}," for layer in net.layers), "]", "[loop]"]
+    lines += [f"layers = {_layers(net.layers)}", "[loop]"]
     return "\n".join(lines + [f"{key} = {_toml(value)}" for key, value in habits.items()]) + "\n"
+
+
+def random_conv(seed: int, elements: int) -> str:
+    """A scenario file with one convolution. A transposed one runs another's input gradient."""
+    rng = Random(seed)
+    net = Net(rng, elements)
+    net.shape = net.input = net.random_shape(rng.choice((3, 4, 4, 5)))
+    net.layers.clear()
+    for _ in range(100):
+        if not net.layers:
+            net.conv()
+    lines = [f"input = {_toml(net.input)}", 'loss = "mean"', 'optimizer = "sgd"']
+    return "\n".join([*lines, f"layers = {_layers(net.layers)}"]) + "\n"

@@ -9,13 +9,13 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from nets import random_net
+from nets import random_conv, random_net
 
 MIB = 1 << 20
 # Each claim that a net was held to, and how it missed, or "" if it did not.
@@ -28,8 +28,8 @@ class Trial:
     backend: str
     folder: Path
     seed: int
-    # Of `lean`'s time over PyTorch's, from all trials.
-    ratios: list[float]
+    # Of `lean`'s time over another's, from all trials, by what they are.
+    ratios: dict[str, list[float]]
 
     def write(self, elements: int) -> None:
         (self.folder / "net.toml").write_text(random_net(self.seed, elements))
@@ -114,26 +114,35 @@ def verifications(trial: Trial) -> Results:
         yield "verify passes", f"{done.stderr.strip()} {failed}" if done.returncode else ""
 
 
-def speeds(trial: Trial) -> Results:
-    """Of nets whose `stock` step takes 50 ms or more. Each time is the least of its steps."""
-    trial.write(int(10 ** Random(trial.seed).uniform(6, 6.7)))
+def against_stock(trial: Trial, least_ms: float) -> Generator[tuple[str, str], None, float]:
+    """Gives `lean`'s time, or 0 if `stock` is too quick to tell. Each is its least step's."""
     if not trial.may_be_in_range():
+        return 0
+    stock, lean = (row["step_ms_min"] for row in trial.ask("run", "--steps 3"))
+    if not stock or not lean or stock < least_ms:
+        return 0
+    trial.ratios.setdefault("stock", []).append(lean / stock)
+    miss = "" if lean <= 1.1 * stock else f"{lean:.0f} ms against {stock:.0f}"
+    yield "lean at most 10% slower than stock", miss
+    return float(lean)
+
+
+def speeds(trial: Trial) -> Results:
+    trial.write(int(10 ** Random(trial.seed).uniform(6, 6.7)))
+    if not (lean := (yield from against_stock(trial, least_ms=50))):
         return
-    stock, lean = (row["step_ms_min"] for row in trial.ask("run", "--steps 4"))
-    if not stock or not lean or stock < 50:
-        return
-    yield (
-        "lean at most 10% slower than stock",
-        "" if lean <= 1.1 * stock else f"{lean / stock:.2f} times",
-    )
-    words = ["run", "net.toml", "--backend", "pytorch", "--json", "--steps", "4"]
-    twins = [row["step_ms_min"] for row in json.loads(trial.call(words).stdout or "[]")]
-    if any(twins):
-        trial.ratios.append(lean / min(time for time in twins if time))
-        print(
-            f"seed {trial.seed}: {lean / stock:.2f} of stock, {trial.ratios[-1]:.2f} of PyTorch",
-            flush=True,
-        )
+    words = ["run", "net.toml", "--backend", "pytorch", "--json", "--steps", "3"]
+    twins = json.loads(trial.call([*words, "--timeout", "1m"]).stdout or "[]")
+    if times := [row["step_ms_min"] for row in twins if row["step_ms_min"]]:
+        kind = f"PyTorch's faster variant in {'f32' if twins[0]['dtype'] == 'f32' else 'halves'}"
+        trial.ratios.setdefault(kind, []).append(lean / min(times))
+        print(f"seed {trial.seed}: {lean / min(times):.2f} of {kind}", flush=True)
+
+
+def convolutions(trial: Trial) -> Results:
+    elements = int(10 ** Random(trial.seed).uniform(5, 6.3))
+    (trial.folder / "net.toml").write_text(random_conv(trial.seed, elements))
+    yield from against_stock(trial, least_ms=2)
 
 
 SURVEYS: dict[str, Callable[[Trial], Results]] = {
@@ -142,6 +151,7 @@ SURVEYS: dict[str, Callable[[Trial], Results]] = {
     "cures": cures,
     "verify": verifications,
     "speed": speeds,
+    "convs": convolutions,
 }
 
 
@@ -156,7 +166,7 @@ def main() -> int:
     args = parser.parse_args()
 
     held, tried, nets = Counter[str](), Counter[str](), 0
-    ratios: list[float] = []
+    ratios: dict[str, list[float]] = {}
     for seed in itertools.count(args.first_seed):
         with tempfile.TemporaryDirectory() as folder:
             trial = Trial(str(args.tool.resolve()), args.backend, Path(folder), seed, ratios)
@@ -175,9 +185,9 @@ def main() -> int:
     print(f"{nets} nets from seeds {args.first_seed} to {seed}")
     for claim, count in tried.items():
         print(f"{held[claim]} of {count}: {claim}")
-    if ratios:
-        mean = statistics.geometric_mean(ratios)
-        print(f"lean takes {mean:.2f} of PyTorch's faster variant, over {len(ratios)} nets")
+    for other, found in ratios.items():
+        mean, most = statistics.geometric_mean(found), max(found)
+        print(f"lean takes {mean:.2f} of {other} over {len(found)} nets, and at most {most:.2f}")
     return int(any(held[claim] < 0.99 * count for claim, count in tried.items()))
 
 

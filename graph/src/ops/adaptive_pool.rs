@@ -1,8 +1,9 @@
 //! The mean over windows that give an output of a stated size.
 
-use super::planes::by_planes;
+use super::planes::{by_planes, resampled};
 use super::prelude::*;
 use burn::tensor::module::adaptive_avg_pool2d;
+use burn_lean::resample::Map;
 
 inventory::submit!(Kind {
     names: "adaptive_avg_pool adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
@@ -24,7 +25,17 @@ impl Op for Pool {
         floats(wide(&[&x[..2], &self.0].concat()))
     }
 
-    bare!(Traits::keeping(1));
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        resampled(|_| Map::Adaptive, |call| self.stock(call))
+    }
 
     fn stock(&self, call: Call) -> Vec<Any> {
         vec![by_planes(call, |x, _, size| adaptive_avg_pool2d(x, size)).into()]

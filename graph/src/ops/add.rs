@@ -42,11 +42,15 @@ impl Op for Add {
     }
 
     fn lean(&self, rank: usize) -> Lean<'_> {
-        if !(3..=5).contains(&rank) {
-            return Lean::Stock;
-        }
-        Lean::Own(Box::new(move |call, _| {
-            if call.output.len() != rank {
+        Lean::Own(Box::new(move |mut call, _| {
+            if let [Any::Float(first), Any::Float(second)] = &call.inputs[..]
+                && self.value.is_none()
+                && first.shape() == second.shape()
+                && burn_lean::branches::joins(first)
+            {
+                return burn_lean::branches::join(call.floats(), call.floats());
+            }
+            if !(3..=5).contains(&rank) || call.output.len() != rank {
                 return self.stock(call).remove(0).floats();
             }
             ranked!(rank, D in [3 4 5] => self.sum(by_channel::<D>(call)).movedim(D - 1, 1))

@@ -46,12 +46,16 @@ impl Op for Concat {
     }
 
     fn lean(&self, rank: usize) -> Lean<'_> {
-        if self.axis != 1 || !(3..=5).contains(&rank) {
-            return Lean::Stock;
-        }
-        Lean::Own(Box::new(move |call, _| {
-            ranked!(rank, D in [3 4 5] => {
-                Tensor::cat(by_channel::<D>(call).collect(), D - 1).movedim(D - 1, 1)
+        Lean::Own(Box::new(move |mut call, _| {
+            let parts = call.inputs.drain(..).map(Any::floats).collect();
+            burn_lean::branches::concat(parts, self.axis).unwrap_or_else(|parts| {
+                call.inputs.extend(parts.into_iter().map(Any::Float));
+                if self.axis != 1 || !(3..=5).contains(&rank) {
+                    return self.stock(call).remove(0).floats();
+                }
+                ranked!(rank, D in [3 4 5] => {
+                    Tensor::cat(by_channel::<D>(call).collect(), D - 1).movedim(D - 1, 1)
+                })
             })
         }))
     }

@@ -19,6 +19,10 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     Arc::new(Crop { size: size.unwrap_or_default() })
 }
 
+fn centre(call: &Call) -> Vec<std::ops::Range<usize>> {
+    call.input.iter().zip(call.output).map(|(own, cut)| (own - cut) / 2..(own + cut) / 2).collect()
+}
+
 impl Op for Crop {
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
         let x = inputs[0].dims;
@@ -40,14 +44,18 @@ impl Op for Crop {
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
-        let (x, input, output) = (call.floats(), call.input, call.output);
-        let centre =
-            |axis: usize| (input[axis] - output[axis]) / 2..(input[axis] + output[axis]) / 2;
-        vec![ranked!(input.len(), D => cast::<1, D>(x).slice(std::array::from_fn::<_, D, _>(centre))).into()]
+        let (x, centre) = (call.floats(), centre(&call));
+        vec![ranked!(centre.len(), D => cast::<1, D>(x).slice(std::array::from_fn::<_, D, _>(|axis| centre[axis].clone()))).into()]
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        Lean::Piece(
+            "",
+            Box::new(|mut call| match burn_lean::branches::crop(call.floats(), &centre(&call)) {
+                Ok(y) => vec![y.into()],
+                Err(x) => self.stock(Call { inputs: vec![x.into()], ..call }),
+            }),
+        )
     }
 
     fn pytorch(&self, call: &Source) -> String {

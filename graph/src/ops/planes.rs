@@ -1,6 +1,7 @@
 //! Burn pools and resizes in two dimensions only. This gives those ops one and three.
 
 use super::prelude::*;
+use burn_lean::resample::{Map, resample};
 
 /// Runs a separable op in one to three dimensions through Burn's 2D form: within the planes, then
 /// across them. `op` is given the spatial axes that its two stand for, and its output's size.
@@ -62,3 +63,21 @@ fn by_planes(x: Tensor<5>, within: impl Fn(Tensor<4>) -> Tensor<4>, across: impl
     let depth = x.dims()[2];
     x.reshape([batch, channels, depth, height, width])
 }";
+
+/// The lean form of a linear op, which has a map for each spatial axis. Where the library's kernel
+/// does not take the input, it is `otherwise`.
+pub(super) fn resampled<'a>(
+    maps: impl Fn(usize) -> Map + 'a,
+    otherwise: impl Fn(Call) -> Vec<Any> + 'a,
+) -> Lean<'a> {
+    Lean::Piece(
+        "",
+        Box::new(move |mut call| {
+            let maps = Vec::from_iter((0..call.input.len() - 2).map(&maps));
+            match resample(call.floats(), &maps, call.output) {
+                Ok(y) => vec![y.into()],
+                Err(x) => otherwise(Call { inputs: vec![x.into()], ..call }),
+            }
+        }),
+    )
+}

@@ -1,9 +1,10 @@
 //! The largest or the mean value in each window, over one to three axes.
 
-use super::planes::by_planes;
+use super::planes::{by_planes, resampled};
 use super::prelude::*;
 use burn::tensor::module::{avg_pool2d, max_pool2d};
 use burn::tensor::ops::{AvgPoolOptions, MaxPoolOptions};
+use burn_lean::resample::Map;
 
 inventory::submit!(Kind { names: "max_pool1d", parse: |layer| parse(1, true, layer) });
 inventory::submit!(Kind { names: "max_pool2d", parse: |layer| parse(2, true, layer) });
@@ -100,11 +101,19 @@ impl Op for Pool {
         match rank {
             _ if self.ceil || !self.counts_padding => Lean::Stock,
             _ if self.is_max => Lean::Fused(Part::MaxPool(window)),
-            5 => Lean::Own(Box::new(move |mut call, _| {
-                let [kernel, stride, padding] = window.map(array);
-                cast(burn_lean::avg_pool3d(cast(call.floats()), kernel, stride, padding))
-            })),
-            _ => Lean::Stock,
+            _ => resampled(
+                move |axis| {
+                    let [kernel, stride, padding] = window.map(|sizes| sizes[axis]);
+                    Map::Average { kernel, stride, padding }
+                },
+                move |mut call| {
+                    if rank < 5 {
+                        return self.stock(call);
+                    }
+                    let [kernel, stride, padding] = window.map(array);
+                    vec![burn_lean::avg_pool3d(cast(call.floats()), kernel, stride, padding).into()]
+                },
+            ),
         }
     }
 

@@ -1,9 +1,10 @@
 //! Enlarges the spatial axes by whole factors, or resizes them.
 
-use super::planes::by_planes;
+use super::planes::{by_planes, resampled};
 use super::prelude::*;
 use burn::tensor::module::interpolate;
 use burn::tensor::ops::{InterpolateMode, InterpolateOptions};
+use burn_lean::resample::Map;
 
 inventory::submit!(Kind { names: "upsample interpolate", parse });
 
@@ -58,7 +59,11 @@ impl Op for Upsample {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        let linear = Map::Linear { aligns_corners: self.aligns_corners };
+        resampled(
+            move |_| if self.is_linear { linear } else { Map::Nearest },
+            |call| self.stock(call),
+        )
     }
 
     fn pytorch(&self, call: &Source) -> String {

@@ -2,6 +2,7 @@
 
 use super::Activation;
 use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::halves;
 use crate::cpu::math::{clamp, exp, polynomial};
 use crate::cpu::vector::{load, store, vectorized};
 use crate::device::{self, Access, Needs};
@@ -138,7 +139,14 @@ vectorized! {
     }
 }
 
+pub(super) fn takes(x: &Tensor<1>) -> bool {
+    device::takes(x) || halves::takes(x)
+}
+
 pub(super) fn forward(activation: Activation, x: Tensor<1>) -> Tensor<1> {
+    if halves::takes(&x) {
+        return halves::rewrite(x, None, &|_, values, _| apply(activation, values));
+    }
     let shape = x.shape();
     let needs = || Needs::rewriting(0, &shape, &[Access::Packed]);
     any_rank(device::launch_one([x.into_dispatch()], needs, |[x]| {
@@ -147,6 +155,11 @@ pub(super) fn forward(activation: Activation, x: Tensor<1>) -> Tensor<1> {
 }
 
 pub(super) fn backward(activation: Activation, kept: Tensor<1>, gradient: Tensor<1>) -> Tensor<1> {
+    if halves::takes(&kept) {
+        return halves::rewrite(gradient, Some(kept), &|_, values, kept| {
+            pass(activation, kept, values)
+        });
+    }
     let shape = kept.shape();
     let needs = || Needs::rewriting(1, &shape, &[Access::Packed, Access::AsFirst]);
     any_rank(device::launch_one(

@@ -164,7 +164,7 @@ impl Conv {
 
     fn plan(&self, geometry: Geometry, device: &Device, dtype: DType) -> Plan {
         let workspace = self.workspace.unwrap_or_else(|| default_workspace(device));
-        Plan::by_shape(geometry, workspace, dtype, device::is_tuned(device, dtype))
+        Plan::by_shape(geometry, workspace, dtype, device::is_tuned(device, DType::F32))
     }
 }
 

@@ -8,7 +8,7 @@ use super::spare;
 use super::tasks::{self, Shared};
 use crate::device::Storage;
 use crate::raw::Raw;
-use crate::shape::{channels_last_strides, volume};
+use crate::shape::strides;
 use burn::backend::Flex;
 use burn::backend::flex::{FlexTensor, Layout as Strides};
 use burn::tensor::{DType, Tensor};
@@ -112,18 +112,17 @@ impl Buffer {
     }
 
     pub fn into_raw(self, dims: &[usize], storage: Storage) -> Raw {
-        let mut strides = Strides::contiguous(dims.to_vec().into());
-        if storage == Storage::ChannelsLast {
-            let all = channels_last_strides(volume(dims));
-            let own = all[..2].iter().chain(&all[7 - dims.len()..]).map(|stride| *stride as isize);
-            strides = Strides::new(dims.to_vec().into(), own.collect(), 0);
-        }
+        Tensor::<1>::from_primitive::<Flex>(self.into_flex(dims, storage)).into_dispatch()
+    }
+
+    pub fn into_flex(self, dims: &[usize], storage: Storage) -> FlexTensor {
+        let strides = strides(dims, storage).into_iter().map(|stride| stride as isize);
+        let strides = Strides::new(dims.to_vec().into(), strides.collect(), 0);
         assert_eq!(strides.num_elements(), self.0.len);
         let bytes = size_of_val(&*self);
         // SAFETY: the controller owns that many initialised bytes.
         let bytes = unsafe { Bytes::from_controller(Box::new(self), bytes) };
-        Tensor::<1>::from_primitive::<Flex>(FlexTensor::new(bytes, strides, DType::F32))
-            .into_dispatch()
+        FlexTensor::new(bytes, strides, DType::F32)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::buffer::Unwritten;
 use super::tasks::{self, Shared};
-use super::view::{View, primitive, rearranged};
+use super::view::{View, primitive, rearranged, row_major};
 use crate::device::Storage;
 use crate::raw::{Raw, any_rank};
 use burn::backend::{Flex, flex::FlexTensor};
@@ -21,10 +21,7 @@ impl Flat {
     pub fn stored(raw: Raw, storage: Storage) -> Self {
         let tensor = match storage {
             Storage::ChannelsLast => primitive(rearranged(any_rank(raw))),
-            _ => match primitive(any_rank(raw)) {
-                tensor if tensor.is_contiguous() => tensor,
-                tensor => tensor.to_contiguous(),
-            },
+            _ => row_major(primitive(any_rank(raw))),
         };
         Self { tensor, storage }
     }
@@ -35,13 +32,8 @@ impl Flat {
 
     /// Channels-last if it is already, and else row-major.
     pub fn packed(raw: Raw) -> Self {
-        let tensor = primitive(any_rank(raw.clone()));
-        let is_by_channel = !tensor.is_contiguous()
-            && (3..=5).contains(&tensor.layout().num_dims())
-            && tensor.layout().has_positive_strides()
-            && View::of(any_rank(raw.clone())).is_channels_last();
-        drop(tensor);
-        Self::stored(raw, if is_by_channel { Storage::ChannelsLast } else { Storage::RowMajor })
+        let storage = nearest_storage(&raw);
+        Self::stored(raw, storage)
     }
 
     /// Another tensor of this shape, in this order.
@@ -54,6 +46,10 @@ impl Flat {
     pub fn values(&self) -> &[f32] {
         let layout = self.tensor.layout();
         &self.tensor.storage()[layout.start_offset()..][..layout.num_elements()]
+    }
+
+    pub fn storage(&self) -> Storage {
+        self.storage
     }
 
     pub fn is_unique(&self) -> bool {
@@ -102,4 +98,14 @@ impl Flat {
         // SAFETY: the pieces cover it.
         unsafe { copy.written() }.into_raw(self.tensor.layout().shape(), self.storage)
     }
+}
+
+/// What [`Storage::AsFirst`] means for a first input.
+pub(crate) fn nearest_storage(raw: &Raw) -> Storage {
+    let tensor = primitive(any_rank(raw.clone()));
+    let is_by_channel = !tensor.is_contiguous()
+        && (3..=5).contains(&tensor.layout().num_dims())
+        && tensor.layout().has_positive_strides()
+        && View::of(any_rank(raw.clone())).is_channels_last();
+    if is_by_channel { Storage::ChannelsLast } else { Storage::RowMajor }
 }

@@ -15,12 +15,27 @@ impl Indices {
         self.0.layout().num_elements()
     }
 
+    fn place(&self, at: usize) -> usize {
+        let layout = self.0.layout();
+        layout.start_offset().wrapping_add_signed(at as isize * layout.strides()[0])
+    }
+
     pub fn get(&self, at: usize) -> i64 {
-        let at = self.0.layout().index(&[at]);
+        let mut one = [0];
+        self.read(at, &mut one, |index| index);
+        one[0]
+    }
+
+    /// Fills `target` with what `convert` makes of those from `start` on.
+    #[inline]
+    pub fn read<T>(&self, start: usize, target: &mut [T], mut convert: impl FnMut(i64) -> T) {
+        let places = (start..).map(|at| self.place(at)).zip(target);
         if self.0.dtype() == DType::I32 {
-            self.0.storage::<i32>()[at].into()
+            let all = self.0.storage::<i32>();
+            places.for_each(|(at, slot)| *slot = convert(all[at].into()));
         } else {
-            self.0.storage::<i64>()[at]
+            let all = self.0.storage::<i64>();
+            places.for_each(|(at, slot)| *slot = convert(all[at]));
         }
     }
 

@@ -1,6 +1,7 @@
 //! Matrix products on the micro-kernel: packing, blocking for the cache, and sharing among threads.
 
 use super::buffer::{Buffer, Unwritten};
+use super::copy::{self, Axis};
 use super::product::{Onto, PANEL, Product};
 use super::tasks::{self, Shared};
 use super::vector::{LANES, padded, prefetch};
@@ -75,7 +76,9 @@ impl<'a> Matrix<'a> {
         } else {
             for (columns, panel) in pieces(self.columns, width).zip(room.chunks_mut(terms * width))
             {
-                transpose(self.of_columns(&columns).transposed(), panel, width);
+                let rows = Axis { len: terms, from: self.steps[0], to: width };
+                let across = Axis { len: columns.len(), from: self.steps[1], to: 1 };
+                copy::plane(self.of_columns(&columns).values, panel, rows, across);
             }
         }
         Packed { values: room, terms, width }
@@ -96,40 +99,6 @@ impl<'a> Matrix<'a> {
                 room[(whole.len() * self.columns + column) * STRIP..][..rest.len()]
                     .copy_from_slice(rest);
             }
-        }
-    }
-}
-
-/// Writes each row of `source` down a column of `target`, whose rows are `step` apart.
-pub(crate) fn transpose(source: Matrix, target: &mut [f32], step: usize) {
-    let Matrix { values, rows, columns, steps: [per_row, per_column] } = source;
-    assert!(per_column == 1 && (rows - 1) * per_row + columns <= values.len());
-    assert!((columns - 1) * step + rows <= target.len());
-    let side = if cfg!(target_arch = "x86_64") { 4 } else { usize::MAX };
-    let [whole_rows, whole_columns] = [rows, columns].map(|len| len / side * side);
-    // Sixteen rows fill a cache line of each of the target's.
-    #[cfg(target_arch = "x86_64")]
-    for band in (0..whole_rows).step_by(16) {
-        use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
-        for column in (0..whole_columns).step_by(4) {
-            for row in (band..whole_rows.min(band + 16)).step_by(4) {
-                // SAFETY: every x86-64 has SSE, and both farthest corners are checked above.
-                unsafe {
-                    let read = |at: usize| {
-                        _mm_loadu_ps(values.as_ptr().add((row + at) * per_row + column))
-                    };
-                    let [mut a, mut b, mut c, mut d] = [read(0), read(1), read(2), read(3)];
-                    _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
-                    for (at, line) in [a, b, c, d].into_iter().enumerate() {
-                        _mm_storeu_ps(target.as_mut_ptr().add((column + at) * step + row), line);
-                    }
-                }
-            }
-        }
-    }
-    for row in 0..rows {
-        for column in if row < whole_rows { whole_columns } else { 0 }..columns {
-            target[column * step + row] = values[row * per_row + column];
         }
     }
 }

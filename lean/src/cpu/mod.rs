@@ -2,7 +2,9 @@
 //! that a vector register holds neighbouring channels. Vector instructions are chosen at run time.
 
 pub(crate) mod buffer;
+pub(crate) mod copy;
 pub(crate) mod flat;
+pub(crate) mod halves;
 pub(crate) mod indices;
 pub(crate) mod math;
 pub(crate) mod matrix;

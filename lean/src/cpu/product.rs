@@ -5,7 +5,7 @@
 //! reaches before the loops use it.
 
 use super::tasks::Shared;
-use super::vector::{load, padded, prefetch, vectorized};
+use super::vector::{load, padded, prefetch, vectorized, write_first};
 use pulp::Simd;
 
 /// Columns of the right operand that are packed together.
@@ -160,14 +160,15 @@ unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
             continue;
         }
         if VECTORS == 1 && first + ROWS <= rows {
-            let mask = simd.mask_between_m32s(0, (product.columns - column) as u32);
+            let len = product.columns - column;
+            let mask = simd.mask_between_m32s(0, len as u32);
             for r in 0..ROWS {
                 let (row, mut sum) =
                     (unsafe { out.add(product.out_rows[first + r] + column) }, sums[r][0]);
                 if accumulates {
                     sum = simd.add_f32s(sum, unsafe { simd.mask_load_ptr_f32s(mask, row) });
                 }
-                unsafe { simd.mask_store_ptr_f32s(mask, row, sum) };
+                unsafe { write_first(simd, row, len, sum) };
             }
             continue;
         }
@@ -175,12 +176,13 @@ unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
         let edge = std::hint::black_box(sums);
         for (sums, &row) in edge.iter().zip(&product.out_rows[first..]) {
             for (&sum, first) in sums.iter().zip((column..product.columns).step_by(lanes)) {
-                let mask = simd.mask_between_m32s(0, (product.columns - first).min(lanes) as u32);
+                let len = (product.columns - first).min(lanes);
+                let mask = simd.mask_between_m32s(0, len as u32);
                 let (target, mut sum) = (unsafe { out.add(row + first) }, sum);
                 if accumulates {
                     sum = simd.add_f32s(sum, unsafe { simd.mask_load_ptr_f32s(mask, target) });
                 }
-                unsafe { simd.mask_store_ptr_f32s(mask, target, sum) };
+                unsafe { write_first(simd, target, len, sum) };
             }
         }
     }

@@ -27,7 +27,8 @@ pub(crate) fn load<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
 pub(crate) fn store<S: Simd>(simd: S, values: &mut [f32], vector: S::f32s) {
     match values.get_mut(..S::F32_LANES) {
         Some(whole) => whole.copy_from_slice(bytemuck::cast_slice(&[vector])),
-        None => simd.partial_store_f32s(values, vector),
+        // SAFETY: it writes only what lies in `values`.
+        None => unsafe { write_first(simd, values.as_mut_ptr(), values.len(), vector) },
     }
 }
 
@@ -39,7 +40,28 @@ pub(crate) fn fill<S: Simd>(simd: S, slots: &mut [MaybeUninit<f32>], vector: S::
     unsafe {
         match slots.len() {
             len if len >= S::F32_LANES => start.cast::<S::f32s>().write_unaligned(vector),
-            len => simd.mask_store_ptr_f32s(simd.mask_between_m32s(0, len as u32), start, vector),
+            len => write_first(simd, start, len, vector),
+        }
+    }
+}
+
+/// Only AVX-512's masked stores are quick on every maker's processors.
+///
+/// # Safety
+///
+/// `target` must be valid for `len` floats, which are no more than the lanes.
+#[inline(always)]
+pub(crate) unsafe fn write_first<S: Simd>(simd: S, target: *mut f32, len: usize, vector: S::f32s) {
+    if S::F32_LANES == LANES {
+        return unsafe {
+            simd.mask_store_ptr_f32s(simd.mask_between_m32s(0, len as u32), target, vector)
+        };
+    }
+    let (lanes, mut done) = (std::ptr::from_ref(&vector).cast::<f32>(), 0);
+    for part in [8, 4, 2, 1] {
+        if part <= S::F32_LANES && len & part != 0 {
+            unsafe { target.add(done).copy_from_nonoverlapping(lanes.add(done), part) };
+            done += part;
         }
     }
 }

@@ -1,14 +1,11 @@
 //! Reads a CPU tensor in place, whatever its layout.
 
-use super::{buffer::Unwritten, tasks};
+use super::copy::{self, Axis};
 use crate::device::{self, Output, Storage};
 use crate::shape::{channels_last_strides, three, volume};
 use burn::backend::{Flex, flex::FlexTensor};
 use burn::tensor::{DType, Tensor};
-use std::mem::MaybeUninit;
 use std::ops::Range;
-
-const ZERO: MaybeUninit<f32> = MaybeUninit::new(0.0);
 
 /// A tensor as `[batch, channels, depth, height, width]`, with strides that are not negative.
 pub(crate) struct View {
@@ -17,9 +14,17 @@ pub(crate) struct View {
     pub strides: [usize; 5],
 }
 
-pub(super) fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
+pub(crate) fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
     assert_eq!(tensor.dtype(), DType::F32, "tensors of one op must share a type");
     tensor.try_into_primitive::<Flex>().expect("tensors of one op must share a device")
+}
+
+pub(super) fn row_major(tensor: FlexTensor) -> FlexTensor {
+    match tensor.layout().strides().iter().any(|stride| *stride < 0) {
+        _ if tensor.is_contiguous() => tensor,
+        true => tensor.to_contiguous(),
+        false => copy::stored(&tensor, Storage::RowMajor),
+    }
 }
 
 /// The elements of a tensor in row-major order, copied only if they are not.
@@ -28,7 +33,7 @@ pub(crate) struct Dense(FlexTensor);
 impl Dense {
     pub fn of<const D: usize>(tensor: Tensor<D>) -> Self {
         let tensor = primitive(tensor);
-        Self(if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() })
+        Self(row_major(tensor))
     }
 
     pub fn values(&self) -> &[f32] {
@@ -121,19 +126,6 @@ impl View {
         width: usize,
         target: &mut [f32],
     ) {
-        // SAFETY: `gather_into` writes nothing but values.
-        let slots = unsafe { &mut *(std::ptr::from_mut(target) as *mut [MaybeUninit<f32>]) };
-        self.gather_into(origin, extent, channels, width, slots);
-    }
-
-    fn gather_into(
-        &self,
-        origin: [isize; 4],
-        extent: [usize; 4],
-        channels: Range<usize>,
-        width: usize,
-        target: &mut [MaybeUninit<f32>],
-    ) {
         let values = self.values();
         let [batch, _, depth, height, columns] = self.dims;
         let [per_sample, per_channel, per_plane, per_line, per_column] = self.strides;
@@ -150,37 +142,33 @@ impl View {
                 for (h, line) in (0..extent[2]).zip(&mut lines) {
                     let place = (inside(n, 0, batch), inside(d, 1, depth), inside(h, 2, height));
                     let ((Some(n), Some(d), Some(h)), true) = (place, first < end) else {
-                        line.fill(ZERO);
+                        line.fill(0.0);
                         continue;
                     };
                     let column = (origin[3] + first as isize) as usize;
                     let start = n * per_sample + d * per_plane + h * per_line + column * per_column;
                     let source = &values[start + channels.start * per_channel..];
                     if first > 0 {
-                        line[..first * width].fill(ZERO);
+                        line[..first * width].fill(0.0);
                     }
                     if end < extent[3] {
-                        line[end * width..].fill(ZERO);
+                        line[end * width..].fill(0.0);
                     }
                     let line = &mut line[first * width..end * width];
                     if is_packed && per_column == count && count == width {
-                        line.write_copy_of_slice(&source[..line.len()]);
+                        line.copy_from_slice(&source[..line.len()]);
                         continue;
                     }
                     if count < width {
-                        line.fill(ZERO);
+                        line.fill(0.0);
                     }
-                    for (column, position) in line.chunks_exact_mut(width).enumerate() {
-                        let (source, position) =
-                            (&source[column * per_column..], &mut position[..count]);
-                        if is_packed && count >= 8 {
-                            position.write_copy_of_slice(&source[..count]);
-                        } else {
-                            position.iter_mut().enumerate().for_each(|(c, value)| {
-                                *value = MaybeUninit::new(source[c * per_channel])
-                            });
-                        }
-                    }
+                    let positions = Axis { len: end - first, from: per_column, to: width };
+                    copy::plane(
+                        source,
+                        line,
+                        positions,
+                        Axis { len: count, from: per_channel, to: 1 },
+                    );
                 }
             }
         }
@@ -195,27 +183,9 @@ pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
 }
 
 pub(super) fn rearranged<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    let dims = tensor.shape();
     let view = View::of(tensor);
     if view.is_channels_last() {
         return view.into_tensor();
     }
-    let [_, channels, depth, height, width] = view.dims;
-    let mut copy = Unwritten::new(view.len());
-    let lines_at_once = (1usize << 14).div_ceil(width * channels);
-    let blocks = copy.slots().chunks_mut(lines_at_once * width * channels).enumerate();
-    tasks::each(view.len(), blocks, |(block, lines)| {
-        for (at, line) in (block * lines_at_once..).zip(lines.chunks_mut(width * channels)) {
-            let origin = [at / (height * depth), at / height % depth, at % height, 0];
-            view.gather_into(
-                origin.map(|at| at as isize),
-                [1, 1, 1, width],
-                0..channels,
-                channels,
-                line,
-            );
-        }
-    });
-    // SAFETY: every element of every line has been gathered.
-    Tensor::from_dispatch(unsafe { copy.written() }.into_raw(&dims, Storage::ChannelsLast))
+    Tensor::from_primitive::<Flex>(copy::stored(&view.tensor, Storage::ChannelsLast))
 }

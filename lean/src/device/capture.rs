@@ -5,7 +5,7 @@ pub use super::needs::{Access, Needs, Output, Storage};
 
 use super::autodiff::plain;
 use crate::raw::{Raw, any_rank};
-use burn::backend::{Capture, DispatchDevice, DispatchTensorKind as Kind};
+use burn::backend::{Capture, DispatchDevice, DispatchTensorKind as Kind, TensorMetadata};
 use burn::tensor::{Device, Tensor};
 use burn_ir::{CustomOpIr, OperationIr, ScalarIr, TensorIr};
 use burn_router::RouterClient;
@@ -114,14 +114,16 @@ pub fn record(
     inputs: Vec<Raw>,
     outputs: &[Vec<usize>],
 ) -> Vec<Raw> {
-    let (client, dtype) = (client(device), device.settings().float_dtype);
+    // A kernel gives the type that it is given, which need not be the device's.
+    let given = inputs.first().filter(|_| id == KERNEL).map(|input| input.dtype());
+    let (client, dtype) = (client(device), given.unwrap_or(device.settings().float_dtype.into()));
     let to_ir = |raw| match inner(any_rank(raw)).into_dispatch().kind {
         Kind::Capture(tensor) => tensor.float().into_ir(),
         _ => unreachable!("tensors of one op share a device"),
     };
     let inputs: Vec<TensorIr> = inputs.into_iter().map(to_ir).collect();
     let new = |dims: &Vec<usize>| {
-        TensorIr::uninit(client.create_empty_handle(), dims.clone().into(), dtype.into())
+        TensorIr::uninit(client.create_empty_handle(), dims.clone().into(), dtype)
     };
     let outputs: Vec<TensorIr> = outputs.iter().map(new).collect();
     let op = CustomOpIr::with_scalars(

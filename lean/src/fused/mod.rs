@@ -1,5 +1,6 @@
 //! Batch norm, max-pool, a residual and an activation as one op.
 
+mod attached;
 mod cpu;
 mod portable;
 mod stage;
@@ -9,11 +10,10 @@ pub(crate) use window::Window;
 
 use crate::activation::Activation;
 use crate::branches;
-use crate::cpu::view::channels_last;
+use crate::device;
 use crate::footprint::Footprint;
 use crate::raw::any_rank;
 use crate::shape::volume;
-use crate::{device, graph};
 use burn::nn::BatchNorm;
 use burn::tensor::{DType, Device, Tensor};
 use portable::{COPIES, group_size};
@@ -145,58 +145,24 @@ impl<'a> Fused<'a> {
         residual: Option<Tensor<1>>,
         activation: Option<Activation>,
     ) -> Tensor<1> {
-        let x = Tensor::<D>::from_dispatch(x.into_dispatch());
-        let (x, source) = graph::split(x);
-        let is_training = source.is_autodiff();
-        let mut sources = vec![source];
         let norm = self.norm.map(|norm| {
-            let [(gamma, of_gamma), (beta, of_beta)] =
-                [&norm.gamma, &norm.beta].map(|p| graph::split(p.val()));
-            sources.extend([of_gamma, of_beta]);
             let running = || {
                 [&norm.running_mean, &norm.running_var].map(|state| device::inner(state.value()))
             };
-            let fixed = (!is_training || !norm.training.is_enabled()).then(running);
-            Norm { gamma, beta, epsilon: norm.epsilon, fixed }
+            let fixed = (!x.is_autodiff() || !norm.training.is_enabled()).then(running);
+            Norm { gamma: norm.gamma.val(), beta: norm.beta.val(), epsilon: norm.epsilon, fixed }
         });
-        let (residual, of_residual) = residual.map(graph::split).unzip();
-        sources.extend(of_residual);
-        let (stage, is_tuned) =
-            (Stage { norm, window: self.window, activation }, device::takes(&x));
-        let x = if is_tuned { channels_last(x) } else { x };
-        let (kept, has_residual) =
-            (sources.iter().any(graph::Source::is_tracked).then(|| x.clone()), residual.is_some());
-        let (y, statistics) =
-            if is_tuned { cpu::forward(&stage, x, residual) } else { stage.forward(x) };
-        let y = any_rank(y.into_dispatch());
-        // With a residual, the input alone does not tell what the activation was given.
-        let gate = activation.filter(|_| has_residual).map(|activation| (activation, y.clone()));
-
-        if let (Some(norm), Some(Norm { fixed: None, .. })) = (self.norm, &stage.norm) {
-            let states = [&norm.running_mean, &norm.running_var];
-            for (state, batch) in states.into_iter().zip(statistics.iter().flatten()) {
-                let running =
-                    state.value_sync() * (1.0 - norm.momentum) + batch.clone() * norm.momentum;
+        let stage = Stage { norm, window: self.window, activation };
+        let (y, statistics) = stage.apply(Tensor::<D>::from_dispatch(x.into_dispatch()), residual);
+        if let Some((norm, statistics)) = self.norm.zip(statistics) {
+            for (state, batch) in
+                [&norm.running_mean, &norm.running_var].into_iter().zip(statistics)
+            {
+                let running = state.value_sync() * (1.0 - norm.momentum) + batch * norm.momentum;
                 state.update(device::autodiff(running.detach()));
             }
         }
-        graph::attach(sources, y, move |gradient| {
-            let x = kept.expect("what is tracked keeps its input");
-            let (gradient, stage) = match gate {
-                Some((activation, y)) => {
-                    (activation.backward(y, gradient), Stage { activation: None, ..stage })
-                }
-                None => (gradient.into_dispatch(), stage),
-            };
-            if !is_tuned {
-                return stage.backward(x, Tensor::from_dispatch(gradient));
-            }
-            let gradient = channels_last(Tensor::<D>::from_dispatch(gradient));
-            let of_residual = has_residual.then(|| gradient.clone().into_dispatch());
-            let mut flow = cpu::backward(&stage, x, statistics, gradient);
-            flow.push(of_residual);
-            flow
-        })
+        y
     }
 
     fn check(&self, input: &[usize]) {

@@ -1,10 +1,10 @@
-//! One call of the fused op, with its values taken off the graph.
+//! One call of the fused op.
 
 use super::window::Window;
 use crate::activation::Activation;
 use burn::tensor::Tensor;
 
-/// A batch norm's values, off the graph.
+/// A batch norm's values.
 #[derive(Clone)]
 pub(super) struct Norm {
     pub gamma: Tensor<1>,

@@ -202,11 +202,11 @@ pub(super) fn head(
 /// Times the one value of `factor`.
 pub(super) fn scaled(values: Tensor<1>, factor: Tensor<1>) -> Raw {
     let shape = values.shape();
-    let needs = || Needs::rewriting(0, &shape, &[Access::RowMajor]);
+    let needs = || Needs::rewriting(0, &shape, &[Access::Packed]);
     device::launch_one([values, factor].map(Tensor::into_dispatch), needs, |[values, factor]| {
         match Flat::row_major(factor).values()[0] {
             1.0 => values,
-            factor => Flat::row_major(values)
+            factor => Flat::packed(values)
                 .rewrite(PIECE, |_, values| values.iter_mut().for_each(|value| *value *= factor)),
         }
     })

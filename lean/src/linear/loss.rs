@@ -53,7 +53,7 @@ pub(super) fn share(
 }
 
 /// A gradient of the loss itself, times the gradient that reaches the loss.
-pub(super) fn scaled(gradient: Raw, factor: &Tensor<1>) -> Raw {
+pub(crate) fn scaled(gradient: Raw, factor: &Tensor<1>) -> Raw {
     let gradient = any_rank(gradient);
     if device::takes(&gradient) {
         return cpu::scaled(gradient, factor.clone());

@@ -5,6 +5,7 @@ mod head;
 mod loss;
 
 pub use loss::cross_entropy;
+pub(crate) use loss::scaled;
 
 use crate::cpu::{sums::channel_sums, view::channels_last};
 use crate::raw::{Raw, any_rank, placeholder, reshaped};

@@ -3,7 +3,7 @@
 mod groups;
 mod rows;
 
-use crate::cpu::{flat::Flat, view::channels_last};
+use crate::cpu::{flat::Flat, halves, view::channels_last};
 use crate::raw::{Raw, any_rank, reshaped, widened};
 use crate::{device, formula, graph};
 use burn::nn::{GroupNorm, LayerNorm, RmsNorm};
@@ -124,9 +124,21 @@ impl Norm {
         graph::attach(sources, any_rank(y), backward).into_dispatch()
     }
 
-    /// With Burn's own ops, on a sample or a position in each row.
+    /// With Burn's own ops or through `f32`, on a sample or a position in each row.
     fn stock(&self, x: Tensor<2>, weights: &[Tensor<1>], channels: usize) -> Tensor<2> {
         let (dims @ [rows, width], dtype) = (x.dims(), x.dtype());
+        if halves::takes(&x) {
+            let norm =
+                Self { weights: weights.iter().cloned().map(halves::widened).collect(), ..*self };
+            let x = halves::widened(x);
+            return match self.kind {
+                Kind::Groups(_) => {
+                    halves::cast(norm.forward(x.reshape([rows, channels, width / channels])), dtype)
+                        .reshape(dims)
+                }
+                _ => halves::cast(norm.forward(x), dtype),
+            };
+        }
         let groups = if let Kind::Groups(groups) = self.kind { groups } else { 1 };
         let mut x = widened(x).reshape([rows * groups, width / groups]);
         if self.kind != Kind::Rms {

@@ -43,9 +43,9 @@ pub fn devices() -> (MutexGuard<'static, ()>, &'static [Device]) {
 pub fn for_each_case(cases: u64, check: impl Fn(&mut fastrand::Rng, &Device)) {
     let (_guard, devices) = devices();
     for device in devices {
-        // A GPU compiles kernels for every new case.
-        let is_cpu = *device == Device::flex().autodiff();
-        for seed in 0..if is_cpu { cases } else { cases.div_ceil(40) } {
+        // A GPU compiles kernels for every new case. `halves` has the CPU's cases in half precision.
+        let is_tuned = *device == Device::flex().autodiff() && precision().0 == FloatDType::F32;
+        for seed in 0..if is_tuned { cases } else { cases.div_ceil(40) } {
             println!("case {seed} on {device:?}");
             device.seed(seed);
             check(&mut fastrand::Rng::with_seed(seed), device);
@@ -64,13 +64,18 @@ pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
 /// By relative L2 error. Tensors that are all but zero count as if each element were 0.1.
 #[track_caller]
 pub fn assert_close(found: &[f32], expected: &[f32], what: &str) {
+    assert_within(precision().1, found, expected, what);
+}
+
+#[track_caller]
+pub fn assert_within(share: f64, found: &[f32], expected: &[f32], what: &str) {
     assert_eq!(found.len(), expected.len(), "{what}");
     let norm = |values: &mut dyn Iterator<Item = f32>| {
         values.map(|v| f64::from(v).powi(2)).sum::<f64>().sqrt()
     };
     let error = norm(&mut found.iter().zip(expected).map(|(a, b)| a - b));
     let size = norm(&mut expected.iter().copied()).max(0.1 * (expected.len() as f64).sqrt());
-    assert!(error <= precision().1 * size, "{what}: off by {:e}", error / size);
+    assert!(error <= share * size, "{what}: off by {:e}", error / size);
 }
 
 /// A loss that gives each element its own gradient.
@@ -118,4 +123,17 @@ pub fn assert_same<const D: usize>(
 pub fn cpu() -> Device {
     LazyLock::force(&DEVICES);
     Device::flex()
+}
+
+/// Those that the CPU kernels take.
+pub fn for_each_tuned_case(cases: u64, check: impl Fn(&mut fastrand::Rng, &Device)) {
+    for_each_case(cases, |rng, device| {
+        if precision().0 == FloatDType::F32 && device.clone().inner() == cpu() {
+            check(rng, device);
+        }
+    });
+}
+
+pub fn cast<const D: usize, const E: usize>(x: Tensor<D>) -> Tensor<E> {
+    Tensor::from_dispatch(x.into_dispatch())
 }

@@ -143,7 +143,7 @@ fn each_activation_is_burns_in_any_layout() {
 #[test]
 fn an_activation_keeps_its_digits_near_zero_and_far_from_it_and_passes_a_nan_on() {
     let given = [1e-6, -1e-4, 0.01, -0.29, 0.31, 20.0, -200.0, 1e4];
-    let x = Tensor::<3>::from_floats([[given]], &cpu());
+    let x = Tensor::<3>::from_data([[given]], (&cpu(), burn::tensor::DType::F32));
     for (own, stock) in ACTIVATIONS {
         assert!(
             own.forward(x.clone()).all_close(stock(x.clone()), Some(3e-6), Some(1e-12)),

@@ -11,7 +11,7 @@ use burn_lean::{Conv, Fused, Optimizer};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 fn ones<const D: usize>(dims: [usize; D]) -> Tensor<D> {
-    Tensor::ones(dims, &cpu())
+    Tensor::ones(dims, (&cpu(), burn::tensor::DType::F32))
 }
 
 #[track_caller]
@@ -73,5 +73,17 @@ fn a_gradient_must_have_the_shape_of_its_weight() {
             (LinearConfig::new(3, 3).init(&cpu()), GradientsParams::new());
         gradients.register(linear.weight.id, ones(dims));
         assert_refused("shape of its weight", || Optimizer::adam().step(0.1, linear, gradients));
+    }
+}
+
+#[test]
+fn a_loss_checks_its_targets() {
+    let labels = |values| Tensor::<1, Int>::from_ints(values, &cpu());
+    assert_refused("does not fit", || burn_lean::mse(ones([2, 3]), ones([3, 2])));
+    assert_refused("2 labels for 3", || burn_lean::binary_cross_entropy(ones([3]), labels([0, 1])));
+    for wrong in [-1, 2] {
+        assert_refused("neither 0 nor 1", || {
+            burn_lean::binary_cross_entropy(ones([2]), labels([0, wrong]))
+        });
     }
 }

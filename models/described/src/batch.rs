@@ -99,6 +99,8 @@ impl Batch {
         ranked!(rank, D => {
             let output: Tensor<D> = cast(output);
             match (net.loss, self.targets.clone(), self.labels.clone()) {
+                (_, Some(targets), _) if uses_library => burn_lean::mse(output, cast(targets)),
+                (Loss::Bce, _, Some(labels)) if uses_library => burn_lean::binary_cross_entropy(output.reshape([-1]), labels),
                 (_, Some(targets), _) => mean(MseLoss::new().forward_no_reduction(output, cast(targets))),
                 (Loss::Bce, _, Some(labels)) => BinaryCrossEntropyLossConfig::new().with_logits(true).init(&device).forward(output.reshape([-1]), labels),
                 (_, _, Some(labels)) => {
@@ -106,6 +108,7 @@ impl Batch {
                     let logits = output.movedim(net.class_axis, D - 1).reshape([-1, classes]);
                     if uses_library { burn_lean::cross_entropy(logits, labels) } else { CrossEntropyLossConfig::new().init(&device).forward(logits, labels) }
                 }
+                _ if uses_library => burn_lean::mean(cast(output)),
                 _ => mean(output),
             }
         })

@@ -36,6 +36,8 @@ class Loop:
             model = session.adopt(self.generated["Network"](session.dropout, recomputed))
             if self.net["mode"] == "eval":
                 model.eval()
+            if session.variant == "compiled":
+                model.compile()
             is_whole_step = self.net["accumulate"] == 1
             optimizer = session.optimizer(self.rule, model, is_whole_step) if self.rule else []
             self.learners.append((model, optimizer))

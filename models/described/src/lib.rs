@@ -65,7 +65,7 @@ impl Described {
 
 impl Model for Described {
     fn variants(&self) -> &'static [Variant] {
-        &[Variant::STOCK, Variant::LEAN, Variant::CHECKPOINTING]
+        &[Variant::STOCK, Variant::LEAN, Variant::CHECKPOINTING, Variant::COMPILED]
     }
 
     fn check(&self, settings: &Settings) -> Result<(), String> {

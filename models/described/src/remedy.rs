@@ -32,10 +32,16 @@ pub fn of(net: &Net, job: &Job, choice: &Choice) -> Remedy {
     match crate::training::fused_head(net, job) {
         Some(head) => changes
             .push(format!("fuse {head} with the loss: `burn_lean::Projection::cross_entropy`")),
-        None if net.loss == Loss::CrossEntropy && !job.is_plain => {
-            changes.push("take the loss with `burn_lean::cross_entropy`".to_owned())
+        None if job.is_plain => {}
+        None => {
+            let item = match net.loss {
+                Loss::CrossEntropy => Some("cross_entropy"),
+                Loss::Mse => Some("mse"),
+                Loss::Bce => Some("binary_cross_entropy"),
+                Loss::Mean => None,
+            };
+            changes.extend(item.map(|item| format!("take the loss with `burn_lean::{item}`")));
         }
-        None => {}
     }
     if net.mode == Mode::Train && net.optimizer.is_some() && net.graph.output_has_weights() {
         changes.push(Remedy::IN_PLACE.to_owned());

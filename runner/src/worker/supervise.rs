@@ -5,6 +5,7 @@ use super::{Order, python};
 use crate::backend::Backend;
 use burn_meter::Status;
 use burn_meter::events::{Event, Failure};
+use burn_repro_model::{Job, Variant};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -73,8 +74,12 @@ impl Supervisor<'_> {
         if order.work.as_ref().is_some_and(|work| work.exchange.is_none()) {
             command.envs(NO_KERNEL_CACHES);
         }
-        let is_on_the_cpu = matches!(order.backend, Backend::Flex | Backend::Pytorch);
-        if is_on_the_cpu && order.work.as_ref().is_some_and(|work| work.job.is_lean()) {
+        let is_tuned = |job: &Job| match order.backend {
+            Backend::Flex => job.is_lean(),
+            Backend::Pytorch => job.is_lean() || job.variant == Variant::COMPILED.name,
+            _ => false,
+        };
+        if order.work.as_ref().is_some_and(|work| is_tuned(&work.job)) {
             command
                 .envs(KEPT_HEAP.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
         }

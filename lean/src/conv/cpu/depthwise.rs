@@ -278,7 +278,7 @@ fn sum_parts(geometry: &Geometry, workspace: usize, x: &View, gradient: &View) -
     );
     let mut of_weight = Buffer::zeroed(all * taps);
     for ((_, channels), sums) in shares.iter().zip(sums.chunks(taps * step)) {
-        for (tap, row) in sums.chunks(step).enumerate() {
+        for ((_, tap), row) in grid.taps([0; 4]).zip(sums.chunks(step)) {
             channels
                 .clone()
                 .zip(row)

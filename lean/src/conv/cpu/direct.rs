@@ -289,8 +289,12 @@ pub(crate) fn weight_gradient<const D: usize>(
         tables.key = Default::default();
         tables.out_rows.clear();
         tables.out_rows.extend(
-            (0..taps).flat_map(|tap| (0..inputs).map(move |from| (from * taps + tap) * width)),
+            grid.taps([0; 4])
+                .flat_map(|(_, tap)| (0..inputs).map(move |from| (from * taps + tap) * width)),
         );
+        if grid.tap_count() < taps {
+            sums.fill(0.0);
+        }
         for index in share.tiles.clone() {
             let tile = tiling.tile(index);
             let (input, [strides, of_positions]) =

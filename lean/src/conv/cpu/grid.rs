@@ -23,7 +23,7 @@ impl Sweep {
     fn forward(axis: &Axis) -> Self {
         let taps =
             (0..axis.kernel).map(|k| ((k * axis.dilation) as isize - axis.padding, k)).collect();
-        Self { count: axis.output, step: axis.stride, taps, first: 0, every: 1 }
+        Self { count: axis.output, step: axis.stride, taps, first: 0, every: 1 }.within(axis.input)
     }
 
     /// Under a stride, inputs fall into classes that each meet only some of the taps.
@@ -44,7 +44,18 @@ impl Sweep {
         (0..axis.stride.min(axis.input))
             .map(class)
             .filter(|class: &Self| !class.taps.is_empty())
+            .map(|class| class.within(axis.output))
             .collect()
+    }
+
+    /// Without the taps that meet only the padding around `len` inputs. One always stays.
+    fn within(mut self, len: usize) -> Self {
+        let (any, last) = (self.taps[0], ((self.count - 1) * self.step) as isize);
+        self.taps.retain(|(offset, _)| (-last..len as isize).contains(offset));
+        if self.taps.is_empty() {
+            self.taps.push(any);
+        }
+        self
     }
 
     /// Inputs under `count` positions.

@@ -6,7 +6,7 @@
 
 use super::windows::{Run, Windows};
 use crate::cpu::tasks::Shared;
-use crate::cpu::vector::{load, store, vectorized};
+use crate::cpu::vector::{load, store, vectorized, write_first};
 use pulp::Simd;
 use std::ops::Range;
 
@@ -79,6 +79,7 @@ impl<'a> Pass<'a> {
 struct Lanes<S: Simd, const WHOLE: bool> {
     simd: S,
     first: usize,
+    len: usize,
     mask: pulp::MemMask<S::m32s>,
     mean: S::f32s,
     scale: S::f32s,
@@ -98,7 +99,7 @@ impl<S: Simd, const WHOLE: bool> Lanes<S, WHOLE> {
         let (mean, scale) = (load(simd, &affine.mean[first..]), load(simd, &affine.scale[first..]));
         let len = if WHOLE { S::F32_LANES } else { affine.mean.len() - first };
         let mask = simd.mask_between_m32s(0, len as u32);
-        Self { simd, first, mask, mean, scale, shift: load(simd, &affine.shift[first..]) }
+        Self { simd, first, len, mask, mean, scale, shift: load(simd, &affine.shift[first..]) }
     }
 
     #[inline(always)]
@@ -120,7 +121,7 @@ impl<S: Simd, const WHOLE: bool> Lanes<S, WHOLE> {
             if WHOLE {
                 start.cast::<S::f32s>().write_unaligned(values)
             } else {
-                self.simd.mask_store_ptr_f32s(self.mask, start, values)
+                write_first(self.simd, start, self.len, values)
             }
         }
     }

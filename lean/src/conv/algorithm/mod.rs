@@ -1,7 +1,10 @@
 //! Chooses a convolution's algorithm, and runs its three passes.
 
+mod widened;
+
 use super::geometry::{Axis, Geometry, Task};
-use super::{cpu, long, sliced};
+use super::sliced::{self, Native, Passes};
+use super::{cpu, long};
 use crate::cpu::{sums::channel_sums, view::channels_last};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::shape::{elements, of_rank};
@@ -9,6 +12,7 @@ use burn::tensor::{DType, Tensor};
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Instant;
+use widened::Widened;
 
 /// From this many taps on, a 1D filter is handled as a product along its length. Burn's autotune
 /// launches about 22 kernels per tap for a weight gradient, and the CPU kernels copy whole filters.
@@ -26,6 +30,8 @@ pub(crate) enum Algorithm {
     Winograd,
     /// CPU: one filter for each channel.
     Depthwise,
+    /// CPU, in half precision: one of the above on slices in `f32`.
+    Widened,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,14 +45,18 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub fn by_shape(geometry: Geometry, bytes: usize, dtype: DType, is_tuned: bool) -> Self {
+    pub fn by_shape(geometry: Geometry, bytes: usize, dtype: DType, is_on_cpu: bool) -> Self {
+        let is_tuned = is_on_cpu && dtype == DType::F32;
         let (element_size, workspace) = (dtype.size(), bytes / dtype.size());
         let plan =
             Self { geometry, algorithm: Algorithm::Sliced, workspace, element_size, is_tuned };
+        if is_on_cpu && element_size == 2 && widened::pays(&geometry) {
+            return Self { algorithm: Algorithm::Widened, ..plan };
+        }
         let is_preferred = |plan: &Self| match plan.algorithm {
             Algorithm::Long => geometry.taps() >= LONG_FILTER,
             Algorithm::Winograd => cpu::winograd::pays(&geometry),
-            Algorithm::Direct | Algorithm::Depthwise | Algorithm::Sliced => true,
+            _ => true,
         };
         let preferred = || plan.candidates().filter(is_preferred);
         preferred()
@@ -114,6 +124,7 @@ impl Plan {
     pub fn scratch(&self) -> [usize; 3] {
         let elements = match self.algorithm {
             Algorithm::Sliced => [sliced::scratch(&self.task()); 3],
+            Algorithm::Widened => [widened::scratch(&self.task()); 3],
             Algorithm::Long if self.is_tuned_long() => [0, long::scratch(&self.task()), 0],
             Algorithm::Long => [long::scratch(&self.task()); 3],
             Algorithm::Direct => cpu::direct::scratch(&self.geometry, self.workspace),
@@ -128,7 +139,12 @@ impl Plan {
     }
 
     fn task(&self) -> Task {
-        Task { geometry: self.geometry, workspace: self.workspace }
+        let task = Task { geometry: self.geometry, workspace: self.workspace };
+        if self.algorithm == Algorithm::Widened { widened::narrower(task) } else { task }
+    }
+
+    fn passes<const D: usize>(&self) -> &dyn Passes<D> {
+        if self.algorithm == Algorithm::Widened { &Widened } else { &Native }
     }
 
     /// Runs the CPU kernel of a pass, numbered as in [`Self::scratch`].
@@ -171,7 +187,9 @@ impl Plan {
         let Self { geometry, workspace, .. } = self;
         let tuned = [(x, Access::AnyLayout), (weight, Access::RowMajor)];
         match self.algorithm {
-            Algorithm::Sliced => sliced::forward(&self.task(), x, weight, bias),
+            Algorithm::Sliced | Algorithm::Widened => {
+                sliced::forward(&self.task(), self.passes(), x, weight, bias)
+            }
             Algorithm::Long if self.is_tuned_long() => {
                 let lines = [x, weight].map(|operand| (operand, Access::Lines));
                 self.launch(0, lines, || cpu::long::forward(geometry, x, weight, bias))
@@ -216,7 +234,9 @@ impl Plan {
         let Self { geometry, workspace, .. } = self;
         let tuned = [(weight, Access::RowMajor), (gradient, Access::AnyLayout)];
         match self.algorithm {
-            Algorithm::Sliced => sliced::input_gradient(&self.task(), weight, gradient),
+            Algorithm::Sliced | Algorithm::Widened => {
+                sliced::input_gradient(&self.task(), self.passes(), weight, gradient)
+            }
             Algorithm::Long => long::input_gradient(&self.task(), weight, gradient),
             Algorithm::Direct => self.launch(1, tuned, || {
                 cpu::direct::input_gradient(geometry, *workspace, weight, gradient)
@@ -238,7 +258,9 @@ impl Plan {
         let Self { geometry, workspace, .. } = self;
         let tuned = [x, gradient].map(|operand| (operand, Access::AnyLayout));
         match self.algorithm {
-            Algorithm::Sliced => sliced::weight_gradient(&self.task(), x, gradient),
+            Algorithm::Sliced | Algorithm::Widened => {
+                sliced::weight_gradient(&self.task(), self.passes(), x, gradient)
+            }
             Algorithm::Long if self.is_tuned_long() => {
                 self.launch(2, [(x, Access::Lines), tuned[1]], || {
                     cpu::long::weight_gradient(geometry, x, gradient)

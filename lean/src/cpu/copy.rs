@@ -1,0 +1,171 @@
+//! Copies values from one order of storage to another, in tiles that stay in cache.
+
+use super::buffer::Unwritten;
+use super::tasks::{self, Shared};
+use crate::device::Storage;
+use crate::shape::{pieces, strides};
+use burn::backend::flex::FlexTensor;
+use std::mem::MaybeUninit;
+
+const TILE: usize = 1 << 12;
+/// Of a tile that is transposed: whole cache lines on both sides.
+const SIDE: usize = 32;
+
+/// An axis, with its strides in the source and in the target.
+#[derive(Clone, Copy)]
+pub(crate) struct Axis {
+    pub len: usize,
+    pub from: usize,
+    pub to: usize,
+}
+
+/// Copies a plane, whose `columns` are the nearer in the target.
+pub(crate) fn plane(source: &[f32], target: &mut [f32], rows: Axis, columns: Axis) {
+    // SAFETY: the borrow is exclusive.
+    unsafe { into_shared(source, Shared::new(target), 0, rows, columns) }
+}
+
+/// # Safety
+///
+/// No other thread may touch the plane's places in `target`.
+#[inline]
+unsafe fn into_shared(source: &[f32], target: Shared, start: usize, rows: Axis, columns: Axis) {
+    let last = |step: fn(&Axis) -> usize| {
+        (rows.len - 1) * step(&rows) + (columns.len - 1) * step(&columns)
+    };
+    assert!(rows.len > 0 && columns.len > 0 && last(|axis| axis.from) < source.len());
+    let (source, target) = (source.as_ptr(), target.pointer(start, last(|axis| axis.to) + 1));
+    let from =
+        |row: usize, column: usize| source.wrapping_add(row * rows.from + column * columns.from);
+    let to = |row: usize, column: usize| target.wrapping_add(row * rows.to + column * columns.to);
+    if [columns.from, columns.to] == [1, 1] && columns.len >= 8 {
+        // SAFETY: here and below, both farthest corners are checked above.
+        return (0..rows.len).for_each(|row| unsafe {
+            to(row, 0).copy_from_nonoverlapping(from(row, 0), columns.len)
+        });
+    }
+    let is_turned = cfg!(target_arch = "x86_64") && [rows.from, columns.to] == [1, 1];
+    let [whole_rows, whole_columns] =
+        [rows, columns].map(|axis| if is_turned { axis.len / 4 * 4 } else { 0 });
+    // Sixteen columns fill a cache line of each row.
+    #[cfg(target_arch = "x86_64")]
+    for band in (0..whole_columns).step_by(16) {
+        use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
+        for row in (0..whole_rows).step_by(4) {
+            for column in (band..whole_columns.min(band + 16)).step_by(4) {
+                // SAFETY: every x86-64 has SSE.
+                unsafe {
+                    let read = |at: usize| _mm_loadu_ps(from(row, column + at));
+                    let [mut a, mut b, mut c, mut d] = [read(0), read(1), read(2), read(3)];
+                    _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+                    for (at, line) in [a, b, c, d].into_iter().enumerate() {
+                        _mm_storeu_ps(to(row + at, column), line);
+                    }
+                }
+            }
+        }
+    }
+    let copy = |row, column| unsafe { to(row, column).write(from(row, column).read()) };
+    for (rows, columns) in
+        [(whole_rows..rows.len, 0..columns.len), (0..whole_rows, whole_columns..columns.len)]
+    {
+        if columns.len() >= rows.len().min(8) {
+            rows.for_each(|row| columns.clone().for_each(|column| copy(row, column)));
+        } else {
+            columns.for_each(|column| rows.clone().for_each(|row| copy(row, column)));
+        }
+    }
+}
+
+/// In the target's order, and with those joined that follow each other on both sides.
+fn joined(mut axes: Vec<Axis>) -> Vec<Axis> {
+    axes.retain(|axis| axis.len > 1);
+    axes.sort_by_key(|axis| std::cmp::Reverse(axis.to));
+    axes.dedup_by(|inner, outer| {
+        let follows = outer.from == inner.len * inner.from && outer.to == inner.len * inner.to;
+        if follows {
+            *outer = Axis { len: outer.len * inner.len, ..*inner };
+        }
+        follows
+    });
+    axes
+}
+
+/// Copies `tensor` to a box of `target`, which has all of `dims` and is stored as `storage`.
+/// The box starts at `corner`.
+pub(crate) fn place(
+    tensor: &FlexTensor,
+    target: &mut [MaybeUninit<f32>],
+    (dims, storage): (&[usize], Storage),
+    corner: &[usize],
+) {
+    let (layout, to) = (tensor.layout(), strides(dims, storage));
+    if layout.strides().iter().any(|stride| *stride < 0) {
+        return place(&tensor.to_contiguous(), target, (dims, storage), corner);
+    }
+    let axis = |at: usize| Axis {
+        len: layout.shape()[at],
+        from: layout.strides()[at] as usize,
+        to: to[at],
+    };
+    assert!((0..dims.len()).all(|at| axis(at).len > 0 && corner[at] + axis(at).len <= dims[at]));
+    let (source, target) = (&tensor.storage()[layout.start_offset()..], Shared::unwritten(target));
+    let start: usize = corner.iter().zip(&to).map(|(at, step)| at * step).sum();
+
+    const NONE: Axis = Axis { len: 1, from: 0, to: 0 };
+    let mut outer = joined((0..dims.len()).map(axis).collect());
+    let columns = outer.pop().unwrap_or(NONE);
+    let turned = outer.iter().rposition(|axis| axis.from == 1 && columns.from > 1);
+    let rows = turned.or(outer.len().checked_sub(1)).map_or(NONE, |at| outer.remove(at));
+    let width = columns.len.min(if turned.is_some() { SIDE.max(TILE / rows.len) } else { TILE });
+    let height = rows.len.min(TILE / width);
+    let tiles = |axis: Axis, size: usize| Axis {
+        len: axis.len.div_ceil(size),
+        from: axis.from * size,
+        to: axis.to * size,
+    };
+    outer.extend([tiles(rows, height), tiles(columns, width)]);
+
+    let count: usize = outer.iter().map(|axis| axis.len).product();
+    tasks::each(layout.num_elements(), pieces(count, 8 * TILE / (width * height)), |tiles| {
+        let (mut place, mut rest) = (vec![0; outer.len()], tiles.start);
+        for (at, axis) in place.iter_mut().zip(&outer).rev() {
+            (*at, rest) = (rest % axis.len, rest / axis.len);
+        }
+        for _ in tiles {
+            let (from, to) = place.iter().zip(&outer).fold((0, start), |(from, to), (at, axis)| {
+                (from + at * axis.from, to + at * axis.to)
+            });
+            let cut = |axis: Axis, size: usize, back: usize| Axis {
+                len: size.min(axis.len - place[place.len() - back] * size),
+                ..axis
+            };
+            // SAFETY: each task has its own tiles, and no two places of a box are one.
+            unsafe {
+                into_shared(
+                    &source[from..],
+                    target,
+                    to,
+                    cut(rows, height, 2),
+                    cut(columns, width, 1),
+                )
+            };
+            for (at, axis) in place.iter_mut().zip(&outer).rev() {
+                *at = if *at + 1 < axis.len { *at + 1 } else { 0 };
+                if *at > 0 {
+                    break;
+                }
+            }
+        }
+    });
+}
+
+pub(crate) fn stored(tensor: &FlexTensor, storage: Storage) -> FlexTensor {
+    let (dims, mut room) =
+        (tensor.layout().shape(), Unwritten::new(tensor.layout().num_elements()));
+    if !dims.contains(&0) {
+        place(tensor, room.slots(), (dims, storage), &vec![0; dims.len()]);
+    }
+    // SAFETY: the box is all of it.
+    unsafe { room.written() }.into_flex(dims, storage)
+}

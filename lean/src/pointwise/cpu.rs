@@ -1,0 +1,120 @@
+//! Each kernel gives the sum of its piece's losses, and leaves `share` of their slopes in its place.
+
+use crate::cpu::buffer::Buffer;
+use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::indices::Indices;
+use crate::cpu::math::{exp, polynomial};
+use crate::cpu::vector::{load, store, vectorized};
+use crate::device::{self, Access, Needs, Output, Storage};
+use crate::raw::Raw;
+use burn::tensor::{Int, Tensor};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// Values in one `f32` sum.
+const SUMMED: usize = 512;
+
+pub(super) enum Loss {
+    Mean,
+    Squared(Tensor<1>),
+    Logistic(Tensor<1, Int>),
+}
+
+vectorized! {
+    fn mean<'a, S>(simd, values: &'a mut [f32], share: f32) -> f32 {
+        let mut sum = simd.splat_f32s(0.0);
+        for values in values.chunks_mut(S::F32_LANES) {
+            sum = simd.add_f32s(sum, load(simd, values));
+            store(simd, values, simd.splat_f32s(share));
+        }
+        simd.reduce_sum_f32s(sum)
+    }
+}
+
+vectorized! {
+    fn squared<'a, S>(simd, values: &'a mut [f32], targets: &'a [f32], share: f32) -> f32 {
+        let mut sum = simd.splat_f32s(0.0);
+        for (values, targets) in values.chunks_mut(S::F32_LANES).zip(targets.chunks(S::F32_LANES)) {
+            let error = simd.sub_f32s(load(simd, values), load(simd, targets));
+            sum = simd.mul_add_e_f32s(error, error, sum);
+            store(simd, values, simd.mul_f32s(error, simd.splat_f32s(2.0 * share)));
+        }
+        simd.reduce_sum_f32s(sum)
+    }
+}
+
+vectorized! {
+    /// `signs` are 1 for a label of 0, and else −1. The loss is the softplus of the logit times that.
+    fn logistic<'a, S>(simd, values: &'a mut [f32], signs: &'a [f32], share: f32) -> f32 {
+        let (zero, one) = (simd.splat_f32s(0.0), simd.splat_f32s(1.0));
+        let mut sum = zero;
+        for (values, signs) in values.chunks_mut(S::F32_LANES).zip(signs.chunks(S::F32_LANES)) {
+            let sign = load(simd, signs);
+            let x = simd.mul_f32s(load(simd, values), sign);
+            let (tail, is_negative) = (exp(simd, simd.neg_f32s(simd.abs_f32s(x))), simd.less_than_f32s(x, zero));
+            // `ln(1 + tail)` is twice the inverse hyperbolic tangent of this.
+            let ratio = simd.div_f32s(tail, simd.add_f32s(tail, simd.splat_f32s(2.0)));
+            let terms = [2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0];
+            let series = polynomial(simd, simd.mul_f32s(ratio, ratio), terms);
+            let loss = simd.mul_add_e_f32s(ratio, series, simd.select_f32s(is_negative, zero, x));
+            // Lanes beyond the end have a sign of 0.
+            sum = simd.mul_add_e_f32s(loss, simd.abs_f32s(sign), sum);
+            let slope = simd.div_f32s(simd.select_f32s(is_negative, tail, one), simd.add_f32s(one, tail));
+            store(simd, values, simd.mul_f32s(slope, simd.mul_f32s(sign, simd.splat_f32s(share))));
+        }
+        simd.reduce_sum_f32s(sum)
+    }
+}
+
+impl Loss {
+    /// The gradient, and the loss.
+    pub fn of(self, x: Tensor<1>) -> [Raw; 2] {
+        let shape = x.shape();
+        let (target, labels) = match self {
+            Self::Mean => (None, None),
+            Self::Squared(target) => (Some(target), None),
+            Self::Logistic(labels) => (None, Some(labels)),
+        };
+        let inputs = Vec::from_iter([x].into_iter().chain(target).map(Tensor::into_dispatch));
+        let (access, len) =
+            (&[Access::Packed, Access::AsFirst][..inputs.len()], shape.num_elements());
+        let needs = || {
+            let mut needs = Needs::rewriting(0, &shape, access);
+            needs.outputs.push(Output::new(&[1], Storage::RowMajor));
+            needs
+        };
+        let kernel = |mut inputs: Vec<Raw>| {
+            let (x, share) = (Flat::packed(inputs.remove(0)), (len as f32).recip());
+            let (target, labels) =
+                (inputs.pop().map(|target| x.alike(target)), labels.map(Indices::of));
+            let of_run = |start: usize, values: &mut [f32]| match (&target, &labels) {
+                (Some(target), _) => {
+                    squared(values, &target.values()[start..][..values.len()], share)
+                }
+                (_, Some(labels)) => {
+                    let signs = &mut [0.0; SUMMED][..values.len()];
+                    let mut all = 0;
+                    labels.read(start, signs, |label| {
+                        all |= label;
+                        (1 - 2 * (label & 1)) as f32
+                    });
+                    assert!(
+                        all & !1 == 0,
+                        "a label is neither 0 nor 1, among those from {start} on"
+                    );
+                    logistic(values, signs, share)
+                }
+                _ => mean(values, share),
+            };
+            let sums = Vec::from_iter((0..len.div_ceil(PIECE)).map(|_| AtomicU32::new(0)));
+            let gradient = x.rewrite(PIECE, |start, values| {
+                let runs = (start..).step_by(SUMMED).zip(values.chunks_mut(SUMMED));
+                let sum: f32 = runs.map(|(start, values)| of_run(start, values)).sum();
+                sums[start / PIECE].store(sum.to_bits(), Relaxed);
+            });
+            let sum: f64 =
+                sums.into_iter().map(|bits| f64::from(f32::from_bits(bits.into_inner()))).sum();
+            vec![gradient, Buffer::vector([sum / len as f64].into_iter()).into_dispatch()]
+        };
+        device::launch_many(inputs, needs, kernel).try_into().expect("it gives two tensors")
+    }
+}

@@ -1,0 +1,126 @@
+//! The CPU's ops in half precision against Burn's in `f32`, since flex's own sums in halves lose their digits.
+
+use crate::common::*;
+use burn::module::RunningState;
+use burn::nn::*;
+use burn::prelude::*;
+use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
+use burn::tensor::{FloatDType, activation, module};
+use burn_lean::{Activation, Conv, Fused, Norm};
+
+/// `op` is given the inputs, and whether it is to use the library.
+#[track_caller]
+fn assert_near(inputs: &[Tensor<1>], op: impl Fn(&[Tensor<1>], bool) -> Tensor<4>) {
+    for (half, share) in [(FloatDType::F16, 4e-3), (FloatDType::BF16, 3e-2)] {
+        let [found, expected] = [half, FloatDType::F32].map(|dtype| {
+            let leaf = |x: &Tensor<1>| x.clone().cast(half).cast(dtype).detach().require_grad();
+            let leaves = Vec::from_iter(inputs.iter().map(leaf));
+            let y = op(&leaves, dtype == half);
+            assert_eq!(y.dtype(), dtype.into());
+            y.device().seed(1);
+            let factors = (normal(y.dims(), &y.device()) + 0.1).cast(half).cast(FloatDType::F32);
+            let gradients = (y.clone().cast(FloatDType::F32) * factors).sum().backward();
+            Vec::from_iter(
+                [values(y)].into_iter().chain(leaves.iter().map(|x| flat(x)(&gradients))),
+            )
+        });
+        for (at, (found, expected)) in found.iter().zip(&expected).enumerate() {
+            assert_within(share, found, expected, &format!("tensor {at} in {half:?}"));
+        }
+    }
+}
+
+#[test]
+fn a_convolution_goes_through_f32_in_slices() {
+    for_each_tuned_case(16, |rng, device| {
+        let ([from, to], groups) = ([(); 2].map(|()| rng.usize(1..5)), rng.usize(1..3));
+        let x = normal([rng.usize(1..4), groups * from, rng.usize(60..120), 90], device);
+        let ([stride, dilation], padding) =
+            ([(); 2].map(|()| [rng.usize(1..3), 1]), [rng.usize(..3), 1]);
+        let filter = normal([groups * to, from, 3, 3], device);
+        let inputs = [cast(x.clone()), cast(filter), normal([groups * to], device)];
+        assert_near(&inputs, |given, is_lean| {
+            let (x, filter, bias) =
+                (cast(given[0].clone()), cast(given[1].clone()), given[2].clone());
+            let options = ConvOptions::new(stride, padding, dilation, groups);
+            if is_lean {
+                Conv::new().apply(x, filter, Some(bias), options)
+            } else {
+                module::conv2d(x, filter, Some(bias), options)
+            }
+        });
+        assert_near(
+            &[cast(x), cast(normal([groups * from, to, 3, 3], device))],
+            |given, is_lean| {
+                let [x, filter] = [0, 1].map(|at| cast(given[at].clone()));
+                let options = ConvTransposeOptions::new(stride, padding, [0, 0], dilation, groups);
+                if is_lean {
+                    Conv::new().apply_transposed(x, filter, None, options)
+                } else {
+                    module::conv_transpose2d(x, filter, None, options)
+                }
+            },
+        );
+    });
+}
+
+#[test]
+fn norms_and_activations_go_through_f32() {
+    for_each_tuned_case(8, |rng, device| {
+        let channels = 2 * rng.usize(1..20);
+        let x = normal([rng.usize(2..5), channels, rng.usize(4..200), channels], device);
+        let inputs = [cast(x), normal([channels], device), normal([channels], device)];
+        let input = |given: &[Tensor<1>]| cast::<1, 4>(given[0].clone());
+        assert_near(&inputs[..1], |given, is_lean| {
+            let x = input(given).swap_dims(1, 2);
+            if is_lean { Activation::Gelu.forward(x) } else { activation::gelu(x) }
+        });
+        assert_near(&inputs[..1], |given, is_lean| match is_lean {
+            true => Fused::new().max_pool([2, 2]).forward(input(given)),
+            false => module::max_pool2d(
+                input(given),
+                burn::tensor::ops::MaxPoolOptions::new([2, 2]).with_stride([2, 2]),
+            ),
+        });
+        assert_near(&inputs, |given, is_lean| {
+            let mut norm = BatchNormConfig::new(channels).init(device);
+            (norm.gamma, norm.beta) = (param(&given[1]), param(&given[2]));
+            [norm.running_mean, norm.running_var] =
+                [(); 2].map(|()| RunningState::new(given[1].ones_like().detach()));
+            match is_lean {
+                true => Fused::new().norm(&norm).activation(Activation::Silu).forward(input(given)),
+                false => activation::silu(norm.forward(input(given))),
+            }
+        });
+        assert_near(&inputs, |given, is_lean| {
+            let mut norm = LayerNormConfig::new(channels).with_epsilon(0.1).init(device);
+            (norm.gamma, norm.beta) = (param(&given[1]), Some(param(&given[2])));
+            if is_lean {
+                Norm::layer(&norm, 0.1).forward(input(given))
+            } else {
+                norm.forward(input(given))
+            }
+        });
+        assert_near(&inputs, |given, is_lean| {
+            let mut norm = GroupNormConfig::new(2, channels).init(device);
+            (norm.gamma, norm.beta) = (Some(param(&given[1])), Some(param(&given[2])));
+            if is_lean {
+                Norm::group(&norm).forward(input(given))
+            } else {
+                norm.forward(input(given))
+            }
+        });
+    });
+}
+
+#[test]
+fn dropout_drops_the_same_values_both_ways() {
+    for_each_tuned_case(1, |_, device| {
+        let x = Tensor::<2>::ones([300, 200], device).cast(FloatDType::F16).detach().require_grad();
+        let y = burn_lean::dropout(&DropoutConfig::new(0.5).init(), x.clone().transpose());
+        let gradient = x.grad(&y.clone().cast(FloatDType::F32).sum().backward()).unwrap();
+        let kept = values(y);
+        assert!((kept.iter().sum::<f32>() / 60_000.0 - 1.0).abs() < 0.02);
+        assert_eq!(values(gradient.transpose()), kept);
+    });
+}
