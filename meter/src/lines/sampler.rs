@@ -6,6 +6,7 @@
 
 use super::samples::{Sample, Samples};
 use crate::counters::{LIVE, above_baseline, is_pooled, own};
+use cpu_time::ThreadTime;
 use std::alloc::Layout;
 use std::cell::Cell;
 use std::sync::atomic::{
@@ -172,7 +173,7 @@ fn consider(address: usize, layout: Layout) {
     if !is_drawn {
         return;
     }
-    let started = Instant::now();
+    let (started, on_processor) = (Instant::now(), ThreadTime::try_now());
     // Before the lock: tracing has a lock of its own, whose holder may allocate.
     with_stack(|frames| {
         with_samples(|samples| {
@@ -197,7 +198,9 @@ fn consider(address: usize, layout: Layout) {
     });
     let took = started.elapsed();
     THREAD.set((rng.get_seed(), spent + took));
-    if credit_ns.fetch_sub(took.as_nanos() as i64, Relaxed) < 0 {
+    // On a busy machine, one wait for a processor would use up the credit of a thousand steps.
+    let cost = on_processor.and_then(|since| since.try_elapsed()).unwrap_or(took);
+    if credit_ns.fetch_sub(cost.as_nanos() as i64, Relaxed) < 0 {
         let old = interval.load(Relaxed);
         interval.store(old.saturating_add(old / 16), Relaxed);
     }

@@ -3,6 +3,7 @@
 use crate::diagnosis::{Growth, Kept, Line};
 use crate::lines::samples::Sample;
 use crate::lines::symbols::{Maker, Origin, Symbols};
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 const MOST_LINES: usize = 12;
@@ -34,6 +35,26 @@ impl<'a> Traced<'a> {
             .sum()
     }
 
+    /// [`Self::bytes`] less two standard errors. A few lucky samples that each stand for many prove little.
+    fn sure_bytes(&self, is_counted: impl Fn(&Sample, &Origin) -> bool) -> f64 {
+        let counted = self.0.iter().filter(|(sample, origin)| is_counted(sample, origin));
+        let variance: f64 =
+            counted.map(|(sample, _)| sample.bytes().powi(2) * (1.0 - sample.count.recip())).sum();
+        (self.bytes(is_counted) - 2.0 * variance.sqrt()).max(0.0)
+    }
+
+    /// By what is sure, and where nothing is, by the estimates.
+    fn weight(&self, is_counted: impl Fn(&Sample, &Origin) -> bool) -> [u64; 2] {
+        [self.sure_bytes(&is_counted) as u64, self.bytes(&is_counted) as u64]
+    }
+
+    fn is_between_steps(&self, is_counted: impl Fn(&Origin) -> bool) -> bool {
+        let [between, inside] = [false, true].map(|is_in_step| {
+            self.weight(|sample, origin| sample.is_in_step == is_in_step && is_counted(origin))
+        });
+        between > inside
+    }
+
     pub fn lacks_lines(&self) -> bool {
         !self.0.is_empty() && self.0.iter().all(|(_, origin)| !origin.has_lines)
     }
@@ -55,7 +76,7 @@ impl<'a> Traced<'a> {
         };
         let mut lines =
             Vec::from_iter(paths.chunk_by(|a, b| a.0.first() == b.0.first()).filter_map(line));
-        lines.sort_by_key(|line| std::cmp::Reverse(line.bytes));
+        lines.sort_by_key(|line| Reverse(line.bytes));
         lines.truncate(MOST_LINES);
         lines
     }
@@ -69,7 +90,7 @@ impl<'a> Traced<'a> {
             return;
         }
         growth.lines = self.lines(growth.bytes_per_step as f64 / all);
-        growth.is_between_steps = Some(self.bytes(|sample, _| !sample.is_in_step) > all / 2.0);
+        growth.is_between_steps = Some(self.is_between_steps(|_| true));
         // Only their ratios matter, so a time of thin sampling counts for as little as was seen of it.
         let blocks = |maker: Maker| {
             self.0
@@ -102,13 +123,13 @@ impl<'a> Traced<'a> {
 
     /// A graph also holds weights that the optimizer has since replaced, and their line is not at fault.
     fn blame_the_graph(&self, growth: &mut Growth) {
-        let of_graph = |is_counted: &dyn Fn(&Sample, &Origin) -> bool| {
-            self.bytes(|sample, origin| origin.maker == Maker::Graph && is_counted(sample, origin))
-        };
-        let all = of_graph(&|_, _| true);
-        growth.is_between_steps = Some(of_graph(&|sample, _| !sample.is_in_step) > all / 2.0);
+        let is_graph = |origin: &Origin| origin.maker == Maker::Graph;
+        let least = self.sure_bytes(|_, origin| is_graph(origin)) / 100.0;
+        growth.is_between_steps = Some(self.is_between_steps(is_graph));
         growth.lines.sort_by_cached_key(|line| {
-            of_graph(&|_, origin| origin.places.first() == line.places.first()) < all / 100.0
+            let is_own = |origin: &Origin| origin.places.first() == line.places.first();
+            let of_graph = self.bytes(|_, origin| is_own(origin) && is_graph(origin));
+            (of_graph <= least, Reverse(self.weight(|_, origin| is_own(origin))))
         });
     }
 }
@@ -126,4 +147,25 @@ pub(super) fn piled_up(alive: &[Sample], growth: &Growth, latest_step: u32) -> V
         .filter(|sample| steps.contains(&sample.step) || is_huge(sample) && latest_step > 16)
         .cloned()
         .collect()
+}
+
+#[test]
+fn one_lucky_sample_does_not_outweigh_many() {
+    let sample = |count: f64, is_in_step| Sample {
+        stack: [].into(),
+        size: 100,
+        count,
+        least_chance: count.recip(),
+        step: 9,
+        is_in_step,
+        is_pooled: false,
+    };
+    let origin = || Origin { places: Vec::new(), has_lines: true, maker: Maker::Graph };
+    let (lucky, certain) = (sample(5000.0, true), sample(1.0, false));
+    let traced = |lucky_ones: usize| {
+        let all = std::iter::repeat_n(&lucky, lucky_ones).chain([&certain; 200]);
+        Traced(all.map(|sample| (sample, origin())).collect())
+    };
+    assert!(traced(2).is_between_steps(|_| true));
+    assert!(!traced(20).is_between_steps(|_| true));
 }
