@@ -6,6 +6,11 @@ use crate::cpu::tasks;
 use crate::cpu::vector::{load, store, vectorized};
 use crate::fused::window::Window;
 use crate::shape::elements;
+use pulp::Simd;
+use std::ops::Range;
+
+/// With fewer channels, a partly filled vector is slower than plain code.
+const VECTOR_FROM: usize = 4;
 
 pub(super) struct Pool<'a> {
     pub window: Window,
@@ -15,26 +20,12 @@ pub(super) struct Pool<'a> {
 }
 
 impl Pool<'_> {
-    /// Where in a sample each position of a window starts.
-    fn taps(&self, output: [usize; 5], window: usize, taps: &mut Vec<usize>) {
-        let place =
-            [window / (output[3] * output[4]), window / output[4] % output[3], window % output[4]];
-        let [depths, heights, widths] = std::array::from_fn(|axis| {
-            let (start, padding) =
-                (place[axis] * self.window.stride[axis], self.window.padding[axis]);
-            start.saturating_sub(padding)
-                ..(start + self.window.kernel[axis] - padding).min(self.input[2 + axis])
-        });
-        taps.clear();
-        for d in depths {
-            for h in heights.clone() {
-                taps.extend(
-                    widths
-                        .clone()
-                        .map(|w| ((d * self.input[3] + h) * self.input[4] + w) * self.input[1]),
-                );
-            }
-        }
+    /// The part of a window that lies inside the input, along one of the three axes.
+    #[inline(always)]
+    fn span(&self, axis: usize, window: usize) -> Range<usize> {
+        let (start, padding) = (window * self.window.stride[axis], self.window.padding[axis]);
+        start.saturating_sub(padding)
+            ..(start + self.window.kernel[axis] - padding).min(self.input[2 + axis])
     }
 
     fn per_sample(&self) -> [usize; 2] {
@@ -61,34 +52,69 @@ impl Pool<'_> {
 }
 
 vectorized! {
-    /// Writes the maxima, or else adds each one's `gradient` where it came from. The first of equal
-    /// values wins, and a NaN beats everything.
     fn of_sample<'a, S>(simd, pool: &'a Pool<'a>, x: &'a [f32], gradient: &'a [f32], out: &'a mut [f32]) {
-        let (output, Affine { mean, scale, shift }) = (pool.window.output(pool.input), pool.affine);
-        let (channels, zero, mut taps) = (output[1], simd.splat_f32s(0.0), Vec::new());
-        for window in 0..output[2] * output[3] * output[4] {
-            pool.taps(output, window, &mut taps);
+        match pool.input[1] {
+            VECTOR_FROM.. => each_window(simd, pool, x, gradient, out),
+            _ => each_window(pulp::Scalar::new(), pool, x, gradient, out),
+        }
+    }
+}
+
+/// Writes the maxima, or else adds each one's `gradient` where it came from. The first of equal
+/// values wins, and a NaN beats everything.
+#[inline(always)]
+fn each_window<S: Simd>(simd: S, pool: &Pool, x: &[f32], gradient: &[f32], out: &mut [f32]) {
+    let ([_, channels, depth, height, width], Affine { mean, scale, shift }) =
+        (pool.window.output(pool.input), pool.affine);
+    // Where in a sample the lines start that a row of windows covers.
+    let (zero, mut lines) = (simd.splat_f32s(0.0), Vec::new());
+    for row in 0..depth * height {
+        lines.clear();
+        for d in pool.span(0, row / height) {
+            for h in pool.span(1, row % height) {
+                lines.push((d * pool.input[3] + h) * pool.input[4]);
+            }
+        }
+        for column in 0..width {
+            let (window, span) = (row * width + column, pool.span(2, column));
             for c in (0..channels).step_by(S::F32_LANES) {
-                let (mean, scale, shift) = (load(simd, &mean[c..]), load(simd, &scale[c..]), load(simd, &shift[c..]));
-                let (mut best, mut winner) = (simd.splat_f32s(f32::NEG_INFINITY), simd.splat_u32s(0));
-                for (tap, at) in taps.iter().enumerate() {
-                    let value = simd.mul_add_e_f32s(simd.sub_f32s(load(simd, &x[at + c..]), mean), scale, shift);
-                    let wins = simd.or_m32s(simd.greater_than_f32s(value, best), simd.not_m32s(simd.equal_f32s(value, value)));
-                    best = simd.select_f32s(wins, value, best);
-                    winner = simd.select_u32s(wins, simd.splat_u32s(tap as u32), winner);
+                let (mean, scale, shift) =
+                    (load(simd, &mean[c..]), load(simd, &scale[c..]), load(simd, &shift[c..]));
+                let (mut best, mut winner) =
+                    (simd.splat_f32s(f32::NEG_INFINITY), simd.splat_u32s(0));
+                let mut tap = 0;
+                for line in &lines {
+                    for w in span.clone() {
+                        let value =
+                            simd.sub_f32s(load(simd, &x[(line + w) * channels + c..]), mean);
+                        let value = simd.mul_add_e_f32s(value, scale, shift);
+                        let is_nan = simd.not_m32s(simd.equal_f32s(value, value));
+                        let wins = simd.or_m32s(simd.greater_than_f32s(value, best), is_nan);
+                        best = simd.select_f32s(wins, value, best);
+                        winner = simd.select_u32s(wins, simd.splat_u32s(tap), winner);
+                        tap += 1;
+                    }
                 }
                 let own = window * channels + c..(window + 1) * channels;
-                let mut passed = if gradient.is_empty() { best } else { load(simd, &gradient[own.clone()]) };
+                let mut passed =
+                    if gradient.is_empty() { best } else { load(simd, &gradient[own.clone()]) };
                 if pool.relu {
-                    passed = simd.select_f32s(simd.less_than_or_equal_f32s(best, zero), zero, passed);
+                    passed =
+                        simd.select_f32s(simd.less_than_or_equal_f32s(best, zero), zero, passed);
                 }
                 if gradient.is_empty() {
                     store(simd, &mut out[own], passed);
                     continue;
                 }
-                for (tap, at) in taps.iter().enumerate() {
-                    let (sums, is_own) = (&mut out[at + c..at + channels], simd.equal_u32s(winner, simd.splat_u32s(tap as u32)));
-                    store(simd, sums, simd.add_f32s(load(simd, sums), simd.select_f32s(is_own, passed, zero)));
+                let mut tap = 0;
+                for line in &lines {
+                    for w in span.clone() {
+                        let sums = &mut out[(line + w) * channels..][c..channels];
+                        let is_own = simd.equal_u32s(winner, simd.splat_u32s(tap));
+                        let own = simd.select_f32s(is_own, passed, zero);
+                        store(simd, sums, simd.add_f32s(load(simd, sums), own));
+                        tap += 1;
+                    }
                 }
             }
         }
