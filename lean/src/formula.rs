@@ -36,7 +36,7 @@ pub(crate) fn gradients(
             *total = total.take().into_iter().chain(found.take(leaf)).reduce(Tensor::add);
         }
         if let Some(own) = found.take(&input) {
-            drop(input);
+            device::release(input.into_dispatch());
             // Each part of the input is overwritten by its own gradient.
             rows = if part.len() == count { own } else { rows.slice_assign([part, 0..width], own) };
         }

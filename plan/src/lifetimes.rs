@@ -4,6 +4,7 @@
 use crate::capture::{Item, custom};
 use burn_ir::{OperationIr, TensorId, TensorStatus};
 use burn_meter::{Phase, ledger::Mark};
+use burn_repro_model::notes;
 use std::collections::{HashMap, HashSet};
 
 #[derive(Default)]
@@ -46,6 +47,7 @@ impl Lifetimes {
 /// `ops` go from the last to the first, each with whether it is in a forward pass.
 fn orphaned<'a>(ops: impl Iterator<Item = (&'a OperationIr, bool)>) -> HashSet<TensorId> {
     let (mut needed, mut consumed, mut saved) = (HashSet::new(), HashSet::new(), HashSet::new());
+    let mut statistics = HashSet::new();
     for (op, is_forward) in ops {
         let is_needed = op.outputs().filter(|out| needed.remove(&out.id)).count() > 0;
         consumed.extend(
@@ -53,6 +55,13 @@ fn orphaned<'a>(ops: impl Iterator<Item = (&'a OperationIr, bool)>) -> HashSet<T
                 .filter(|input| input.status == TensorStatus::ReadWrite)
                 .map(|input| input.id),
         );
+        // A batch norm updates its statistics whether or not it reaches the loss.
+        let is_update =
+            !is_needed && !is_forward && op.outputs().any(|out| statistics.contains(&out.id));
+        if is_update || custom(op).is_some_and(|(id, _)| id == notes::STATISTIC) {
+            statistics.extend(op.inputs().map(|input| input.id));
+            continue;
+        }
         if is_needed
             || !is_forward
             || custom(op).is_some_and(|(id, _)| id != burn_lean::capture::KERNEL)

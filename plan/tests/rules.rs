@@ -2,7 +2,9 @@
 
 use burn::module::Param;
 use burn::prelude::*;
-use burn::tensor::ops::{ConvOptions, ConvTransposeOptions, InterpolateMode, InterpolateOptions};
+use burn::tensor::ops::{
+    ConvOptions, ConvTransposeOptions, InterpolateMode, InterpolateOptions, PadMode,
+};
 use burn::tensor::{DType, Distribution, activation, module};
 use burn_meter::ledger::Breakdown;
 use burn_meter::{Meter, Phase};
@@ -85,6 +87,8 @@ const OPS: &[Op] = &[
             InterpolateOptions::new(InterpolateMode::Nearest).with_output_size([90, 110]),
         )
     }),
+    ("pad", NONE, |a, _| a.pad([(0, 0), (0, 0), (2, 1), (0, 3)], PadMode::Constant(0.0))),
+    ("reflecting pad", NONE, |a, _| a.pad([(0, 0), (0, 0), (2, 1), (0, 3)], PadMode::Reflect)),
 ];
 
 #[derive(Clone, Copy, Debug)]

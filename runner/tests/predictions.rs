@@ -7,7 +7,7 @@ use common::Sandbox;
 const MIB: f64 = 1048576.0;
 
 /// One for each kind of net that is easy to get wrong.
-const NETS: [&str; 9] = [
+const NETS: [&str; 13] = [
     "input = [2, 2048]\noptimizer = 'adamw'\nlayers = [{ op = 'linear', out = 2048 }]",
     "input = [1, 1, 4000000]\nloss = 'mean'\noptimizer = 'sgd'\nlayers = [{ op = 'conv1d', out = 1, kernel = 3 }]",
     "input = [2, 9]\nlayers = [{ op = 'embedding', count = 30000, out = 256 }]",
@@ -15,6 +15,10 @@ const NETS: [&str; 9] = [
     "input = [95, 1, 25, 9, 9]\nlayers = [{ op = 'conv3d', out = 32, kernel = [4, 5, 5], stride = 3, padding = [2, 2, 4], bias = false }]",
     "input = [4, 32, 97, 128]\nlayers = [{ op = 'batch_norm', name = 't' }, { op = 'relu', from = 't' }, { op = 'relu', from = 't' }]",
     "input = [512, 1024]\nlayers = [{ op = 'relu', name = 't' }, { op = 'tanh' }, { op = 'linear', out = 2 }, { op = 'layer_norm', from = 't' }]\n[loop]\nsteps = 20",
+    "input = [8, 16, 96, 96]\nlayers = [{ op = 'batch_norm', name = 't' }, { op = 'conv2d', out = 16, kernel = 1 }, { op = 'batch_norm' }, { op = 'layer_norm', from = 't' }]",
+    "input = [96, 12, 802, 2]\nlayers = [{ op = 'dropout', p = 0.25, name = 't' }, { op = 'layer_norm', axes = 2 }, { op = 'add', with = 't' }]",
+    "input = [58, 45, 14, 38]\ndtype = 'bf16'\nlayers = [{ op = 'group_norm', groups = 3 }, { op = 'tanh' }, { op = 'silu' }, { op = 'global_avg_pool' }]",
+    "input = [10, 1, 72051]\ndtype = 'bf16'\nlayers = [{ op = 'sigmoid' }, { op = 'max_pool1d', kernel = 2, stride = 1 }, { op = 'batch_norm' }]",
     "input = [2, 500000]\nlayers = [{ op = 'batch_norm' }]",
     "input = [64, 4096]\nlayers = [{ op = 'layer_norm' }, { op = 'tanh' }]\n[loop]\nmode = 'forward'\nsteps = 12",
 ];

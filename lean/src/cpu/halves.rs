@@ -4,7 +4,7 @@ use super::buffer::Buffer;
 use super::flat::PIECE;
 use super::tasks;
 use super::view::row_major;
-use crate::device::{self, Access, Needs, Storage};
+use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
 use crate::raw::any_rank;
 use burn::backend::Flex;
@@ -36,14 +36,14 @@ fn like<E: Element + bytemuck::Pod>(x: &FlexTensor, values: Vec<E>) -> FlexTenso
     )
 }
 
-/// From `f32` to `E`, or the other way.
+/// From row-major `f32` to `E`, or the other way.
 fn convert<E: Element + bytemuck::Pod>(x: FlexTensor) -> FlexTensor
 where
     [E]: HalfFloatSliceExt,
 {
     let (len, share) = (x.layout().num_elements(), 4 * PIECE);
     if x.dtype() == DType::F32 {
-        let (x, mut narrow) = (row_major(x), vec![E::zeroed(); len]);
+        let mut narrow = vec![E::zeroed(); len];
         let pairs = narrow.chunks_mut(share).zip(values(&x).chunks(share));
         tasks::each(len, pairs, |(narrow, wide)| narrow.convert_from_f32_slice(wide));
         return like(&x, narrow);
@@ -54,7 +54,19 @@ where
     wide.into_flex(x.layout().shape(), Storage::RowMajor)
 }
 
+/// A step of its own, so that the other order is freed before the halves are allocated.
+fn in_rows(x: Tensor<1>) -> Tensor<1> {
+    let shape = x.shape();
+    let output = || Output { only_rearranges: true, ..Output::new(&shape, Storage::RowMajor) };
+    device::launch(
+        x,
+        || output().into(),
+        |x| Tensor::from_primitive::<Flex>(row_major(primitive(x))),
+    )
+}
+
 fn converted(x: Tensor<1>, dtype: DType) -> Tensor<1> {
+    let x = if device::takes(&x) && dtype.size() == 2 { in_rows(x) } else { x };
     Tensor::from_primitive::<Flex>(match (x.dtype(), dtype) {
         _ if !device::computes(&x.device()) => return x.cast(dtype),
         (DType::F16, DType::F32) | (DType::F32, DType::F16) => convert::<f16>(primitive(x)),

@@ -85,7 +85,9 @@ impl Stage {
             y = Some(place(y, dims, &channels, part));
             statistics.extend(of_part);
         }
-        (y.unwrap_or(x), join(statistics))
+        let y = y.unwrap_or_else(|| x.clone());
+        device::release(x.into_dispatch());
+        (y, join(statistics))
     }
 
     pub(super) fn backward<const D: usize>(
@@ -115,7 +117,7 @@ impl Stage {
                 |w: Tensor<1>| found.take(&w).unwrap_or_else(|| device::inner(w).zeros_like());
             of_norm.extend(weights.map(|weights| weights.map(take)));
             if let Some(part) = found.take(&input) {
-                drop(input);
+                device::release(input.into_dispatch());
                 whole = place(Some(whole), dims, &channels, part);
             }
         }

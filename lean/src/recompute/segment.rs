@@ -100,7 +100,9 @@ pub(crate) fn recompute<M: Module, I: Tensors, O: Tensors>(
     let leaves = [inputs.clone(), weights(&module)].concat();
     let outputs = flatten(forward(&module, input)).into_iter();
     let seeds = outputs.zip(output_gradients).filter_map(|(output, seed)| Some((output, seed?)));
-    let mut gradients = graph::backward_from(seeds.collect());
+    let (seeds, unused): (Vec<_>, Vec<_>) = seeds.partition(|(output, _)| raw::is_tracked(output));
+    unused.into_iter().flat_map(<[Raw; 2]>::from).for_each(device::release);
+    let mut gradients = graph::backward_from(seeds);
     inputs.into_iter().for_each(device::release);
     let gradient = |leaf| Some(gradients.as_mut()?.take(&any_rank(leaf))?.into_dispatch());
     leaves.into_iter().map(gradient).collect()

@@ -11,7 +11,7 @@ use burn::tensor::DType;
 use burn_ir::{
     ActivationOperationIr as Activation, BaseOperationIr as Base, FloatOperationIr as Float,
     IntOperationIr as Int, InterpolateModeIr, ModuleOperationIr as Module,
-    NumericOperationIr as Numeric, OperationIr as Op, TensorIr,
+    NumericOperationIr as Numeric, OperationIr as Op, PadModeIr, PadOpIr, TensorIr,
 };
 use gemm::{Packing, Product};
 
@@ -139,6 +139,22 @@ fn arithmetic(op: &Numeric, mut inputs: Vec<Tensor>, out: &TensorIr, new: New) -
         MaxDim(op) | MinDim(op) => reduced(inputs.remove(0), op.axis, Reduction::Extreme),
         MaxDimWithIndices(op) | MinDimWithIndices(op) => {
             reduced(inputs.remove(0), op.dim, Reduction::Extreme)
+        }
+        Pad(PadOpIr { mode: PadModeIr::Constant(_), .. }) => {
+            let padded = new(out);
+            drop(inputs[0].contiguous());
+            padded
+        }
+        // The other modes pad one axis after the other.
+        Pad(op) => {
+            let axes = (0..op.padding.len()).filter(|axis| op.padding[*axis] != (0, 0));
+            axes.fold(inputs.remove(0), |x, axis| {
+                let mut dims = x.dims();
+                dims[axis] = out.shape[axis];
+                let padded = zeroed(x.like(&dims));
+                drop(x.contiguous());
+                padded
+            })
         }
         SumDims(op) => {
             op.axes.iter().fold(inputs.remove(0), |x, axis| reduced(x, *axis, Reduction::Sum))

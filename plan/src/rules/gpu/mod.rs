@@ -175,6 +175,11 @@ impl Rules for Gpu {
                     Vec::from_iter(inputs.into_iter().map(|operand| self.as_matrices(operand)));
                 product
             }
+            (Op::NumericFloat(_, Numeric::Pad(pad)), _)
+                if matches!(pad.mode, burn_ir::PadModeIr::Constant(_)) =>
+            {
+                new(out)
+            }
             (_, Some(Base::Cat(_) | Base::Gather(_) | Base::Select(_) | Base::Flip(_))) => new(out),
             (_, Some(Base::RepeatDim(repeat))) if repeat.tensor.shape[repeat.dim] == 1 => {
                 inputs.remove(0).view(|layout| super::expanded(layout, &out.shape))
