@@ -76,8 +76,11 @@ def _pow(c: Converter, x: Any, exponent: Any) -> Value:
     if c.number(exponent) is not None:
         return c.emit("pow", c.tensor(x), exponent=c.number(exponent))
     base = c.number(x)
-    if base is None or base <= 0:
-        raise Unsupported("of a tensor to a tensor")
+    if base is None:
+        c.net.note("A tensor to the power of a tensor is taken to be positive.")
+        return c.emit("exp", c.emit("mul", c.emit("log", c.tensor(x)), c.tensor(exponent)))
+    if base <= 0:
+        raise Unsupported("of a number that is not positive")
     return c.emit("exp", scaled(c, c.tensor(exponent), math.log(base)))
 
 
@@ -241,8 +244,13 @@ handles("std")(lambda c, *arguments: c.emit("sqrt", _variance(c, *arguments)))
 def _norm(
     c: Converter, x: Node, order: Any = 2, axes: Any = None, keep: Any = False, *_: Any
 ) -> Value:
+    if order == math.inf:
+        return reduced("max", c, c.emit("abs", c.tensor(x)), axes, keep)
     if order not in (None, 1, 2):
-        raise Unsupported(f"of order {order}")
+        if isinstance(order, str) or order < 1:
+            raise Unsupported(f"of order {order}")
+        powers = c.emit("pow", c.emit("abs", c.tensor(x)), exponent=order)
+        return c.emit("pow", reduced("sum", c, powers, axes, keep), exponent=1 / order)
     y = reduced("sum", c, c.emit("abs" if order == 1 else "square", c.tensor(x)), axes, keep)
     return y if order == 1 else c.emit("sqrt", y)
 

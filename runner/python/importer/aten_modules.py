@@ -49,6 +49,8 @@ def _is_table(c: Converter, weight: Node) -> bool:
         return False
     own = c.parameters[weight][1]
     uses = sorted(c.uses[id(own)])
+    if len(uses) == 1 and op_name(uses[0]) == "embedding_bag":
+        return True
     if op_name(uses[0]) != "embedding" or {op_name(use) for use in uses} - {"embedding", "linear"}:
         return False
     tables: list[Any] = [use.args[0 if op_name(use) == "embedding" else 1] for use in uses]
@@ -89,14 +91,18 @@ def _addmm(c: Converter, bias: Node, x: Node, weight: Node, beta: float, alpha: 
 def _embedding(
     c: Converter, weight: Node, indices: Node, padding: int, by_frequency: bool, *_: Any
 ) -> Value:
-    if by_frequency:
-        raise Unsupported("with scale_grad_by_freq")
-    (count, out), tokens = c.shape(weight), c.raw(indices)
     if padding >= 0:
         c.net.padding.add(padding)
         c.net.note(
             "The embedding of the padding token trains here, as in Burn, and not in PyTorch."
         )
+    return _looked_up(c, weight, indices, by_frequency)
+
+
+def _looked_up(c: Converter, weight: Node, indices: Node, by_frequency: bool) -> Value:
+    if by_frequency:
+        raise Unsupported("with scale_grad_by_freq")
+    (count, out), tokens = c.shape(weight), c.raw(indices)
     origin = tokens
     while origin.layer.op in ("float", "reshape", "slice", "permute", "expand", "concat"):
         origin = origin.layer.reads["from"][0]
@@ -107,6 +113,23 @@ def _embedding(
     tokens = c.emit("int", tokens, below=count) if tokens.is_float else tokens
     y = c.weighted(c.emit("embedding", tokens, count=count, out=out), ("weight", weight, _whole))
     return y if indices.meta["val"].dim() else c.emit("reshape", y, shape=c.out)
+
+
+@handles("embedding_bag")
+def _embedding_bag(c: Converter, weight: Node, indices: Node, offsets: Node, *rest: Any) -> Results:
+    by_frequency, mode, _sparse, factors, _has_end, *padding = rest
+    starts, (count,) = c.constants.get(offsets), c.shape(indices)
+    bags, width = (c.traced.size(size) for size in c.node.meta["val"][0].shape)
+    end = torch.tensor([c.traced.concrete(indices.meta["val"].shape[0])])
+    if starts is None or starts.is_meta or len(starts.diff(append=end).unique()) > 1:
+        raise Unsupported("with bags of several lengths")
+    if any(token is not None for token in padding):
+        raise Unsupported("with a padding token")
+    rows = _looked_up(c, weight, indices, by_frequency)
+    rows = c.emit("reshape", rows, shape=(bags, count // bags, width))
+    if factors is not None:
+        rows = c.emit("mul", rows, c.reshape(c.tensor(factors), (bags, count // bags, 1)))
+    return [lambda: reduced(("sum", "mean", "max")[mode], c, rows, [1], False)]
 
 
 def _per_axis(values: Any, axes: int) -> Any:

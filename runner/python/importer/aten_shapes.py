@@ -59,7 +59,9 @@ def _cast(c: Converter, x: Node, *_: Any) -> Value:
     if new == torch.bool and old != torch.bool:
         return c.emit("equal", c.emit("equal", c.tensor(x), value=0), value=0)
     if old.is_floating_point and not new.is_floating_point:
-        raise Unsupported("from floats to integers")
+        y = c.emit("detach", c.tensor(x))
+        sign = c.emit("sub", c.emit("greater", y, value=0), c.emit("less", y, value=0))
+        return c.emit("mul", c.emit("floor", c.emit("abs", y)), sign)
     return c.raw(x)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import aten_complex  # noqa: F401
 import aten_modules  # noqa: F401
 import aten_recurrent  # noqa: F401
 import tracing
@@ -32,10 +33,13 @@ def _net(source: Source, traced: tracing.Traced) -> Net:
         net = converter.run()
         if not converter.unsupported:
             return net
+    missing = converter.without_handlers()
     converter = Converter(tracing.decomposed(traced, source, set(HANDLERS)), source)
     net = converter.run()
     if converter.unsupported:
         raise Refusal(_listed(converter.unsupported))
+    if missing:
+        net.note(f"Spelt out in simpler ops, whose memory may differ: {', '.join(missing)}.")
     return net
 
 

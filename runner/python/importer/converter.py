@@ -15,8 +15,10 @@ from tracing import Traced
 
 MAX_RANK = 6
 # Takes the converter and the op's arguments. Several results come as functions, called on demand.
-Handler = Callable[..., Value | Sequence[Callable[[], Value]]]
+Handler = Callable[..., Value | Sequence[Callable[[], Value]] | tuple[Value, Value]]
 HANDLERS: dict[str, Handler] = {}
+# Starts the name of an op that reads or gives complex numbers.
+COMPLEX = "complex "
 # A field's name in Burn, the argument that holds it, and its view in Burn's layout.
 Field = tuple[str, fx.Node | None, View]
 
@@ -38,6 +40,10 @@ def _is_view(node: fx.Node) -> bool:
         return _is_view(node.all_input_nodes[0])
     returns = getattr(getattr(node.target, "_schema", None), "returns", [])
     return any(one.alias_info and not one.alias_info.is_write for one in returns)
+
+
+def _is_complex(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor) and node.meta["val"].is_complex()
 
 
 class Converter:
@@ -126,7 +132,9 @@ class Converter:
         """An argument as a value of any kind."""
         if node not in self.values:
             self.values[node] = (
-                self._parameter(node) if node in self.parameters else self._data(node)
+                self._parameter(node)
+                if node in self.parameters
+                else self.data_of(self.constants[node], self.shape(node))
             )
         value: Value = self.values[node]
         return value
@@ -158,8 +166,7 @@ class Converter:
         layer.path, layer.weights = name, {"weight": (weight, flat)}
         self.owners[id(weight)] = layer
 
-    def _data(self, node: fx.Node) -> Value:
-        true, shape = self.constants[node], self.shape(node)
+    def data_of(self, true: Tensor, shape: tuple[Size, ...]) -> Value:
         for other, value in self.data:
             is_alike = value.shape == shape and (other.dtype, other.device) == (
                 true.dtype,
@@ -215,9 +222,10 @@ class Converter:
         if node.target is operator.getitem:
             results = self.values[node.all_input_nodes[0]]
             return results if isinstance(results, Value) else results[node.args[1]]()
-        if op_name(node) not in HANDLERS or not hasattr(node.target, "_schema"):
-            raise Unsupported
-        return HANDLERS[op_name(node)](self, *self._arguments(node))
+        name = COMPLEX * any(map(_is_complex, [node, *node.all_input_nodes])) + op_name(node)
+        if name not in HANDLERS or not hasattr(node.target, "_schema"):
+            raise Unsupported("of complex numbers" if name.startswith(COMPLEX) else "")
+        return HANDLERS[name](self, *self._arguments(node))
 
     def changes_a_view(self) -> bool:
         """Whether an op in place reaches further than the graph's edges say."""
@@ -230,11 +238,16 @@ class Converter:
                     return True
         return False
 
+    def _computed(self) -> list[fx.Node]:
+        calls = [node for node in self.nodes if node.op == "call_function" and node in self.live]
+        return [node for node in calls if node not in self.constants and not is_number(node)]
+
+    def without_handlers(self) -> list[str]:
+        names = {op_name(node) for node in self._computed() if not _is_complex(node)}
+        return sorted(names - HANDLERS.keys() - {"getitem", "view_as_real"})
+
     def run(self) -> Net:
-        for node in self.nodes:
-            is_computed = node.op == "call_function" and node not in self.constants
-            if not is_computed or node not in self.live or is_number(node):
-                continue
+        for node in self._computed():
             self.node = node
             try:
                 result = self._convert(node)

@@ -8,6 +8,7 @@ import sympy
 import torch
 from net import Size, Unsupported
 from sources import Called, Refusal, Source
+from spellings import SPELLINGS
 
 
 @dataclass
@@ -107,4 +108,6 @@ def decomposed(traced: Traced, source: Source, kept: set[str]) -> Traced:
     table = torch.export.default_decompositions()
     for op in [op for op in table if op.overloadpacket.__name__ in kept]:
         table.pop(op)
+    for op, spelling in SPELLINGS.items():
+        table[op] = spelling
     return _named(traced.program.run_decompositions(table), source, set(traced.sizes))

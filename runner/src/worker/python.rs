@@ -17,9 +17,9 @@ macro_rules! importer {
     ($($name:literal)*) => { [$((concat!($name, ".py"), include_str!(concat!("../../python/importer/", $name, ".py")))),*] };
 }
 
-const IMPORTER: [(&str, &str); 14] = importer!(
-    "importer" "aten_math" "aten_modules" "aten_recurrent" "aten_shapes" "checking" "constants"
-    "conversion" "converter" "folding" "net" "sources" "tracing" "writing"
+const IMPORTER: [(&str, &str); 16] = importer!(
+    "importer" "aten_complex" "aten_math" "aten_modules" "aten_recurrent" "aten_shapes" "checking"
+    "constants" "conversion" "converter" "folding" "net" "sources" "spellings" "tracing" "writing"
 );
 
 /// A command, and the folder that must outlive it.

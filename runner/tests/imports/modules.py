@@ -111,6 +111,35 @@ def in_place():
     return Function(forward, first=nn.Linear(4, 4), norm=nn.BatchNorm1d(4))
 
 
+def recommender():
+    """--input 4,5 --input 4,3:int"""
+
+    def forward(m, x, items):
+        a, b = m.dense(x), m.bags(items)
+        scores, chosen = m.pair(a, b).topk(2)
+        gates = torch.zeros_like(a).scatter(1, chosen, scores.softmax(1))
+        return gates * b + (a.abs() + 1) ** m.power + a.norm(p=3, dim=1, keepdim=True)
+
+    parts = {"dense": nn.Linear(5, 6), "bags": nn.EmbeddingBag(20, 6), "pair": nn.Bilinear(6, 6, 6)}
+    return Function(forward, **parts, power=nn.Parameter(torch.tensor(1.5)))
+
+
+def quantised():
+    """--input 2,3,8"""
+
+    def forward(m, x):
+        x = m.first(x)
+        turns = torch.polar(torch.ones(3, 4), torch.arange(12.0).reshape(3, 4))
+        x = torch.view_as_real(torch.view_as_complex(x.unflatten(2, (4, 2))) * turns).flatten(2)
+        distances = torch.cdist(x, m.codes.weight[None])
+        y = m.codes(distances.argmin(2)) + x + (x.round() - x).detach() + x.sign() * x.cosh()
+        y = torch.nan_to_num(y % 2) + (3 * x).long() + (x > 1).any(1, keepdim=True)
+        windows = y.unfold(2, 3, 2), y.unfold(2, 2, 2)
+        return *windows, distances.diagonal(1, 1, 2), *torch.var_mean(x, 1)
+
+    return Function(forward, first=nn.Linear(8, 8), codes=nn.Embedding(5, 8))
+
+
 def unsupported():
     def forward(m, x):
         return m.spectral(x) + m.sorter(x)
