@@ -70,6 +70,17 @@ def _windows(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     return torch.unflatten(values, axis, (count, size)).movedim(axis + 1, -1)
 
 
+def _running_product(x: Tensor, axis: int, **_: Any) -> Any:
+    """Each round doubles the reach. Unlike a sum of logarithms, it holds for any sign."""
+    size = x.shape[axis]
+    if not isinstance(size, int):
+        return NotImplemented
+    for reach in (1 << power for power in range((size - 1).bit_length())):
+        products = x.narrow(axis, reach, size - reach) * x.narrow(axis, 0, size - reach)
+        x = torch.cat([x.narrow(axis, 0, reach), products], axis)
+    return x
+
+
 def _diagonal(x: Tensor, offset: int = 0, rows: int = 0, columns: int = 1) -> Tensor:
     x = x.movedim((rows, columns), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     return x.flatten(-2)[..., :: x.shape[-1] + 1][..., : min(x.shape[-2:])]
@@ -117,6 +128,7 @@ SPELLINGS: dict[Any, Callable[..., Any]] = {
     aten.scatter.src: _scatter,
     aten.scatter.value: _scatter,
     aten.unfold.default: _windows,
+    aten.cumprod.default: _running_product,
     aten.diagonal.default: _diagonal,
     aten._cdist_forward.default: _distances,
     aten.bilinear.default: _bilinear,

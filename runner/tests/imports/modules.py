@@ -118,7 +118,7 @@ def recommender():
         a, b = m.dense(x), m.bags(items)
         scores, chosen = m.pair(a, b).topk(2)
         gates = torch.zeros_like(a).scatter(1, chosen, scores.softmax(1))
-        return gates * b + (a.abs() + 1) ** m.power + a.norm(p=3, dim=1, keepdim=True)
+        return gates * b.cumprod(1) + (a.abs() + 1) ** m.power + a.norm(p=3, dim=1, keepdim=True)
 
     parts = {"dense": nn.Linear(5, 6), "bags": nn.EmbeddingBag(20, 6), "pair": nn.Bilinear(6, 6, 6)}
     return Function(forward, **parts, power=nn.Parameter(torch.tensor(1.5)))
