@@ -89,6 +89,8 @@ const OPS: &[Op] = &[
     }),
     ("pad", NONE, |a, _| a.pad([(0, 0), (0, 0), (2, 1), (0, 3)], PadMode::Constant(0.0))),
     ("reflecting pad", NONE, |a, _| a.pad([(0, 0), (0, 0), (2, 1), (0, 3)], PadMode::Reflect)),
+    ("cumsum of rows", NONE, |a, _| a.cumsum(3)),
+    ("cumsum of planes", NONE, |a, _| a.cumsum(1)),
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -222,8 +224,8 @@ fn each_rule_gives_the_real_peak() {
 #[test]
 fn an_op_without_a_rule_is_named() {
     let _guard = exclusive();
-    let case = Case::new(("cumsum", NONE, |a, _| a.cumsum(3)), &mut Rng::with_seed(0));
+    let case = Case::new(("cumprod", NONE, |a, _| a.cumprod(3)), &mut Rng::with_seed(0));
     assert!(
-        predict(&case, &job(), Target::Flex).unwrap().warnings()[0].contains("no rule for CumSum")
+        predict(&case, &job(), Target::Flex).unwrap().warnings()[0].contains("no rule for CumProd")
     );
 }

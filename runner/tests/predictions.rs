@@ -126,3 +126,23 @@ fn where_nothing_exact_helps_it_names_what_would() {
         .says("No exact cure")
         .says("--set batch=2048");
 }
+
+#[test]
+fn the_ops_of_scenario_files_have_rules_on_every_backend() {
+    let sandbox = Sandbox::new();
+    let nets = [
+        include_str!("nets/images.toml"),
+        include_str!("nets/mixed.toml"),
+        include_str!("nets/sequences.toml"),
+        include_str!("nets/tokens.toml"),
+        include_str!("nets/volumes.toml"),
+        "input = [8, 8]\nlayers = [{ op = 'linear', out = 8 }, { op = 'abs' }]",
+    ];
+    for net in nets {
+        sandbox.write("net.toml", net);
+        for backend in ["flex", "wgpu", "cuda"] {
+            let printed = sandbox.run(&format!("plan net.toml --backend {backend}")).exits(0);
+            assert!(!printed.stdout.contains("no rule"), "{}", printed.stdout);
+        }
+    }
+}

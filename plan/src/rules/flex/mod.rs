@@ -140,6 +140,11 @@ fn arithmetic(op: &Numeric, mut inputs: Vec<Tensor>, out: &TensorIr, new: New) -
         MaxDimWithIndices(op) | MinDimWithIndices(op) => {
             reduced(inputs.remove(0), op.dim, Reduction::Extreme)
         }
+        CumSum(op) => {
+            let (read, sums) = (inputs.remove(0).contiguous(), new(out));
+            let _running = Tensor::new(read.memory(), &out.shape[op.axis + 1..], 4);
+            sums
+        }
         Pad(PadOpIr { mode: PadModeIr::Constant(_), .. }) => {
             let padded = new(out);
             drop(inputs[0].contiguous());

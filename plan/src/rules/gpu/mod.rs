@@ -10,8 +10,8 @@ use crate::memory::{Memory, Tensor};
 use burn::backend::flex::Layout;
 use burn::tensor::{DType, Shape, Slice};
 use burn_ir::{
-    BaseOperationIr as Base, FloatOperationIr as Float, NumericOperationIr as Numeric,
-    OperationIr as Op, TensorIr,
+    BaseOperationIr as Base, BoolOperationIr as Bool, FloatOperationIr as Float,
+    NumericOperationIr as Numeric, OperationIr as Op, TensorIr,
 };
 use burn_std::tensor::{ReshapeAction, reshape_action};
 use std::rc::Rc;
@@ -186,7 +186,14 @@ impl Rules for Gpu {
             }
             (_, Some(Base::RepeatDim(_))) => new(out),
             (_, Some(Base::Cast(cast))) if cast.input.dtype == out.dtype => inputs.remove(0),
-            (_, Some(Base::Cast(_))) => self.in_their_order(&inputs, out),
+            (_, Some(Base::Cast(_))) | (Op::Float(_, Float::IntoInt(_)), _) => {
+                self.in_their_order(&inputs, out)
+            }
+            (
+                Op::NumericFloat(_, Numeric::CumSum(_)) | Op::NumericInt(_, Numeric::CumSum(_)),
+                _,
+            ) => new(out),
+            (Op::Bool(Bool::IntoFloat(_) | Bool::IntoInt(_)), _) => new(out),
             (_, Some(Base::SliceAssign(_) | Base::Scatter(_) | Base::SelectAssign(_))) => self
                 .spare(&inputs[..1], out)
                 .unwrap_or_else(|| self.in_their_order(&inputs[..1], out)),
@@ -195,6 +202,7 @@ impl Rules for Gpu {
             }
             _ if out.dtype.is_bool() => new(out),
             _ if !fusion::is_element_wise(op)
+                && !matches!(op, Op::NumericFloat(_, Numeric::Sign(_)))
                 && !matches!(op, Op::Float(_, float) if super::is_function_of_one(float)) =>
             {
                 return None;
