@@ -23,8 +23,8 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<Str
     let mut items = Vec::with_capacity(spelled.len());
     for (item, parts) in recording.items().zip(&spelled) {
         match parts {
-            Some(parts) => items.extend(parts.iter().map(Item::Op)),
-            None => items.push(item),
+            Some(parts) => parts.iter().for_each(|op| enqueue(&mut items, Item::Op(op), rules)),
+            None => enqueue(&mut items, item, rules),
         }
     }
 
@@ -66,6 +66,14 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<Str
         }
     }
     (player.ledger, player.without_rule)
+}
+
+/// Puts `item` where the backend runs it. Nothing passes a mark.
+fn enqueue<'a>(items: &mut Vec<Item<'a>>, item: Item<'a>, rules: &dyn Rules) {
+    let as_op = |item: &Item<'a>| if let Item::Op(op) = item { Some(*op) } else { None };
+    let overtaken =
+        as_op(&item).map_or(0, |op| rules.overtaken(op, &mut items.iter().rev().map_while(as_op)));
+    items.insert(items.len() - overtaken, item);
 }
 
 /// Every tensor that takes memory, by who holds it.

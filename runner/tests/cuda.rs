@@ -111,6 +111,15 @@ fn cubecls_settings_are_recorded() {
 
 #[test]
 #[cfg(not(feature = "autotune"))]
+fn the_rules_order_a_batch_norms_backward_pass_as_fusion_does() {
+    let net = "input = [8, 2, 128, 128]\nlayers = [{ op = 'conv2d', out = 8, kernel = 1 }, { op = 'batch_norm' }]";
+    let row = run(net, &[], "").1;
+    let (measured, predicted) = (row.peak_bytes.unwrap(), row.predicted_bytes.unwrap());
+    assert!(predicted.abs_diff(measured) < measured / 20, "{predicted} against {measured}");
+}
+
+#[test]
+#[cfg(not(feature = "autotune"))]
 fn plan_has_the_padding_of_rows_with_and_without_the_backend() {
     let net = "input = [8, 3, 250, 250]\nlayers = [{ op = 'conv2d', out = 5, kernel = 3 }, { op = 'relu' }]";
     let sandbox = Sandbox::new();

@@ -55,6 +55,15 @@ pub trait Rules {
         tensor.view(|layout| layout.slice(slices).0)
     }
 
+    /// How many of the `earlier` ops, the latest first, run only after `op`.
+    fn overtaken(
+        &self,
+        _op: &OperationIr,
+        _earlier: &mut dyn Iterator<Item = &OperationIr>,
+    ) -> usize {
+        0
+    }
+
     /// How many of the first `ops` are fused into one kernel.
     fn fused_len(&self, _ops: &mut dyn Iterator<Item = &OperationIr>) -> usize {
         0

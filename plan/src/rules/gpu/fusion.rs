@@ -2,7 +2,7 @@
 //! outlives it. Nothing that the chain reads is freed before its end.
 //!
 //! Burn also reorders independent chains, and leaves some unfused where a phase ends. This takes
-//! the ops in the order given. Only autotune fuses reductions.
+//! the ops in the order given, but for reductions of a reshaped tensor. Only autotune fuses reductions.
 
 use super::{Gpu, storage};
 use crate::memory::{Memory, Tensor};
@@ -14,6 +14,8 @@ use burn_ir::{
 use std::rc::Rc;
 
 const MOST_OPS: usize = 64;
+/// Burn orders only the ops that still wait in its queue.
+const MOST_OVERTAKEN: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -105,6 +107,24 @@ impl<'a> Chain<'a> {
 
 fn broadcasts(from: &[usize], to: &[usize]) -> bool {
     from.len() == to.len() && from.iter().zip(to).all(|(from, to)| from == to || *from == 1)
+}
+
+/// A reshape and the reductions of its result form one block, which runs before the independent
+/// ops between them. So a batch norm's backward pass holds one flattened copy at a time.
+pub fn overtaken(op: &Op, earlier: &mut dyn Iterator<Item = &Op>) -> usize {
+    let Op::NumericFloat(_, Numeric::SumDim(reduction) | Numeric::MeanDim(reduction)) = op else {
+        return 0;
+    };
+    let is_input = |tensor: &TensorIr| tensor.id == reduction.input.id;
+    let mut in_block = None;
+    for (at, other) in earlier.take(MOST_OVERTAKEN).enumerate() {
+        if other.outputs().any(is_input) {
+            let is_reshape = matches!(base(other), Some(Base::Reshape(_)));
+            return if is_reshape { in_block.unwrap_or(at) } else { 0 };
+        }
+        in_block = in_block.or(other.inputs().any(is_input).then_some(at));
+    }
+    0
 }
 
 /// How many of the first ops make one kernel.

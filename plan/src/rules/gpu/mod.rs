@@ -132,6 +132,10 @@ impl Rules for Gpu {
         }
     }
 
+    fn overtaken(&self, op: &Op, earlier: &mut dyn Iterator<Item = &Op>) -> usize {
+        if self.is_fused { fusion::overtaken(op, earlier) } else { 0 }
+    }
+
     fn fused_len(&self, ops: &mut dyn Iterator<Item = &Op>) -> usize {
         if self.is_fused { fusion::fused_len(ops) } else { 0 }
     }
