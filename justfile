@@ -80,7 +80,7 @@ lint:
 # The CPU kernels' tests under Valgrind, which sees a stray access or a value that was never written
 memcheck *args:
     export "CARGO_TARGET_$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER=valgrind -q --error-exitcode=1 --fair-sched=yes"; \
-        cargo test --release --workspace --test ops -- "$@"
+        BURN_TEST_CASES="${BURN_TEST_CASES:-12}" cargo test --release --workspace --test ops -- "$@"
 
 # The tables of docs/performance.md: flex and PyTorch, interleaved, at full size
 bench *args: (bench-threads args) (bench-zoo args)

@@ -42,6 +42,10 @@ pub fn devices() -> (MutexGuard<'static, ()>, &'static [Device]) {
 
 pub fn for_each_case(cases: u64, check: impl Fn(&mut fastrand::Rng, &Device)) {
     let (_guard, devices) = devices();
+    let cases = match chosen("CASES").as_str() {
+        "" => cases,
+        most => cases.min(most.parse().expect("BURN_TEST_CASES is a count")),
+    };
     for device in devices {
         // A GPU compiles kernels for every new case. `halves` has the CPU's cases in half precision.
         let is_tuned = *device == Device::flex().autodiff() && precision().0 == FloatDType::F32;
