@@ -17,6 +17,9 @@ static ALLOCATOR: burn_meter::CountingAllocator = burn_meter::CountingAllocator;
 const ROUNDS: usize = 15;
 const WARM_UP: usize = 3;
 const STEPS: usize = 20;
+/// When glibc gives pages back depends on the heap's layout, which differs with the meter on.
+const KEPT_HEAP: [(&str, &str); 2] =
+    [("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "68719476736")];
 
 /// The mean, since the meter's samples fall into only some of the steps.
 fn seconds_per_step(is_metered: bool) -> Result<f64, Box<dyn Error>> {
@@ -53,7 +56,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Ok(());
     }
     let time = |is_metered: bool| -> Result<f64, Box<dyn Error>> {
-        let output = Command::new(std::env::current_exe()?).arg(is_metered.to_string()).output()?;
+        let output = Command::new(std::env::current_exe()?)
+            .arg(is_metered.to_string())
+            .envs(KEPT_HEAP)
+            .output()?;
         Ok(String::from_utf8(output.stdout)?.trim().parse()?)
     };
     let mut rounds = Vec::new();
