@@ -3,6 +3,7 @@
 
 pub(crate) mod buffer;
 pub(crate) mod copy;
+mod crew;
 pub(crate) mod flat;
 pub(crate) mod halves;
 pub(crate) mod indices;

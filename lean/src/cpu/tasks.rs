@@ -1,13 +1,12 @@
 //! Spreads tasks over Rayon's threads.
 
+use super::crew;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
-/// Below this many elementary operations, waking a thread costs more than it saves.
-const PARALLEL_WORK: usize = 1 << 17;
+/// Below this many elementary operations, a further thread costs more than it saves.
+const PARALLEL_WORK: usize = 1 << 16;
 
 /// How many threads this much work deserves.
 pub(crate) fn workers(work: usize) -> usize {
@@ -20,30 +19,20 @@ pub(crate) fn with_scratch<S: Send, T>(
     tasks: impl Iterator<Item = T> + Send,
     run: impl Fn(&mut S, T) + Sync,
 ) {
-    let queue = Mutex::new(tasks);
-    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-    let work = |scratch: &mut S| std::iter::from_fn(next).for_each(|task| run(scratch, task));
-    match scratch {
-        [] => unreachable!("there is always one worker"),
-        [only] => work(only),
-        [own, others @ ..] => {
-            let busy = AtomicUsize::new(others.len());
-            rayon::in_place_scope(|scope| {
-                for scratch in others {
-                    scope.spawn(|_| {
-                        work(scratch);
-                        busy.fetch_sub(1, Relaxed);
-                    });
-                }
-                work(own);
-                // The others are about done too, and falling asleep would take longer than they do.
-                let finished = Instant::now();
-                while busy.load(Relaxed) > 0 && finished.elapsed() < Duration::from_micros(200) {
-                    std::hint::spin_loop();
-                }
-            });
-        }
+    if let [only] = scratch {
+        return tasks.for_each(|task| run(only, task));
     }
+    let (helpers, queue, unused) =
+        (scratch.len() - 1, Mutex::new(tasks), Mutex::new(scratch.iter_mut()));
+    crew::together(helpers, &|| {
+        if let Some(own) = next(&unused) {
+            std::iter::from_fn(|| next(&queue)).for_each(|task| run(own, task));
+        }
+    });
+}
+
+fn next<I: Iterator>(shared: &Mutex<I>) -> Option<I::Item> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner).next()
 }
 
 pub(crate) fn each<T>(work: usize, tasks: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) {
