@@ -99,6 +99,10 @@ bench-zoo *args:
         cargo run --release -- compare $scenario --variant lean $keep --backends flex,pytorch --relative-to pytorch {{ args }} || exit; \
     done; done
 
+# The convolutions' cost model against the clock, on seeded shapes: just bench-convs [FIRST_SEED COUNT]
+bench-convs *args:
+    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736 cargo run --release --example convs -- "$@"
+
 # What burn-meter adds to a step
 bench-meter:
     cargo run --release --example overhead

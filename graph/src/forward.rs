@@ -1,7 +1,7 @@
 //! Runs a graph's nodes on Burn, and lets go of each tensor after its last reader.
 
 use crate::autocast;
-use crate::fusion::Fusion;
+use crate::fusion::{self, Fusion};
 use crate::graph::{Graph, Value};
 use crate::op::{Call, Lean};
 use crate::tensor::{Any, Floats, Sorted, sort, unsort};
@@ -201,7 +201,9 @@ impl Walk {
         while let Some(node) = graph.nodes[nodes.clone()].first() {
             let fusion =
                 style.lean.and_then(|_| Fusion::find(graph, nodes.clone(), &self.last_uses));
-            nodes.start += fusion.as_ref().map_or(1, |fusion| fusion.nodes);
+            let folded =
+                style.lean.and_then(|_| fusion::folded(graph, nodes.clone(), &self.last_uses));
+            nodes.start += fusion.as_ref().map_or(1 + folded.iter().len(), |fusion| fusion.nodes);
             let read = Vec::from_iter(
                 node.inputs
                     .iter()
@@ -236,9 +238,15 @@ impl Walk {
                     }
                     (_, Some((Lean::Piece(_, form), _))) => form(call),
                     (_, Some((Lean::Projection(of), _))) => {
-                        let projection =
-                            of(call.weights.expect("a matrix has weights")).unread(is_unread);
-                        vec![projection.forward(call.floats()).into()]
+                        let (projection, x) =
+                            (of(call.weights.expect("a matrix has weights")), call.floats());
+                        vec![
+                            match folded {
+                                Some(activation) => projection.forward_activated(x, activation),
+                                None => projection.unread(is_unread).forward(x),
+                            }
+                            .into(),
+                        ]
                     }
                     _ => node.op.stock(call),
                 })

@@ -25,6 +25,22 @@ fn other_term(graph: &Graph, node: &Node, value: Value) -> Option<Value> {
     (other != value && node.inputs.contains(&value) && is_alike).then_some(other)
 }
 
+/// The activation after the first of `nodes`, if that is a linear layer whose result nothing else reads.
+pub fn folded(
+    graph: &Graph,
+    nodes: Range<usize>,
+    last_uses: &[Option<usize>],
+) -> Option<Activation> {
+    let [linear, next, ..] = &graph.nodes[nodes.clone()] else { return None };
+    let result = linear.outputs.start;
+    let is_own = next.inputs == [result] && last_uses[result] == Some(nodes.start + 1);
+    if !is_own || !matches!(graph.lean(linear), Lean::Projection(_)) {
+        return None;
+    }
+    let fusion = Fusion::find(graph, nodes.start + 1..nodes.end, last_uses)?;
+    fusion.activation.filter(|_| fusion.nodes == 1)
+}
+
 impl<'a> Fusion<'a> {
     /// The longest run from the start of `nodes` whose inner results nothing else reads.
     pub fn find(

@@ -2,10 +2,10 @@
 
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::flat::{Flat, PIECE, nearest_storage};
-use crate::cpu::{copy, vector::vectorized, view::primitive};
+use crate::cpu::{copy, halves, vector::vectorized, view::primitive};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
-use crate::raw::{Flow, Raw, any_rank};
+use crate::raw::{Flow, Raw, any_rank, reshaped};
 use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
 use burn::tensor::{Slice, Tensor};
 use std::ops::Range;
@@ -126,6 +126,24 @@ pub fn concat(all: Vec<Tensor<1>>, axis: usize) -> Result<Tensor<1>, Vec<Tensor<
     Ok(graph::attach(sources, y, move |gradient| {
         parts(gradient.into_dispatch(), &sizes, axis).into_iter().map(Some).collect()
     }))
+}
+
+/// Burn's `reshape`, with all threads at any copy that it needs.
+pub fn reshape(x: Tensor<1>, dims: &[usize]) -> Tensor<1> {
+    if x.shape()[..] == *dims || !device::takes(&x) && !halves::takes(&x) {
+        return reshaped(x.into_dispatch(), dims);
+    }
+    let (x, source) = graph::split(x);
+    let own = x.shape();
+    graph::attach(
+        vec![source],
+        reshaped(halves::in_rows(x).into_dispatch(), dims),
+        move |gradient| {
+            vec![Some(
+                reshaped::<1>(halves::in_rows(gradient).into_dispatch(), &own).into_dispatch(),
+            )]
+        },
+    )
 }
 
 /// A slice whose gradient keeps its order of storage. `Err` gives back what the CPU kernels do not take.

@@ -3,6 +3,7 @@
 
 use crate::activation::Activation;
 use crate::cpu::vector::{LANES, load, store, vectorized};
+use pulp::Simd;
 
 /// Rows are taken together until they have so many floats. That fills the vectors whatever the
 /// channels, and keeps each running sum short.
@@ -74,20 +75,104 @@ impl Channelwise {
     }
 }
 
+/// One vector of a line.
+#[derive(Clone, Copy)]
+struct Place<S: Simd> {
+    simd: S,
+    activation: Option<Activation>,
+    /// The mean, the scale and the shift.
+    affine: [S::f32s; 3],
+}
+
+impl<S: Simd> Place<S> {
+    #[inline(always)]
+    fn forward(self, x: S::f32s, residual: Option<S::f32s>) -> S::f32s {
+        let (simd, [mean, scale, shift]) = (self.simd, self.affine);
+        let mut y = simd.mul_add_e_f32s(simd.sub_f32s(x, mean), scale, shift);
+        if let Some(residual) = residual {
+            y = simd.add_f32s(y, residual);
+        }
+        if let Some(activation) = self.activation { activation.value(simd, y) } else { y }
+    }
+
+    /// `x − mean`, and the gradient before the activation.
+    #[inline(always)]
+    fn passed(self, x: S::f32s, gradient: S::f32s) -> (S::f32s, S::f32s) {
+        let (simd, [mean, scale, shift]) = (self.simd, self.affine);
+        let centred = simd.sub_f32s(x, mean);
+        let Some(activation) = self.activation else { return (centred, gradient) };
+        (centred, activation.passed(simd, simd.mul_add_e_f32s(centred, scale, shift), gradient))
+    }
+
+    #[inline(always)]
+    fn add(self, x: S::f32s, gradient: S::f32s, [plain, weighted]: [S::f32s; 2]) -> [S::f32s; 2] {
+        let (centred, passed) = self.passed(x, gradient);
+        [self.simd.add_f32s(plain, passed), self.simd.mul_add_e_f32s(passed, centred, weighted)]
+    }
+
+    #[inline(always)]
+    fn backward(self, [own, other]: [S::f32s; 2], is_x: bool, dense: [S::f32s; 2]) -> S::f32s {
+        let (x, gradient) = if is_x { (own, other) } else { (other, own) };
+        let (centred, passed) = self.passed(x, gradient);
+        let dense = self.simd.mul_add_e_f32s(dense[0], centred, dense[1]);
+        self.simd.mul_add_e_f32s(passed, self.affine[1], dense)
+    }
+}
+
+/// The first `count` whole vectors. A loop to `count` then has no checks.
+#[inline(always)]
+fn whole<S: Simd>(values: &[f32], count: usize) -> &[S::f32s] {
+    &S::as_simd_f32s(values).0[..count]
+}
+
+/// Runs `$whole` for each of `$count` vectors, with a loop of its own for each cheap activation.
+/// Then it runs `$rest` with the floats after them, if `$len` has any.
+macro_rules! each_place {
+    ($simd:ident, $of:ident, $count:expr, $len:expr, |$place:ident, $at:ident| $whole:block else $rest:block) => {{
+        let (mean, scale, shift) = (
+            whole::<S>(&$of.mean, $count),
+            whole::<S>(&$of.scale, $count),
+            whole::<S>(&$of.shift, $count),
+        );
+        macro_rules! with {
+            ($activation:expr) => {
+                for $at in 0..$count {
+                    let affine = [mean[$at], scale[$at], shift[$at]];
+                    let $place = Place { simd: $simd, activation: $activation, affine };
+                    $whole
+                }
+            };
+        }
+        match $of.activation {
+            None => with!(None),
+            Some(Activation::Relu) => with!(Some(Activation::Relu)),
+            Some(Activation::Relu6) => with!(Some(Activation::Relu6)),
+            other => with!(other),
+        }
+        let $at = $count * S::F32_LANES;
+        if $at < $len {
+            let affine = [
+                load($simd, &$of.mean[$at..]),
+                load($simd, &$of.scale[$at..]),
+                load($simd, &$of.shift[$at..]),
+            ];
+            let $place = Place { simd: $simd, activation: $of.activation, affine };
+            $rest
+        }
+    }};
+}
+
 vectorized! {
     fn forward<'a, S>(simd, of: &'a Channelwise, values: &'a mut [f32], residual: &'a [f32]) {
         for (number, line) in values.chunks_mut(of.line()).enumerate() {
-            for (at, values) in (0..).step_by(S::F32_LANES).zip(line.chunks_mut(S::F32_LANES)) {
-                let centred = simd.sub_f32s(load(simd, values), load(simd, &of.mean[at..]));
-                let mut y = simd.mul_add_e_f32s(centred, load(simd, &of.scale[at..]), load(simd, &of.shift[at..]));
-                if !residual.is_empty() {
-                    y = simd.add_f32s(y, load(simd, &residual[number * of.line() + at..]));
-                }
-                if let Some(activation) = of.activation {
-                    y = activation.value(simd, y);
-                }
-                store(simd, values, y);
-            }
+            let len = line.len();
+            let residual = if residual.is_empty() { residual } else { &residual[number * of.line()..][..len] };
+            let ((own, rest), (added, added_rest)) = (S::as_mut_simd_f32s(line), S::as_simd_f32s(residual));
+            each_place!(simd, of, own.len(), len, |place, at| {
+                own[at] = place.forward(own[at], added.get(at).copied());
+            } else {
+                store(simd, rest, place.forward(load(simd, rest), Some(load(simd, added_rest))));
+            });
         }
     }
 }
@@ -96,17 +181,18 @@ vectorized! {
     fn add_sums<'a, S>(simd, of: &'a Channelwise, x: &'a [f32], gradient: &'a [f32], sums: &'a mut [f32]) {
         let (of_plain, of_centred) = sums.split_at_mut(of.line());
         for (x, gradient) in x.chunks(of.line()).zip(gradient.chunks(of.line())) {
-            for at in (0..x.len()).step_by(S::F32_LANES) {
-                let centred = simd.sub_f32s(load(simd, &x[at..]), load(simd, &of.mean[at..]));
-                let mut passed = load(simd, &gradient[at..x.len()]);
-                if let Some(activation) = of.activation {
-                    let y = simd.mul_add_e_f32s(centred, load(simd, &of.scale[at..]), load(simd, &of.shift[at..]));
-                    passed = activation.passed(simd, y, passed);
-                }
-                let (plain, weighted) = (&mut of_plain[at..], &mut of_centred[at..]);
-                store(simd, plain, simd.add_f32s(load(simd, plain), passed));
-                store(simd, weighted, simd.mul_add_e_f32s(passed, centred, load(simd, weighted)));
-            }
+            let (len, count) = (x.len(), x.len() / S::F32_LANES);
+            let (inputs, gradients) = (whole::<S>(x, count), whole::<S>(gradient, count));
+            let (plain, plain_rest) = S::as_mut_simd_f32s(&mut of_plain[..len]);
+            let (weighted, weighted_rest) = S::as_mut_simd_f32s(&mut of_centred[..len]);
+            each_place!(simd, of, count, len, |place, at| {
+                [plain[at], weighted[at]] = place.add(inputs[at], gradients[at], [plain[at], weighted[at]]);
+            } else {
+                let so_far = [load(simd, plain_rest), load(simd, weighted_rest)];
+                let sums = place.add(load(simd, &x[at..]), load(simd, &gradient[at..]), so_far);
+                store(simd, plain_rest, sums[0]);
+                store(simd, weighted_rest, sums[1]);
+            });
         }
     }
 }
@@ -115,16 +201,15 @@ vectorized! {
     fn backward<'a, S>(simd, of: &'a Channelwise, own: &'a mut [f32], is_x: bool, other: &'a [f32], slope_level: &'a [Vec<f32>; 2]) {
         let [slope, level] = slope_level;
         for (own, other) in own.chunks_mut(of.line()).zip(other.chunks(of.line())) {
-            for (at, own) in (0..).step_by(S::F32_LANES).zip(own.chunks_mut(S::F32_LANES)) {
-                let both = (load(simd, own), load(simd, &other[at..]));
-                let (x, mut passed) = if is_x { both } else { (both.1, both.0) };
-                let (centred, scale) = (simd.sub_f32s(x, load(simd, &of.mean[at..])), load(simd, &of.scale[at..]));
-                if let Some(activation) = of.activation {
-                    passed = activation.passed(simd, simd.mul_add_e_f32s(centred, scale, load(simd, &of.shift[at..])), passed);
-                }
-                let dense = simd.mul_add_e_f32s(load(simd, &slope[at..]), centred, load(simd, &level[at..]));
-                store(simd, own, simd.mul_add_e_f32s(passed, scale, dense));
-            }
+            let (len, (own, rest)) = (own.len(), S::as_mut_simd_f32s(own));
+            let others = whole::<S>(other, own.len());
+            let (slopes, levels) = (whole::<S>(slope, own.len()), whole::<S>(level, own.len()));
+            each_place!(simd, of, own.len(), len, |place, at| {
+                own[at] = place.backward([own[at], others[at]], is_x, [slopes[at], levels[at]]);
+            } else {
+                let dense = [load(simd, &slope[at..]), load(simd, &level[at..])];
+                store(simd, rest, place.backward([load(simd, rest), load(simd, &other[at..])], is_x, dense));
+            });
         }
     }
 }

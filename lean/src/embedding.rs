@@ -1,10 +1,10 @@
 //! An embedding whose gradient is kept as the rows that it has.
 
-use crate::cpu::{buffer::Buffer, flat::Flat, indices::Indices};
+use crate::cpu::{buffer::Buffer, flat::Flat, halves, indices::Indices, tasks};
 use crate::deferral::{self, Factored};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
-use crate::raw::Raw;
+use crate::raw::{Raw, any_rank, reshaped};
 use crate::shape::pieces;
 use burn::nn::Embedding;
 use burn::tensor::{IndexingUpdateOp, Int, Tensor};
@@ -25,8 +25,11 @@ pub fn embedding(table: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
     let y = burn::tensor::module::embedding(weight, tokens.clone());
     graph::attach(vec![source], y, move |gradient| {
         let len = tokens.shape().num_elements();
-        let rows =
-            Rows { tokens: tokens.reshape([len]), gradient: gradient.reshape([len, width]), count };
+        let gradient = reshaped(
+            halves::in_rows(any_rank(gradient.into_dispatch())).into_dispatch(),
+            &[len, width],
+        );
+        let rows = Rows { tokens: tokens.reshape([len]), gradient, count };
         let due = match id.filter(|_| 2 * len <= count) {
             Some(id) => deferral::offer(id, rows),
             None => Some(rows),
@@ -70,14 +73,23 @@ impl Rows {
                 let tokens = Indices::of(self.tokens.clone());
                 let (gradient, mut sums) =
                     (Flat::row_major(gradient), Buffer::zeroed(block.len() * width));
-                let rows =
-                    tokens.all().map(|token| token as usize).zip(gradient.values().chunks(width));
-                for (token, row) in rows.filter(|(token, _)| block.contains(token)) {
-                    sums[(token - block.start) * width..]
-                        .iter_mut()
-                        .zip(row)
-                        .for_each(|(sum, value)| *sum += value);
-                }
+                // Each thread has some of the table's rows, and goes through all the tokens.
+                let work = gradient.values().len() / self.count.div_ceil(block.len());
+                let share = block.len().div_ceil(tasks::workers(work));
+                let shares = block.clone().step_by(share).zip(sums.chunks_mut(share * width));
+                tasks::each(work, shares, |(first, sums)| {
+                    let own = first..first + sums.len() / width;
+                    let rows = tokens
+                        .all()
+                        .map(|token| token as usize)
+                        .zip(gradient.values().chunks(width));
+                    for (token, row) in rows.filter(|(token, _)| own.contains(token)) {
+                        sums[(token - first) * width..]
+                            .iter_mut()
+                            .zip(row)
+                            .for_each(|(sum, value)| *sum += value);
+                    }
+                });
                 sums.into_raw(&dims, Storage::RowMajor)
             },
         ))

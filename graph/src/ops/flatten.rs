@@ -35,7 +35,7 @@ impl Op for Flatten {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        Lean::piece("", |x, call| burn_lean::branches::reshape(x, call.output))
     }
 
     fn pytorch(&self, call: &Source) -> String {

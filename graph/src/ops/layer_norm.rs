@@ -65,19 +65,20 @@ impl Op for Norm {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
+        use burn_lean::branches::reshape;
         Lean::piece("Norm", |x, call| {
             let (outer, inner) = call.input.split_at(call.input.len() - self.axes);
             let rows = if self.axes == 1 {
                 x
             } else {
-                reshaped(x, &[outer, inner].map(|dims| dims.iter().product()))
+                reshape(x, &[outer, inner].map(|dims| dims.iter().product()))
             };
             let y = match self.is_affine {
                 true => burn_lean::Norm::layer(call.module(), self.epsilon),
                 false => burn_lean::Norm::plain_layer(self.epsilon),
             }
             .forward(rows);
-            if self.axes == 1 { y } else { reshaped(y, call.output) }
+            if self.axes == 1 { y } else { reshape(y, call.output) }
         })
     }
 

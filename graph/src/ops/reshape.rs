@@ -49,7 +49,7 @@ impl Op for Reshape {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        Lean::piece("", |x, call| burn_lean::branches::reshape(x, call.output))
     }
 
     fn pytorch(&self, call: &Source) -> String {

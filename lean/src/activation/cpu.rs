@@ -124,7 +124,7 @@ impl Activation {
 }
 
 vectorized! {
-    fn apply<'a, S>(simd, activation: Activation, values: &'a mut [f32]) {
+    pub(crate) fn apply<'a, S>(simd, activation: Activation, values: &'a mut [f32]) {
         for values in values.chunks_mut(S::F32_LANES) {
             store(simd, values, activation.value(simd, load(simd, values)));
         }

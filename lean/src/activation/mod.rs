@@ -2,6 +2,8 @@
 
 mod cpu;
 
+pub(crate) use cpu::apply;
+
 use crate::raw::{Raw, any_rank, widened};
 use crate::{formula, graph};
 use burn::tensor::{Tensor, activation};

@@ -32,8 +32,8 @@ impl Deferred {
     }
 
     fn ranges(&self) -> impl Iterator<Item = Block> + use<> {
-        let Plan { geometry, algorithm, workspace, is_tuned, .. } = self.plan;
-        let is_long = algorithm == Algorithm::Long;
+        let Plan { geometry, algorithms, workspace, is_tuned, .. } = self.plan;
+        let is_long = algorithms[2] == Algorithm::Long;
         let size = match (is_long, is_tuned) {
             (true, true) => CACHED_BLOCK.min(workspace),
             // The portable update copies each block a few times.

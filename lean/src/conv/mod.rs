@@ -154,12 +154,28 @@ impl Conv {
     ) -> Footprint {
         let geometry = Geometry::new(input, weight, options);
         let dtype = DType::from(device.settings().float_dtype);
-        let [forward, of_input, of_weight] = self.plan(geometry, device, dtype).scratch();
+        let plan = self.plan(geometry, device, dtype);
+        let [forward, of_input, of_weight] = [0, 1, 2].map(|pass| plan.scratch(pass));
         Footprint {
             kept: (elements(geometry.input()) * dtype.size()) as u64,
             forward: forward as u64,
             backward: of_input.max(of_weight) as u64,
         }
+    }
+
+    /// For the benchmark of the cost model: of each pass on the CPU, the algorithms with their seconds, the chosen one first.
+    #[doc(hidden)]
+    pub fn trials<const D: usize, const N: usize>(
+        &self,
+        x: &Tensor<D>,
+        weight: &Tensor<D>,
+        options: &ConvOptions<N>,
+    ) -> [Vec<(String, f64)>; 3] {
+        let geometry = Geometry::new(&x.dims(), &weight.dims(), options);
+        let trials = self.plan(geometry, &x.device(), x.dtype()).trials(x, weight);
+        trials.map(|all| {
+            all.iter().map(|(own, time)| (format!("{own:?}"), time.as_secs_f64())).collect()
+        })
     }
 
     fn plan(&self, geometry: Geometry, device: &Device, dtype: DType) -> Plan {

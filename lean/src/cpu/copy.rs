@@ -2,10 +2,15 @@
 
 use super::buffer::Unwritten;
 use super::tasks::{self, Shared};
+use super::vector::{AHEAD, LANES, prefetch};
 use crate::device::Storage;
 use crate::shape::{pieces, strides};
-use burn::backend::flex::FlexTensor;
+use burn::backend::flex::{FlexTensor, Layout};
+use burn::tensor::{DType, Element};
+use burn_std::{Bytes, bf16, f16};
+use bytemuck::Pod;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 const TILE: usize = 1 << 12;
 /// Of a tile that is transposed: whole cache lines on both sides.
@@ -29,7 +34,13 @@ pub(crate) fn plane(source: &[f32], target: &mut [f32], rows: Axis, columns: Axi
 ///
 /// No other thread may touch the plane's places in `target`.
 #[inline]
-unsafe fn into_shared(source: &[f32], target: Shared, start: usize, rows: Axis, columns: Axis) {
+pub(crate) unsafe fn into_shared<T: Pod>(
+    source: &[T],
+    target: Shared<T>,
+    start: usize,
+    rows: Axis,
+    columns: Axis,
+) {
     let last = |step: fn(&Axis) -> usize| {
         (rows.len - 1) * step(&rows) + (columns.len - 1) * step(&columns)
     };
@@ -38,43 +49,68 @@ unsafe fn into_shared(source: &[f32], target: Shared, start: usize, rows: Axis, 
     let from =
         |row: usize, column: usize| source.wrapping_add(row * rows.from + column * columns.from);
     let to = |row: usize, column: usize| target.wrapping_add(row * rows.to + column * columns.to);
-    if [columns.from, columns.to] == [1, 1] && columns.len >= 8 {
-        // SAFETY: here and below, both farthest corners are checked above.
-        return (0..rows.len).for_each(|row| unsafe {
-            to(row, 0).copy_from_nonoverlapping(from(row, 0), columns.len)
-        });
-    }
-    let is_turned = cfg!(target_arch = "x86_64") && [rows.from, columns.to] == [1, 1];
-    let [whole_rows, whole_columns] =
-        [rows, columns].map(|axis| if is_turned { axis.len / 4 * 4 } else { 0 });
-    // Sixteen columns fill a cache line of each row.
-    #[cfg(target_arch = "x86_64")]
-    for band in (0..whole_columns).step_by(16) {
-        use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
-        for row in (0..whole_rows).step_by(4) {
-            for column in (band..whole_columns.min(band + 16)).step_by(4) {
-                // SAFETY: every x86-64 has SSE.
-                unsafe {
-                    let read = |at: usize| _mm_loadu_ps(from(row, column + at));
-                    let [mut a, mut b, mut c, mut d] = [read(0), read(1), read(2), read(3)];
-                    _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
-                    for (at, line) in [a, b, c, d].into_iter().enumerate() {
-                        _mm_storeu_ps(to(row + at, column), line);
+    // SAFETY: throughout, both farthest corners are checked above.
+    match [columns.from, columns.to] {
+        [1, 1] if columns.len >= 32 => {
+            // The processor does not foresee short rows that lie apart.
+            let is_short = columns.len < AHEAD / 4 && rows.from > columns.len;
+            let (fetched, later) = (if is_short { columns.len } else { 0 }, AHEAD / columns.len);
+            return (0..rows.len).for_each(|row| unsafe {
+                for column in (0..fetched).step_by(LANES) {
+                    prefetch(from(row + later, column).cast());
+                }
+                to(row, 0).copy_from_nonoverlapping(from(row, 0), columns.len)
+            });
+        }
+        [1, 1] if columns.len >= 4 => {
+            for row in 0..rows.len {
+                for column in fours(0..columns.len) {
+                    unsafe { to(row, column).copy_from_nonoverlapping(from(row, column), 4) };
+                }
+            }
+            return;
+        }
+        [0, 1] if columns.len >= 8 => {
+            return (0..rows.len).for_each(|row| unsafe {
+                let slots = std::slice::from_raw_parts_mut(to(row, 0).cast(), columns.len);
+                slots.fill(MaybeUninit::new(from(row, 0).read()));
+            });
+        }
+        #[cfg(target_arch = "x86_64")]
+        [_, 1] if size_of::<T>() == 4 && rows.from == 1 && rows.len.min(columns.len) >= 4 => {
+            use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
+            // Sixteen columns fill a cache line of each row.
+            for band in pieces(columns.len, 16) {
+                for row in fours(0..rows.len) {
+                    for column in fours(band.clone()) {
+                        // SAFETY: every x86-64 has SSE.
+                        unsafe {
+                            let read = |at: usize| _mm_loadu_ps(from(row, column + at).cast());
+                            let [mut a, mut b, mut c, mut d] = [read(0), read(1), read(2), read(3)];
+                            _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+                            for (at, line) in [a, b, c, d].into_iter().enumerate() {
+                                _mm_storeu_ps(to(row + at, column).cast(), line);
+                            }
+                        }
                     }
                 }
             }
+            return;
         }
+        _ => {}
     }
     let copy = |row, column| unsafe { to(row, column).write(from(row, column).read()) };
-    for (rows, columns) in
-        [(whole_rows..rows.len, 0..columns.len), (0..whole_rows, whole_columns..columns.len)]
-    {
-        if columns.len() >= rows.len().min(8) {
-            rows.for_each(|row| columns.clone().for_each(|column| copy(row, column)));
-        } else {
-            columns.for_each(|column| rows.clone().for_each(|row| copy(row, column)));
-        }
+    if columns.len >= rows.len.min(8) {
+        (0..rows.len).for_each(|row| (0..columns.len).for_each(|column| copy(row, column)));
+    } else {
+        (0..columns.len).for_each(|column| (0..rows.len).for_each(|row| copy(row, column)));
     }
+}
+
+/// Where groups of four start that cover a range. The last moves back until it ends with the range.
+#[inline(always)]
+fn fours(range: Range<usize>) -> impl Iterator<Item = usize> {
+    (0..range.len().div_ceil(4)).map(move |at| (range.start + 4 * at).min(range.end - 4))
 }
 
 /// In the target's order, and with those joined that follow each other on both sides.
@@ -93,9 +129,9 @@ fn joined(mut axes: Vec<Axis>) -> Vec<Axis> {
 
 /// Copies `tensor` to a box of `target`, which has all of `dims` and is stored as `storage`.
 /// The box starts at `corner`.
-pub(crate) fn place(
+pub(crate) fn place<T: Element + Pod>(
     tensor: &FlexTensor,
-    target: &mut [MaybeUninit<f32>],
+    target: &mut [MaybeUninit<T>],
     (dims, storage): (&[usize], Storage),
     corner: &[usize],
 ) {
@@ -160,7 +196,23 @@ pub(crate) fn place(
     });
 }
 
+fn halves_in_rows<T: Element + Pod>(tensor: &FlexTensor) -> FlexTensor {
+    let (dims, len) = (tensor.layout().shape(), tensor.layout().num_elements());
+    let mut values = Vec::<T>::with_capacity(len);
+    let slots = &mut values.spare_capacity_mut()[..len];
+    place(tensor, slots, (dims, Storage::RowMajor), &vec![0; dims.len()]);
+    // SAFETY: the box is all of it.
+    unsafe { values.set_len(len) };
+    FlexTensor::new(Bytes::from_elems(values), Layout::contiguous(dims.clone()), T::dtype())
+}
+
+/// Halves are only ever stored by rows.
 pub(crate) fn stored(tensor: &FlexTensor, storage: Storage) -> FlexTensor {
+    match (tensor.dtype(), storage) {
+        (DType::F16, Storage::RowMajor) => return halves_in_rows::<f16>(tensor),
+        (DType::BF16, Storage::RowMajor) => return halves_in_rows::<bf16>(tensor),
+        (dtype, _) => assert_eq!(dtype, DType::F32, "tensors of one op must share a type"),
+    }
     let (dims, mut room) =
         (tensor.layout().shape(), Unwritten::new(tensor.layout().num_elements()));
     if !dims.contains(&0) {

@@ -6,7 +6,7 @@ use super::tasks;
 use super::view::row_major;
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
-use crate::raw::any_rank;
+use crate::raw::{Raw, any_rank};
 use burn::backend::Flex;
 use burn::backend::flex::{FlexTensor, Layout};
 use burn::tensor::{DType, Element, Tensor};
@@ -48,14 +48,17 @@ where
         tasks::each(len, pairs, |(narrow, wide)| narrow.convert_from_f32_slice(wide));
         return like(&x, narrow);
     }
-    let (x, mut wide) = (x.to_contiguous(), Buffer::scratch(len));
+    let (x, mut wide) = (row_major(x).to_contiguous(), Buffer::scratch(len));
     let pairs = values::<E>(&x).chunks(share).zip(wide.chunks_mut(share));
     tasks::each(len, pairs, |(narrow, wide)| narrow.convert_to_f32_slice(wide));
     wide.into_flex(x.layout().shape(), Storage::RowMajor)
 }
 
-/// A step of its own, so that the other order is freed before the halves are allocated.
-fn in_rows(x: Tensor<1>) -> Tensor<1> {
+/// The same tensor, in `f32` or halves, stored by rows. Burn would copy it on one thread. Elsewhere it stays as it is.
+pub(crate) fn in_rows(x: Tensor<1>) -> Tensor<1> {
+    if !device::takes(&x) && !takes(&x) {
+        return x;
+    }
     let shape = x.shape();
     let output = || Output { only_rearranges: true, ..Output::new(&shape, Storage::RowMajor) };
     device::launch(
@@ -66,6 +69,7 @@ fn in_rows(x: Tensor<1>) -> Tensor<1> {
 }
 
 fn converted(x: Tensor<1>, dtype: DType) -> Tensor<1> {
+    // A step of its own, so that the other order is freed before the halves are allocated.
     let x = if device::takes(&x) && dtype.size() == 2 { in_rows(x) } else { x };
     Tensor::from_primitive::<Flex>(match (x.dtype(), dtype) {
         _ if !device::computes(&x.device()) => return x.cast(dtype),
@@ -117,20 +121,20 @@ where
     own
 }
 
+/// [`rewrite`] within a kernel, which has stated that it reads both by rows.
+pub(crate) fn rewrite_now(inputs: Vec<Raw>, change: Change) -> Raw {
+    let mut inputs = inputs.into_iter().map(|raw| row_major(primitive(any_rank(raw))));
+    let (own, other) = (inputs.next().expect("it gets its own inputs"), inputs.next());
+    let rewrite = if own.dtype() == DType::F16 { rewrite_as::<f16> } else { rewrite_as::<bf16> };
+    Tensor::<1>::from_primitive::<Flex>(rewrite(own, other, change)).into_dispatch()
+}
+
 /// Lets `change` rewrite each piece of `own`, given its number and the same piece of `other`. That is
 /// in place unless something else holds the tensor.
 pub(crate) fn rewrite(own: Tensor<1>, other: Option<Tensor<1>>, change: Change) -> Tensor<1> {
-    let (shape, dtype) = (own.shape(), own.dtype());
+    let shape = own.shape();
     let inputs = Vec::from_iter([own].into_iter().chain(other).map(Tensor::into_dispatch));
     let access = vec![Access::RowMajor; inputs.len()];
-    let kernel = |inputs: Vec<_>| {
-        let mut inputs = inputs
-            .into_iter()
-            .map(|raw| primitive(any_rank(raw)))
-            .map(|x| if x.is_contiguous() { x } else { x.to_contiguous() });
-        let (own, other) = (inputs.next().expect("it gets its own inputs"), inputs.next());
-        let rewrite = if dtype == DType::F16 { rewrite_as::<f16> } else { rewrite_as::<bf16> };
-        vec![Tensor::<1>::from_primitive::<Flex>(rewrite(own, other, change)).into_dispatch()]
-    };
+    let kernel = |inputs| vec![rewrite_now(inputs, change)];
     any_rank(device::launch_many(inputs, || Needs::rewriting(0, &shape, &access), kernel).remove(0))
 }

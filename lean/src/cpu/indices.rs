@@ -1,5 +1,6 @@
 //! Reads tokens and labels in place.
 
+use crate::shape::pieces;
 use burn::backend::{Flex, flex::FlexTensor};
 use burn::tensor::{DType, Int, IntDType, Tensor};
 
@@ -40,6 +41,11 @@ impl Indices {
     }
 
     pub fn all(&self) -> impl Iterator<Item = i64> {
-        (0..self.len()).map(|at| self.get(at))
+        const RUN: usize = 64;
+        pieces(self.len(), RUN).flat_map(|run| {
+            let mut all = [0; RUN];
+            self.read(run.start, &mut all[..run.len()], |index| index);
+            all.into_iter().take(run.len())
+        })
     }
 }

@@ -4,7 +4,7 @@ use super::buffer::{Buffer, Unwritten};
 use super::copy::{self, Axis};
 use super::product::{Onto, PANEL, Product};
 use super::tasks::{self, Shared};
-use super::vector::{LANES, padded, prefetch};
+use super::vector::{LANES, lanes, padded, prefetch};
 use crate::shape::pieces;
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -67,9 +67,11 @@ impl<'a> Matrix<'a> {
                 let row = &self.values[term * self.steps[0]..][..self.columns];
                 for (panel, values) in row.chunks(width).enumerate() {
                     let target = &mut room[(panel * terms + term) * width..];
-                    match values.first_chunk::<PANEL>() {
-                        Some(whole) => target[..PANEL].copy_from_slice(whole),
-                        None => target[..values.len()].copy_from_slice(values),
+                    // Lengths that are spelled out are copied without a call.
+                    match values.len() {
+                        PANEL => target[..PANEL].copy_from_slice(values),
+                        LANES => target[..LANES].copy_from_slice(values),
+                        len => target[..len].copy_from_slice(values),
                     }
                 }
             }
@@ -103,8 +105,9 @@ impl<'a> Matrix<'a> {
     }
 }
 
+/// The columns that the micro-kernel takes at once, so that it reads a panel in order.
 fn panel_width(columns: usize) -> usize {
-    padded(columns).min(PANEL)
+    if lanes() == LANES { padded(columns).min(PANEL) } else { LANES }
 }
 
 pub(crate) fn packed_len([terms, columns]: [usize; 2]) -> usize {
@@ -133,6 +136,16 @@ impl<'a> Target<'a> {
 
     pub fn at(self, row: usize, column: usize) -> Self {
         Self { start: self.start + row * self.step + column, ..self }
+    }
+
+    /// # Safety
+    ///
+    /// So many rows and columns must have been written, and no other thread may touch them.
+    unsafe fn each_stretch(self, [rows, columns]: [usize; 2], change: impl Fn(&mut [f32])) {
+        let (count, len) = if columns == self.step { (1, rows * columns) } else { (rows, columns) };
+        for row in 0..count {
+            change(unsafe { self.values.part(self.at(row, 0).start, len).assume_init_mut() });
+        }
     }
 }
 
@@ -246,12 +259,15 @@ pub(crate) fn scratch(sizes @ [rows, terms, columns]: [usize; 3]) -> u64 {
     ((blocking.workers * blocking.lens().iter().sum::<usize>() + parts) * size_of::<f32>()) as u64
 }
 
+/// A function of each value, which is given stretches of the finished product.
+pub(crate) type Finish<'a> = Option<&'a (dyn Fn(&mut [f32]) + Sync)>;
+
 /// Row-major, and with `bias` added to each row.
-pub(crate) fn product(left: Matrix, right: Matrix, bias: Option<&[f32]>) -> Buffer {
+pub(crate) fn product(left: Matrix, right: Matrix, bias: Option<&[f32]>, finish: Finish) -> Buffer {
     let mut out = Unwritten::new(left.rows.checked_mul(right.columns).expect("capacity overflow"));
     // SAFETY: nothing is added to the output, and all of it is written.
     unsafe {
-        multiply(left, right, bias.map_or(Onto::Zero, Onto::Row), out.slots());
+        multiply(left, right, bias.map_or(Onto::Zero, Onto::Row), finish, out.slots());
         out.written()
     }
 }
@@ -265,6 +281,7 @@ pub(crate) unsafe fn multiply(
     left: Matrix,
     right: Matrix,
     onto: Onto,
+    finish: Finish,
     out: &mut [MaybeUninit<f32>],
 ) {
     let sizes @ [rows, terms, columns] = [left.rows, left.columns, right.columns];
@@ -291,10 +308,17 @@ pub(crate) unsafe fn multiply(
             for terms in pieces(part.len(), blocking.terms) {
                 let onto = if terms.start == 0 { onto.from(own.start) } else { Onto::Output };
                 let packed = right.of_rows(&terms).packed(room);
-                // SAFETY: each task has its own block, which its first terms write.
-                unsafe {
-                    packed.multiply(left.of_columns(&terms), strips, own.len(), onto, target)
-                };
+                let finish = finish.filter(|_| terms.end == sizes[1]);
+                for rows in pieces(rows.len(), ROWS) {
+                    let (left, target) =
+                        (left.of_rows(&rows).of_columns(&terms), target.at(rows.start, 0));
+                    // SAFETY: each task has its own block, which its first terms write.
+                    unsafe {
+                        packed.multiply(left, strips, own.len(), onto, target);
+                        finish
+                            .inspect(|finish| target.each_stretch([rows.len(), own.len()], finish));
+                    }
+                }
             }
         },
     );
@@ -302,5 +326,8 @@ pub(crate) unsafe fn multiply(
     let out = unsafe { out.assume_init_mut() };
     for part in later_parts.chunks(out.len()) {
         out.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
+    }
+    if let Some(finish) = finish.filter(|_| !later_parts.is_empty()) {
+        finish(out);
     }
 }

@@ -5,7 +5,7 @@
 //! reaches before the loops use it.
 
 use super::tasks::Shared;
-use super::vector::{load, padded, prefetch, vectorized, write_first};
+use super::vector::{AHEAD, LANES, load, padded, prefetch, vectorized, write_first};
 use pulp::Simd;
 
 /// Columns of the right operand that are packed together.
@@ -76,21 +76,37 @@ vectorized! {
         assert!((segments.len() * len - 1) * product.right_step + padded(columns) <= product.right.len());
         let out = out.pointer(start, farthest(out_rows) + columns);
 
-        let mut column = 0;
-        while column < product.columns {
-            let vectors = (product.columns - column).div_ceil(S::F32_LANES);
-            // As many accumulators as the registers hold, and enough to hide the latency.
-            // SAFETY: the bounds are checked above.
-            column += S::F32_LANES * unsafe {
-                match (vectors, S::REGISTER_COUNT >= 32) {
-                    (4.., true) => block::<S, 6, 4>(simd, product, out, column),
-                    (3, true) => block::<S, 8, 3>(simd, product, out, column),
-                    (2, true) => block::<S, 8, 2>(simd, product, out, column),
-                    (2.., false) => block::<S, 6, 2>(simd, product, out, column),
-                    _ => block::<S, 8, 1>(simd, product, out, column),
-                }
-            };
+        // The processor foresees neither terms that lie far apart, nor the short rows after these.
+        let are_rows_short = product.left_step == 1
+            && len <= AHEAD / 4
+            && left_rows.get(1) == Some(&(left_rows[0] + segments.len() * len));
+        // SAFETY: the bounds are checked above.
+        unsafe {
+            match are_rows_short || product.left_step >= LANES {
+                true => all_columns::<S, true>(simd, product, out),
+                false => all_columns::<S, false>(simd, product, out),
+            }
         }
+    }
+}
+
+/// `FETCHES` asks for the left operand ahead of its use.
+#[inline(always)]
+unsafe fn all_columns<S: Simd, const FETCHES: bool>(simd: S, product: &Product, out: *mut f32) {
+    let mut column = 0;
+    while column < product.columns {
+        let vectors = (product.columns - column).div_ceil(S::F32_LANES);
+        // As many accumulators as the registers hold, and enough to hide the latency.
+        let done = unsafe {
+            match (vectors, S::REGISTER_COUNT >= 32) {
+                (4.., true) => block::<S, 6, 4, FETCHES>(simd, product, out, column),
+                (3, true) => block::<S, 8, 3, FETCHES>(simd, product, out, column),
+                (2, true) => block::<S, 8, 2, FETCHES>(simd, product, out, column),
+                (2.., false) => block::<S, 6, 2, FETCHES>(simd, product, out, column),
+                _ => block::<S, 8, 1, FETCHES>(simd, product, out, column),
+            }
+        };
+        column += done * S::F32_LANES;
     }
 }
 
@@ -100,7 +116,7 @@ vectorized! {
     clippy::needless_range_loop,
     reason = "constant bounds let the accumulators stay in registers"
 )]
-unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize, const FETCHES: bool>(
     simd: S,
     product: &Product,
     out: *mut f32,
@@ -115,6 +131,12 @@ unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
         }
     }
     let accumulates = matches!(product.onto, Onto::Output);
+    // Where the prefetches start, from a group's first row, and how far each term moves them.
+    let (ahead, pace) = match product.left_step {
+        1 => (AHEAD.max(ROWS * product.len), ROWS),
+        step if step <= PANEL => (product.len * step, step),
+        step => (2 * LANES, step),
+    };
     for first in (0..rows).step_by(ROWS) {
         // A last, short group repeats its last row and stores it once.
         let mut offsets = [0; ROWS];
@@ -130,7 +152,12 @@ unsafe fn block<S: Simd, const ROWS: usize, const VECTORS: usize>(
         let mut right = product.right.as_ptr().wrapping_add(column);
         for &segment in product.segments {
             let mut left = product.left.as_ptr().wrapping_add(segment);
+            let mut later = left.wrapping_add(offsets[0] + ahead);
             for _ in 0..product.len {
+                if FETCHES {
+                    prefetch(later);
+                    later = later.wrapping_add(pace);
+                }
                 let mut factors = initial;
                 for v in 0..VECTORS {
                     factors[v] = unsafe { right.add(v * lanes).cast::<S::f32s>().read_unaligned() };

@@ -2,7 +2,7 @@
 
 use super::buffer::Buffer;
 use super::tasks;
-use super::vector::{load, store, vectorized};
+use super::vector::{LANES, vectorized};
 use super::view::View;
 use crate::device::{self, Needs, Output, Storage};
 use crate::shape::pieces;
@@ -46,6 +46,25 @@ pub(crate) fn totals(
     [(0..channels).map(total).collect(), (channels..2 * channels).map(total).collect()]
 }
 
+/// [`totals`] on this thread.
+pub(crate) fn totals_in_turn(
+    count: usize,
+    per_item: usize,
+    channels: usize,
+    sum: impl Fn(std::ops::Range<usize>, &mut [f32]),
+) -> [Vec<f64>; 2] {
+    let (mut sums, mut totals) = (vec![0.0; 2 * channels], vec![0.0; 2 * channels]);
+    for piece in pieces(count, TASK.div_ceil(per_item)) {
+        sum(piece, &mut sums);
+        totals
+            .iter_mut()
+            .zip(&mut sums)
+            .for_each(|(total, sum)| *total += f64::from(std::mem::take(sum)));
+    }
+    let second = totals.split_off(channels);
+    [totals, second]
+}
+
 /// Per channel, the sums of `x − centre` and of its square.
 pub(crate) fn moments(x: &View, centre: &[f32]) -> [Vec<f64>; 2] {
     let (values, channels) = (x.values(), x.dims[1]);
@@ -54,18 +73,16 @@ pub(crate) fn moments(x: &View, centre: &[f32]) -> [Vec<f64>; 2] {
     })
 }
 
-/// [`moments`] of some rows, on this thread.
-pub(crate) fn moments_in_turn(rows: &[f32], centre: &[f32]) -> [Vec<f64>; 2] {
-    let (mut sums, mut totals) = (vec![0.0; 2 * centre.len()], vec![0.0; 2 * centre.len()]);
-    for rows in rows.chunks(TASK.next_multiple_of(centre.len())) {
-        add_moments(rows, centre, &mut sums);
-        totals
-            .iter_mut()
-            .zip(&mut sums)
-            .for_each(|(total, sum)| *total += f64::from(std::mem::take(sum)));
+/// Per channel, the mean of a few rows. Squares that are centred on it do not cancel.
+pub(crate) fn rough_means(rows: &[f32], channels: usize) -> Vec<f32> {
+    let (count, mut means) = (rows.len() / channels, vec![0.0; channels]);
+    let samples = count.min(31);
+    for sample in 0..samples {
+        let row = &rows[sample * count / samples * channels..];
+        means.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
     }
-    let squares = totals.split_off(centre.len());
-    [totals, squares]
+    means.iter_mut().for_each(|mean| *mean /= samples as f32);
+    means
 }
 
 pub(crate) fn channel_sums<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
@@ -80,24 +97,44 @@ pub(crate) fn channel_sums<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
     })
 }
 
+/// Adds up, per channel, `x − centre` and its square.
+pub(crate) fn add_moments(rows: &[f32], centre: &[f32], sums: &mut [f32]) {
+    const LONGEST: usize = 64 * LANES;
+    // Short rows are taken together, as whole vectors.
+    let (channels, line) = (centre.len(), centre.len() * LANES);
+    if line > LONGEST || rows.len() < 8 * line {
+        return add_lines(rows, centre, sums);
+    }
+    let (mut centres, mut of_line) = ([0.0; LONGEST], [0.0; 2 * LONGEST]);
+    centres[..line].chunks_mut(channels).for_each(|own| own.copy_from_slice(centre));
+    add_lines(rows, &centres[..line], &mut of_line[..2 * line]);
+    for (sums, of_line) in sums.chunks_mut(channels).zip(of_line.chunks(line)) {
+        for row in of_line.chunks(channels) {
+            sums.iter_mut().zip(row).for_each(|(sum, part)| *sum += part);
+        }
+    }
+}
+
 vectorized! {
-    /// Adds up, per channel, `x − centre` and its square.
-    pub(crate) fn add_moments<'a, S>(simd, rows: &'a [f32], centre: &'a [f32], sums: &'a mut [f32]) {
-        let channels = centre.len();
-        let (of_plain, of_squares) = sums.split_at_mut(channels);
-        for rows in rows.chunks((2048 / channels).max(8) * channels) {
-            for first in (0..channels).step_by(S::F32_LANES) {
-                let centre = load(simd, &centre[first..]);
-                let (mut plain, mut squares) = (simd.splat_f32s(0.0), simd.splat_f32s(0.0));
-                // Lanes that run into the next row are never stored.
-                for at in (first..rows.len()).step_by(channels) {
-                    let centred = simd.sub_f32s(load(simd, &rows[at..]), centre);
-                    plain = simd.add_f32s(plain, centred);
-                    squares = simd.mul_add_e_f32s(centred, centred, squares);
-                }
-                for (total, sum) in [(&mut of_plain[first..], plain), (&mut of_squares[first..], squares)] {
-                    store(simd, total, simd.add_f32s(load(simd, total), sum));
-                }
+    /// A last line may be short.
+    fn add_lines<'a, S>(_simd, values: &'a [f32], centre: &'a [f32], sums: &'a mut [f32]) {
+        let len = centre.len();
+        let (plain, squares) = sums.split_at_mut(len);
+        let (squares, blocks) = (&mut squares[..len], values.chunks_exact(4 * len));
+        for line in blocks.remainder().chunks(len) {
+            for at in 0..line.len().min(len) {
+                let centred = line[at] - centre[at];
+                plain[at] += centred;
+                squares[at] += centred * centred;
+            }
+        }
+        for block in blocks {
+            let lines = [&block[..len], &block[len..][..len], &block[2 * len..][..len], &block[3 * len..][..len]];
+            for at in 0..len {
+                let (a, b) = (lines[0][at] - centre[at], lines[1][at] - centre[at]);
+                let (c, d) = (lines[2][at] - centre[at], lines[3][at] - centre[at]);
+                plain[at] += (a + b) + (c + d);
+                squares[at] += (a * a + b * b) + (c * c + d * d);
             }
         }
     }

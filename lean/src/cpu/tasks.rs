@@ -41,33 +41,33 @@ pub(crate) fn each<T>(work: usize, tasks: impl Iterator<Item = T> + Send, run: i
 
 /// An output that several threads write at once, in interleaved places.
 #[derive(Clone, Copy)]
-pub(crate) struct Shared<'a> {
-    start: *mut f32,
+pub(crate) struct Shared<'a, T = f32> {
+    start: *mut T,
     len: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: access goes through `part`, whose callers keep to their own elements.
-unsafe impl Send for Shared<'_> {}
-unsafe impl Sync for Shared<'_> {}
+unsafe impl<T: Send> Send for Shared<'_, T> {}
+unsafe impl<T: Send + Sync> Sync for Shared<'_, T> {}
 
-impl<'a> Shared<'a> {
-    pub fn new(values: &'a mut [f32]) -> Self {
+impl<'a, T> Shared<'a, T> {
+    pub fn new(values: &'a mut [T]) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
     }
 
-    pub fn unwritten(slots: &'a mut [MaybeUninit<f32>]) -> Self {
+    pub fn unwritten(slots: &'a mut [MaybeUninit<T>]) -> Self {
         Self { start: slots.as_mut_ptr().cast(), len: slots.len(), borrow: PhantomData }
     }
 
     /// For kernels whose input may be their output. It must not be written through.
-    pub fn read_only(values: &'a [f32]) -> Self {
+    pub fn read_only(values: &'a [T]) -> Self {
         Self { start: values.as_ptr().cast_mut(), len: values.len(), borrow: PhantomData }
     }
 
     /// A pointer to `len` elements from `start`, checked to lie inside.
     #[inline(always)]
-    pub fn pointer(self, start: usize, len: usize) -> *mut f32 {
+    pub fn pointer(self, start: usize, len: usize) -> *mut T {
         assert!(start <= self.len && len <= self.len - start);
         self.start.wrapping_add(start)
     }
@@ -77,7 +77,7 @@ impl<'a> Shared<'a> {
     /// Nothing else may touch these elements while the slice lives, and none may be left less
     /// initialised than it was.
     #[inline(always)]
-    pub unsafe fn part(self, start: usize, len: usize) -> &'a mut [MaybeUninit<f32>] {
+    pub unsafe fn part(self, start: usize, len: usize) -> &'a mut [MaybeUninit<T>] {
         unsafe { std::slice::from_raw_parts_mut(self.pointer(start, len).cast(), len) }
     }
 }

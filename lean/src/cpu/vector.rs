@@ -102,6 +102,20 @@ pub(crate) fn arch() -> pulp::Arch {
     *ARCH
 }
 
+vectorized! {
+    fn lanes_of<'a, S>(_simd, _unused: &'a ()) -> usize {
+        S::F32_LANES
+    }
+}
+
+/// Floats in a vector here.
+pub(crate) fn lanes() -> usize {
+    lanes_of(&())
+}
+
+/// How far ahead of a loop its prefetches go, in floats: about what it reads while memory answers.
+pub(crate) const AHEAD: usize = 1024;
+
 /// Asks for a cache line ahead of its use. Any address will do.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]

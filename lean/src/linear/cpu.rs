@@ -1,6 +1,7 @@
 //! The CPU kernels of linear layers and of the cross entropy.
 
 use super::Operand;
+use crate::activation::{Activation, apply};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::flat::{Flat, PIECE};
 use crate::cpu::indices::Indices;
@@ -15,7 +16,12 @@ use crate::shape::pieces;
 use burn::tensor::{Int, Tensor};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-pub(super) fn product(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
+pub(super) fn product(
+    left: Operand,
+    right: Operand,
+    bias: Option<Tensor<1>>,
+    activation: Option<Activation>,
+) -> Tensor<2> {
     let [of_left, of_right] =
         [&left, &right].map(|(matrix, is_transposed)| (matrix.dims(), *is_transposed));
     let size = |(dims, is_transposed): ([usize; 2], bool), axis: usize| {
@@ -37,8 +43,15 @@ pub(super) fn product(left: Operand, right: Operand, bias: Option<Tensor<1>>) ->
                 [(&left, of_left), (&right, of_right)].map(|(flat, (dims, is_transposed))| {
                     Matrix::dense(flat.values(), dims).transposed_if(is_transposed)
                 });
-            matrix::product(left, right, bias.as_ref().map(Flat::values))
-                .into_raw(&[rows, columns], Storage::RowMajor)
+            let finish =
+                activation.map(|activation| move |values: &mut [f32]| apply(activation, values));
+            matrix::product(
+                left,
+                right,
+                bias.as_ref().map(Flat::values),
+                finish.as_ref().map(|own| own as _),
+            )
+            .into_raw(&[rows, columns], Storage::RowMajor)
         },
     ))
 }
@@ -164,7 +177,7 @@ pub(super) fn head(
             let (x, slots) = (x.of_rows(&rows), &mut room.slots()[..rows.len() * classes]);
             // SAFETY: a product onto zeros or a row writes all of its output.
             let logits = unsafe {
-                matrix::multiply(x, weight, bias, slots);
+                matrix::multiply(x, weight, bias, None, slots);
                 slots.assume_init_mut()
             };
             let piece = PIECE.next_multiple_of(classes);
@@ -175,13 +188,15 @@ pub(super) fn head(
             if let Some(of_x) = &mut of_x {
                 let own = &mut of_x.slots()[rows.start * width..rows.end * width];
                 // SAFETY: nothing is added to the output.
-                unsafe { matrix::multiply(gradient, weight.transposed(), Onto::Zero, own) };
+                unsafe { matrix::multiply(gradient, weight.transposed(), Onto::Zero, None, own) };
             }
             if let Some(of_weight) = &mut of_weight {
                 let (left, right) = if is_transposed { (gradient, x) } else { (x, gradient) };
                 let onto = if rows.start == 0 { Onto::Zero } else { Onto::Output };
                 // SAFETY: the first rows have written it.
-                unsafe { matrix::multiply(left.transposed(), right, onto, of_weight.slots()) };
+                unsafe {
+                    matrix::multiply(left.transposed(), right, onto, None, of_weight.slots())
+                };
             }
             if let Some(sums) = &mut of_bias {
                 for row in logits.chunks(classes) {

@@ -1,6 +1,7 @@
 //! A cross entropy that computes its gradient with its value.
 
 use super::cpu;
+use crate::cpu::halves;
 use crate::raw::{Raw, any_rank, reshaped, widened};
 use crate::{device, graph};
 use burn::tensor::{IndexingUpdateOp, Int, Tensor, activation::log_softmax};
@@ -21,6 +22,10 @@ use burn::tensor::{IndexingUpdateOp, Int, Tensor, activation::log_softmax};
 pub fn cross_entropy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
     let dims @ [rows, _] = logits.dims();
     assert!(!dims.contains(&0), "the logits {dims:?} are empty");
+    if halves::takes(&logits) {
+        let dtype = logits.dtype();
+        return halves::cast(cross_entropy(halves::widened(logits), labels), dtype);
+    }
     let (labels, (logits, source)) = (checked(labels, rows), graph::split(logits));
     let (gradient, loss) = if device::takes(&logits) {
         let mut found = cpu::cross_entropy(logits, labels);

@@ -7,7 +7,8 @@ mod loss;
 pub use loss::cross_entropy;
 pub(crate) use loss::scaled;
 
-use crate::cpu::{sums::channel_sums, view::channels_last};
+use crate::activation::Activation;
+use crate::cpu::{halves, sums::channel_sums};
 use crate::raw::{Raw, any_rank, placeholder, reshaped};
 use crate::{device, graph};
 use burn::nn::{Embedding, Linear};
@@ -74,7 +75,36 @@ impl Projection {
     /// If the last axis of `x` or the bias does not fit the matrix, an axis is empty, or the tensors
     /// differ in type or device.
     pub fn forward<const D: usize>(self, x: Tensor<D>) -> Tensor<D> {
-        Tensor::from_dispatch(self.of_any_rank(x.into_dispatch()))
+        Tensor::from_dispatch(self.of_any_rank(x.into_dispatch(), None))
+    }
+
+    /// `activation.forward(self.forward(x))`. On the CPU the product applies it to each block while that
+    /// is in cache, unless the backward pass needs the values before it.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, prelude::*, tensor::activation::relu};
+    ///
+    /// let device = Device::flex();
+    /// let (layer, x) = (LinearConfig::new(8, 4).init(&device), Tensor::<2>::ones([3, 8], &device));
+    /// let y = burn_lean::Projection::new(&layer).forward_activated(x.clone(), burn_lean::Activation::Relu);
+    /// assert!(y.all_close(relu(layer.forward(x)), None, Some(1e-5)));
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// Where [`Self::forward`] does.
+    pub fn forward_activated<const D: usize>(
+        self,
+        x: Tensor<D>,
+        activation: Activation,
+    ) -> Tensor<D> {
+        let is_tracked = x.is_tracked()
+            || self.weight.is_tracked()
+            || self.bias.as_ref().is_some_and(Tensor::is_tracked);
+        if !device::takes(&x) || is_tracked && !activation.keeps_output() {
+            return activation.forward(self.forward(x));
+        }
+        Tensor::from_dispatch(self.of_any_rank(x.into_dispatch(), Some(activation)))
     }
 
     /// The mean cross entropy of `self.forward(x)` over its last axis, with a label for each of its
@@ -100,7 +130,8 @@ impl Projection {
         [x.iter().product::<usize>() / inputs, inputs, outputs]
     }
 
-    fn of_any_rank(self, x: Raw) -> Raw {
+    /// Only the CPU kernel takes an `activation`.
+    fn of_any_rank(self, x: Raw, activation: Option<Activation>) -> Raw {
         let (x, of_x) = graph::split(any_rank(x));
         let (shape, is_transposed) = (x.shape(), self.is_transposed);
         let [rows, inputs, outputs] = self.sizes(&shape);
@@ -111,7 +142,11 @@ impl Projection {
         let y = match self.is_unread {
             true => placeholder(&dims, &x),
             false => {
-                let y = product((x.clone(), false), (weight.clone(), is_transposed), bias);
+                let (left, right) = ((x.clone(), false), (weight.clone(), is_transposed));
+                let y = match activation {
+                    Some(_) => cpu::product(left, right, bias, activation),
+                    None => product(left, right, bias),
+                };
                 reshaped::<1>(y.into_dispatch(), &dims).into_dispatch()
             }
         };
@@ -120,7 +155,11 @@ impl Projection {
         let (x, weight) =
             (of_weight.is_tracked().then_some(x), of_x.is_tracked().then_some(weight));
         let sources = [of_x, of_weight].into_iter().chain(of_bias).collect();
-        let backward = move |gradient: Tensor<1>| {
+        let gate = activation.map(|activation| (activation, any_rank(y.clone())));
+        let backward = move |mut gradient: Tensor<1>| {
+            if let Some((activation, y)) = gate {
+                gradient = any_rank(activation.backward(y, gradient));
+            }
             let gradient = matrix(gradient, [rows, outputs]);
             let of_bias = wants_bias.then(|| column_sums(&gradient).into_dispatch());
             // The weight goes first: that frees the input before its gradient is allocated.
@@ -140,13 +179,13 @@ impl Projection {
 
 /// For the CPU kernels it is laid out once, for all that read it.
 fn matrix(x: Tensor<1>, dims: [usize; 2]) -> Tensor<2> {
-    let x = reshaped(x.into_dispatch(), &dims);
-    if device::takes(&x) { channels_last(x) } else { x }
+    let is_laid_out = device::takes(&x) || x.shape()[..] != dims;
+    reshaped(if is_laid_out { halves::in_rows(x) } else { x }.into_dispatch(), &dims)
 }
 
 fn product(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
     if device::takes(&left.0) {
-        return cpu::product(left, right, bias);
+        return cpu::product(left, right, bias, None);
     }
     let [left, right] = [left, right]
         .map(|(matrix, is_transposed)| if is_transposed { matrix.transpose() } else { matrix });

@@ -3,19 +3,25 @@
 use super::Norm;
 use crate::channelwise::{Channelwise, along_line, by_channel, line};
 use crate::cpu::buffer::Buffer;
-use crate::cpu::flat::Flat;
-use crate::cpu::sums::{TASK, moments_in_turn};
+use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::sums::{self, add_moments, rough_means};
 use crate::cpu::tasks;
 use crate::cpu::view::channels_last;
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::raw::Raw;
 use burn::tensor::Tensor;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 /// Each sample is set up on its own, which a small one does not pay for.
 pub(super) fn supports(dims: &[usize]) -> bool {
     let positions: usize = dims[2..].iter().product();
     dims.len() <= 5 && positions >= 16 && positions * dims[1] >= 2048
+}
+
+/// Whether the threads share each sample. It is too large for a cache anyway, and there may be only one.
+fn is_shared(len: usize, channels: usize) -> bool {
+    len >= 1 << 19 && len >= 256 * channels
 }
 
 struct Sample<'a> {
@@ -25,21 +31,24 @@ struct Sample<'a> {
 }
 
 impl Sample<'_> {
+    /// Two sums for each of `width` places, over ranges of the sample that start at a multiple of that.
+    fn totals(&self, width: usize, sum: impl Fn(Range<usize>, &mut [f32]) + Sync) -> [Vec<f64>; 2] {
+        let (len, count) = (self.x.len(), self.x.len().div_ceil(width));
+        let sum = |own: Range<usize>, sums: &mut [f32]| {
+            sum(own.start * width..len.min(own.end * width), sums)
+        };
+        match is_shared(len, self.channels) {
+            true => sums::totals(count, width, width, sum),
+            false => sums::totals_in_turn(count, width, width, sum),
+        }
+    }
+
     /// By channel, the sums of `factor` and of that times `x − mean`.
     fn sums(&self, mean: &[f32], factor: &[f32]) -> [Vec<f64>; 2] {
         let unused = || vec![0.0; self.channels];
         let of = Channelwise::new([mean.to_vec(), unused(), unused()], None);
-        let (mut sums, mut totals) = (vec![0.0; 2 * of.line()], vec![0.0; 2 * of.line()]);
-        let piece = TASK.next_multiple_of(of.line());
-        for (x, factor) in self.x.chunks(piece).zip(factor.chunks(piece)) {
-            of.add_sums(x, factor, &mut sums);
-            totals
-                .iter_mut()
-                .zip(&mut sums)
-                .for_each(|(total, sum)| *total += f64::from(std::mem::take(sum)));
-        }
-        let (plain, centred) = totals.split_at(of.line());
-        [plain, centred].map(|totals| by_channel(totals, self.channels))
+        self.totals(of.line(), |own, sums| of.add_sums(&self.x[own.clone()], &factor[own], sums))
+            .map(|totals| by_channel(&totals, self.channels))
     }
 
     /// For each channel, the mean over its group of what has these sums.
@@ -52,19 +61,44 @@ impl Sample<'_> {
 
     /// The means, and one over the deviations.
     fn statistics(&self, epsilon: f64) -> [Vec<f32>; 2] {
-        let mean_of =
-            |values: &[f32], centre: &[f32]| self.group_means(&moments_in_turn(values, centre)[0]);
-        let mean = narrow(mean_of(self.x, &vec![0.0; self.channels]));
-        let [_, squares] = moments_in_turn(self.x, &mean);
-        [
-            mean,
-            narrow(
-                self.group_means(&squares)
-                    .iter()
-                    .map(|variance| (variance + epsilon).sqrt().recip()),
-            ),
-        ]
+        let centre = rough_means(self.x, self.channels);
+        let [sums, squares] =
+            self.totals(self.channels, |own, sums| add_moments(&self.x[own], &centre, sums));
+        let positions = (self.x.len() / self.channels) as f64;
+        let plain = |c: usize| sums[c] + positions * f64::from(centre[c]);
+        let mean = self.group_means(&Vec::from_iter((0..self.channels).map(plain)));
+        let centred = |c: usize| {
+            let offset = f64::from(centre[c]) - mean[c];
+            squares[c] + offset * (2.0 * sums[c] + positions * offset)
+        };
+        let variance = self.group_means(&Vec::from_iter((0..self.channels).map(centred)));
+        // Not `max`, which would swallow a NaN.
+        let inverse = |variance: f64| (variance.clamp(0.0, f64::INFINITY) + epsilon).sqrt().recip();
+        [narrow(mean), narrow(variance.into_iter().map(inverse))]
     }
+}
+
+/// Lets `change` rewrite each sample, whole or in pieces, with what `prepare` finds in it. Both are told where they start.
+fn rewrite<P: Sync>(
+    own: Flat,
+    [per_sample, channels]: [usize; 2],
+    prepare: impl Fn(usize, &[f32]) -> P + Sync,
+    change: impl Fn(&P, usize, &mut [f32]) + Sync,
+) -> Raw {
+    if !is_shared(per_sample, channels) {
+        return own.rewrite(per_sample, |start, own| change(&prepare(start, own), start, own));
+    }
+    let samples = own.values().chunks(per_sample).enumerate();
+    let found = Vec::from_iter(samples.map(|(at, own)| prepare(at * per_sample, own)));
+    own.rewrite(PIECE.next_multiple_of(line(channels)), |start, own| {
+        let next = (start / per_sample + 1) * per_sample;
+        let (first, second) = own.split_at_mut(own.len().min(next - start));
+        for (start, own) in [(start, first), (next, second)] {
+            if !own.is_empty() {
+                change(&found[start / per_sample], start, own);
+            }
+        }
+    })
 }
 
 fn narrow(values: impl IntoIterator<Item = f64>) -> Vec<f32> {
@@ -77,8 +111,12 @@ fn normalisation([mean, inverse]: &[Vec<f32>; 2], [scale, shift]: &[Vec<f32>; 2]
 }
 
 fn scratch(shape: &[usize]) -> u64 {
-    (tasks::workers(shape.iter().product()).min(shape[0]) * 16 * line(shape[1]) * size_of::<f32>())
-        as u64
+    let (len, line) = (shape[1..].iter().product::<usize>(), line(shape[1]));
+    let bytes = |lines: usize| (lines * line * size_of::<f32>()) as u64;
+    match is_shared(len, shape[1]) {
+        true => bytes(5 * shape[0] + 4) + sums::scratch(len.div_ceil(line), line, line),
+        false => bytes(16 * tasks::workers(len * shape[0]).min(shape[0])),
+    }
 }
 
 pub(super) fn forward(norm: &Norm, groups: usize, x: Tensor<1>) -> Raw {
@@ -88,11 +126,12 @@ pub(super) fn forward(norm: &Norm, groups: usize, x: Tensor<1>) -> Raw {
         || Needs { scratch: scratch(&shape), ..Needs::rewriting(0, &shape, &[Access::Packed]) };
     device::launch_one([x.into_dispatch()], needs, |[x]| {
         let weights = norm.values(channels);
-        Flat::stored(x, Storage::ChannelsLast).rewrite(per_sample, |_, x| {
-            let statistics =
-                Sample { x, channels, per_group: channels / groups }.statistics(norm.epsilon);
-            normalisation(&statistics, &weights).forward(x, &[]);
-        })
+        let prepare = |_, x: &[f32]| {
+            let sample = Sample { x, channels, per_group: channels / groups };
+            normalisation(&sample.statistics(norm.epsilon), &weights)
+        };
+        let x = Flat::stored(x, Storage::ChannelsLast);
+        rewrite(x, [per_sample, channels], prepare, |of, _, x| of.forward(x, &[]))
     })
 }
 
@@ -117,7 +156,7 @@ pub(super) fn backward(norm: &Norm, groups: usize, x: Tensor<1>, gradient: Tenso
             let (x, weights) =
                 (Flat::stored(inputs.remove(0), Storage::ChannelsLast), norm.values(channels));
             let of_weights = vec![OnceLock::<[Vec<f32>; 2]>::new(); shape[0]];
-            let of_x = x.alike(inputs.remove(0)).rewrite(per_sample, |start, gradient| {
+            let prepare = |start: usize, gradient: &[f32]| {
                 let sample = Sample {
                     x: &x.values()[start..][..per_sample],
                     channels,
@@ -137,15 +176,14 @@ pub(super) fn backward(norm: &Norm, groups: usize, x: Tensor<1>, gradient: Tenso
                     ))
                 };
                 let slope_level = [through(&centred, 3), through(&plain, 1)];
-                normalisation(&statistics, &weights).backward(
-                    gradient,
-                    false,
-                    sample.x,
-                    &slope_level,
-                );
                 let of_scale =
                     centred.iter().zip(inverse).map(|(sum, inverse)| sum * f64::from(*inverse));
                 of_weights[start / per_sample].get_or_init(|| [narrow(of_scale), narrow(plain)]);
+                (normalisation(&statistics, &weights), slope_level)
+            };
+            let (gradient, sizes) = (x.alike(inputs.remove(0)), [per_sample, channels]);
+            let of_x = rewrite(gradient, sizes, prepare, |(of, slope_level), start, gradient| {
+                of.backward(gradient, false, &x.values()[start..], slope_level)
             });
             let total = |weight: usize| {
                 let sum = |c: usize| {

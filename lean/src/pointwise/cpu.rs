@@ -2,11 +2,12 @@
 
 use crate::cpu::buffer::Buffer;
 use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::halves;
 use crate::cpu::indices::Indices;
 use crate::cpu::math::{exp, polynomial};
 use crate::cpu::vector::{load, store, vectorized};
 use crate::device::{self, Access, Needs, Output, Storage};
-use crate::raw::Raw;
+use crate::raw::{Raw, any_rank};
 use burn::tensor::{Int, Tensor};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -66,31 +67,29 @@ vectorized! {
 }
 
 impl Loss {
-    /// The gradient, and the loss.
+    /// The gradient, and the loss. In halves the gradient is that of the sum, which does not underflow.
     pub fn of(self, x: Tensor<1>) -> [Raw; 2] {
-        let shape = x.shape();
+        let (shape, half) = (x.shape(), halves::takes(&x).then(|| x.dtype()));
         let (target, labels) = match self {
             Self::Mean => (None, None),
             Self::Squared(target) => (Some(target), None),
             Self::Logistic(labels) => (None, Some(labels)),
         };
         let inputs = Vec::from_iter([x].into_iter().chain(target).map(Tensor::into_dispatch));
-        let (access, len) =
-            (&[Access::Packed, Access::AsFirst][..inputs.len()], shape.num_elements());
+        let access =
+            if half.is_some() { [Access::RowMajor; 2] } else { [Access::Packed, Access::AsFirst] };
+        let (access, len) = (&access[..inputs.len()], shape.num_elements());
         let needs = || {
             let mut needs = Needs::rewriting(0, &shape, access);
             needs.outputs.push(Output::new(&[1], Storage::RowMajor));
             needs
         };
         let kernel = |mut inputs: Vec<Raw>| {
-            let (x, share) = (Flat::packed(inputs.remove(0)), (len as f32).recip());
-            let (target, labels) =
-                (inputs.pop().map(|target| x.alike(target)), labels.map(Indices::of));
-            let of_run = |start: usize, values: &mut [f32]| match (&target, &labels) {
-                (Some(target), _) => {
-                    squared(values, &target.values()[start..][..values.len()], share)
-                }
-                (_, Some(labels)) => {
+            let share = if half.is_some() { 1.0 } else { (len as f32).recip() };
+            let (has_target, labels) = (inputs.len() > 1, labels.map(Indices::of));
+            let of_run = |start: usize, values: &mut [f32], targets: &[f32]| match &labels {
+                _ if has_target => squared(values, &targets[..values.len()], share),
+                Some(labels) => {
                     let signs = &mut [0.0; SUMMED][..values.len()];
                     let mut all = 0;
                     labels.read(start, signs, |label| {
@@ -103,18 +102,49 @@ impl Loss {
                     );
                     logistic(values, signs, share)
                 }
-                _ => mean(values, share),
+                None => mean(values, share),
             };
             let sums = Vec::from_iter((0..len.div_ceil(PIECE)).map(|_| AtomicU32::new(0)));
-            let gradient = x.rewrite(PIECE, |start, values| {
-                let runs = (start..).step_by(SUMMED).zip(values.chunks_mut(SUMMED));
-                let sum: f32 = runs.map(|(start, values)| of_run(start, values)).sum();
-                sums[start / PIECE].store(sum.to_bits(), Relaxed);
-            });
+            let of_piece = |piece: usize, values: &mut [f32], targets: &[f32]| {
+                let runs = (0..).step_by(SUMMED).zip(values.chunks_mut(SUMMED));
+                let sum: f32 = runs
+                    .map(|(at, values)| {
+                        of_run(piece * PIECE + at, values, &targets[at.min(targets.len())..])
+                    })
+                    .sum();
+                sums[piece].store(sum.to_bits(), Relaxed);
+            };
+            let gradient = if half.is_some() {
+                halves::rewrite_now(inputs, &of_piece)
+            } else {
+                let x = Flat::packed(inputs.remove(0));
+                let target = inputs.pop().map(|target| x.alike(target));
+                x.rewrite(PIECE, |start, values| {
+                    of_piece(
+                        start / PIECE,
+                        values,
+                        target.as_ref().map_or(&[], |own| &own.values()[start..]),
+                    )
+                })
+            };
             let sum: f64 =
                 sums.into_iter().map(|bits| f64::from(f32::from_bits(bits.into_inner()))).sum();
-            vec![gradient, Buffer::vector([sum / len as f64].into_iter()).into_dispatch()]
+            let loss = Buffer::vector([sum / len as f64].into_iter());
+            vec![gradient, half.into_iter().fold(loss, halves::cast).into_dispatch()]
         };
         device::launch_many(inputs, needs, kernel).try_into().expect("it gives two tensors")
     }
+}
+
+/// What [`Loss::of`] gave for halves, as the mean's gradient times the one value of `factor`.
+pub(super) fn scaled_halves(slopes: Raw, factor: Tensor<1>) -> Raw {
+    let shape = any_rank(slopes.clone()).shape();
+    let needs = || Needs::rewriting(0, &shape, &[Access::RowMajor]);
+    device::launch_one([slopes, factor.into_dispatch()], needs, |[slopes, factor]| {
+        let factor = Flat::row_major(halves::widened(any_rank(factor)).into_dispatch()).values()[0];
+        let share = factor / shape.num_elements() as f32;
+        halves::rewrite_now(vec![slopes], &|_, values, _| {
+            values.iter_mut().for_each(|value| *value *= share)
+        })
+    })
 }

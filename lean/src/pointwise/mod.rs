@@ -2,6 +2,7 @@
 
 mod cpu;
 
+use crate::cpu::halves;
 use crate::linear::scaled;
 use crate::raw::{any_rank, reshaped};
 use crate::{device, graph};
@@ -29,7 +30,7 @@ pub fn mse<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
         target.dims()
     );
     let [output, target] = [output, target].map(|tensor| any_rank(tensor.into_dispatch()));
-    if !device::takes(&output) || target.is_tracked() {
+    if !takes(&output) || target.is_tracked() {
         return burns_mean((output - target).square());
     }
     tuned(output, Loss::Squared(device::inner(target)))
@@ -56,7 +57,7 @@ pub fn binary_cross_entropy(logits: Tensor<1>, labels: Tensor<1, Int>) -> Tensor
         labels.dims()[0],
         logits.dims()[0]
     );
-    if !device::takes(&logits) {
+    if !takes(&logits) {
         return BinaryCrossEntropyLossConfig::new()
             .with_logits(true)
             .init(&logits.device())
@@ -68,7 +69,7 @@ pub fn binary_cross_entropy(logits: Tensor<1>, labels: Tensor<1, Int>) -> Tensor
 /// `x.mean()`, whose gradient is stored as `x` is. For burn-repro's own loop.
 #[doc(hidden)]
 pub fn mean(x: Tensor<1>) -> Tensor<1> {
-    if device::takes(&x) && x.is_tracked() { tuned(x, Loss::Mean) } else { burns_mean(x) }
+    if takes(&x) && x.is_tracked() { tuned(x, Loss::Mean) } else { burns_mean(x) }
 }
 
 /// On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
@@ -82,10 +83,17 @@ fn burns_mean(x: Tensor<1>) -> Tensor<1> {
     .mean()
 }
 
+fn takes(x: &Tensor<1>) -> bool {
+    device::takes(x) || halves::takes(x)
+}
+
 fn tuned(x: Tensor<1>, loss: Loss) -> Tensor<1> {
     let (x, source) = graph::split(x);
     let [gradient, value] = loss.of(x);
     graph::attach(vec![source], any_rank(value), move |factor| {
-        vec![Some(scaled(gradient, &factor))]
+        vec![Some(match halves::takes(&factor) {
+            true => cpu::scaled_halves(gradient, factor),
+            false => scaled(gradient, &factor),
+        })]
     })
 }

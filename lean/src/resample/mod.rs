@@ -19,6 +19,9 @@ pub fn resample(x: Tensor<1>, maps: &[Map], output: &[usize]) -> Result<Tensor<1
     assert!(input[..2] == output[..2] && [input.len(), output.len()] == [maps.len() + 2; 2]);
     let pass =
         Pass { maps: three(maps, Map::Nearest), input: volume(&input), output: volume(output) };
+    if input == output && maps.iter().all(|map| map.keeps_its_size_as_is()) && device::takes(&x) {
+        return Ok(x);
+    }
     if !device::takes(&x) || !pass.pays() {
         return Err(x);
     }

@@ -19,6 +19,11 @@ pub enum Map {
 }
 
 impl Map {
+    /// Whether it is the identity where it does not change the size.
+    pub(super) fn keeps_its_size_as_is(self) -> bool {
+        !matches!(self, Self::Average { kernel: 2.., .. })
+    }
+
     /// No output takes more inputs.
     pub(super) fn widest(self, [inputs, outputs]: [usize; 2]) -> usize {
         let most = match self {

@@ -145,6 +145,24 @@ fn a_filter_for_each_channel() {
 }
 
 #[test]
+fn few_channels_at_many_positions() {
+    for_each_case(60, |rng, device| {
+        let most = if rng.usize(..4) == 0 { 90 } else { 6 };
+        let channels = [rng.usize(1..most), rng.usize(1..7), rng.usize(..1 + 60 / most).max(1)];
+        let [one, two, three] = [(); 3].map(|()| rng.usize(1..5));
+        let room = if *device == cpu().autodiff() && most < 10 { 6 } else { 1 };
+        let cases = (
+            case(rng, channels, [2 * one], 3, 500 * room),
+            case(rng, channels, [one, two], 3, 25 * room),
+            case(rng, channels, [one, 2, three], 2, 4 * room),
+        );
+        check(rng, device, cases.0, conv1d_as_2d);
+        check(rng, device, cases.1, conv2d);
+        check(rng, device, cases.2, conv3d);
+    });
+}
+
+#[test]
 fn a_long_filter_at_many_positions() {
     for_each_case(20, |rng, device| {
         let (channels, taps) = ([rng.usize(1..5), rng.usize(1..5), 1], rng.usize(128..400));
@@ -161,6 +179,23 @@ fn wide_three_by_three() {
         check(rng, device, flat, conv2d);
         let depth = rng.usize(1..4);
         let deep = case(rng, [channels[0] / 2, channels[1], 1], [depth, 3, 3], 1, 12);
+        check(rng, device, deep, conv3d);
+    });
+}
+
+#[test]
+fn many_weights_at_few_positions() {
+    for_each_tuned_case(8, |rng, device| {
+        let channels = [rng.usize(260..330), rng.usize(260..330), 1];
+        let flat = case(rng, channels, [3, 3], 1, 24);
+        check(rng, device, flat, conv2d);
+        let deep = case(
+            rng,
+            channels.map(|count| count.div_ceil(2) + 20 * usize::from(count > 1)),
+            [3; 3],
+            1,
+            8,
+        );
         check(rng, device, deep, conv3d);
     });
 }

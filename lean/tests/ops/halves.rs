@@ -5,7 +5,7 @@ use burn::module::RunningState;
 use burn::nn::*;
 use burn::prelude::*;
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
-use burn::tensor::{FloatDType, activation, module};
+use burn::tensor::{Distribution, FloatDType, activation, module};
 use burn_lean::{Activation, Conv, Fused, Norm};
 
 /// `op` is given the inputs, and whether it is to use the library.
@@ -110,6 +110,51 @@ fn norms_and_activations_go_through_f32() {
                 norm.forward(input(given))
             }
         });
+    });
+}
+
+#[test]
+fn the_losses_go_through_f32_and_a_scaled_one_does_not_underflow() {
+    for_each_tuned_case(4, |rng, device| {
+        let dims @ [rows, classes] = [rng.usize(500..900), rng.usize(300..600)];
+        let len = rows * classes;
+        let inputs = [cast(normal([classes, rows], device))];
+        let x = |given: &[Tensor<1>]| cast::<1, 2>(given[0].clone()).transpose();
+        let scaled = |loss: Tensor<1>| (loss * 4096.0).reshape([1; 4]);
+        let below = |count, end: usize| {
+            Tensor::<1, Int>::random([count], Distribution::Uniform(0.0, end as f64), device)
+        };
+        let (target, flags, labels) = (normal(dims, device), below(len, 2), below(rows, classes));
+        assert_near(&inputs, |given, is_lean| {
+            let target = target.clone().cast(given[0].dtype());
+            scaled(if is_lean {
+                burn_lean::mse(x(given), target)
+            } else {
+                (x(given) - target).square().mean()
+            })
+        });
+        assert_near(&inputs, |given, is_lean| {
+            let (logits, stock) =
+                (x(given).reshape([len]), loss::BinaryCrossEntropyLossConfig::new());
+            scaled(match is_lean {
+                true => burn_lean::binary_cross_entropy(logits, flags.clone()),
+                false => stock.with_logits(true).init(device).forward(logits, flags.clone()),
+            })
+        });
+        assert_near(&inputs, |given, is_lean| {
+            scaled(match is_lean {
+                true => burn_lean::cross_entropy(x(given), labels.clone()),
+                false => loss::CrossEntropyLossConfig::new()
+                    .init(device)
+                    .forward(x(given), labels.clone()),
+            })
+        });
+
+        let x =
+            Tensor::<1>::full([len], 1e-3, device).cast(FloatDType::F16).detach().require_grad();
+        let gradients = (burn_lean::mse(x.clone(), x.zeros_like().detach()) * 32768.0).backward();
+        let expected = 2e-3 * 32768.0 / len as f32;
+        assert!(flat(&x)(&gradients).iter().all(|own| (own / expected - 1.0).abs() < 0.01));
     });
 }
 

@@ -42,6 +42,47 @@ fn a_linear_layer_is_burns() {
 }
 
 #[test]
+fn an_activation_folds_into_a_linear_layer() {
+    for_each_case(48, |rng, device| {
+        // The last is summed in parts.
+        let [rows, inputs, outputs] = match rng.u8(..8) {
+            0 => [5, 4000, 20],
+            _ => [size(rng, 300), size(rng, 500), size(rng, 900)],
+        };
+        let (x, weight) = (leaf([2, rows, inputs], device), leaf([inputs, outputs], device));
+        let bias = leaf([outputs], device);
+        let (layer, (own, stock)) = (layer(&weight, Some(&bias)), ACTIVATIONS[rng.usize(..8)]);
+        let input = || x.clone() * (inputs as f64).powf(-0.5);
+        // The same product on both sides, so that rounding moves no value across a kink.
+        let expected = || stock(burn_lean::linear(&layer, input()));
+        let folded = |layer: &Linear, x| Projection::new(layer).forward_activated(x, own);
+        assert_same(&[flat(&x), flat(&weight), flat(&bias)], || folded(&layer, input()), expected);
+        let untracked = folded(&layer.clone().no_grad(), input().detach());
+        assert_close(&values(untracked), &values(expected()), "without a graph");
+    });
+}
+
+#[test]
+fn the_threads_share_a_large_samples_group_norm() {
+    for_each_tuned_case(4, |rng, device| {
+        let (groups, per_group) = (rng.usize(1..4), rng.usize(1..9));
+        let channels = groups * per_group;
+        let dims = [rng.usize(1..4), channels, (1 << 19) / channels + rng.usize(1..999)];
+        let [scale, shift] = [(); 2].map(|()| leaf([channels], device));
+        let (x, mut norm) =
+            (leaf(dims, device), GroupNormConfig::new(groups, channels).init(device));
+        (norm.gamma, norm.beta) = (Some(param(&scale)), Some(param(&shift)));
+        let means = normal([dims[0], channels, 1], device) * 3.0;
+        let input = || x.clone() + means.clone();
+        assert_same(
+            &[flat(&x), flat(&scale), flat(&shift)],
+            || Norm::group(&norm).forward(input()),
+            || norm.forward(input()),
+        );
+    });
+}
+
+#[test]
 fn a_head_with_its_loss_is_burns_two() {
     for_each_case(40, |rng, device| {
         // The last is cut into several rounds.
@@ -183,7 +224,7 @@ fn an_embedding_has_burns_gradient_whole_or_in_blocks() {
     for_each_case(20, |rng, device| {
         let [count, width] = [size(rng, 20_000), rng.usize(1..70)];
         let (weight, tokens) =
-            (leaf([count, width], device), labels([2, rng.usize(1..30)], count, device));
+            (leaf([count, width], device), labels([2, size(rng, 4000)], count, device));
         let table = Embedding { weight: param(&weight) };
         assert_same(
             &[flat(&weight)],

@@ -6,7 +6,7 @@ use burn::prelude::*;
 use burn::tensor::Distribution;
 use burn::tensor::module::{adaptive_avg_pool2d, avg_pool2d, interpolate};
 use burn::tensor::ops::{AvgPoolOptions, InterpolateMode, InterpolateOptions};
-use burn_lean::branches::{concat, crop};
+use burn_lean::branches::{concat, crop, reshape};
 use burn_lean::resample::{Map, resample};
 
 /// A leaf, and a view of it with its axes in some order, most often that of a convolution's output.
@@ -60,7 +60,7 @@ fn pools_and_resizing_are_burns() {
 }
 
 #[test]
-fn joining_and_cropping_are_burns() {
+fn joining_cropping_and_reshaping_are_burns() {
     for_each_tuned_case(60, |rng, device| {
         let ((of_x, x), axis) = (permuted(rng, device), rng.usize(..4));
         let mut dims = x().dims();
@@ -77,6 +77,13 @@ fn joining_and_cropping_are_burns() {
             &leaves[..1],
             || cast(crop(cast(x()), &ranges).unwrap()),
             || x().slice(ranges.clone()),
+        );
+        let [a, b, c, d] = x().dims();
+        let turned = |y: Tensor<2>| y.transpose() * 1.0;
+        assert_same(
+            &leaves[..1],
+            || turned(cast(reshape(cast(x()), &[a * b, c * d]))),
+            || turned(x().reshape([a * b, c * d])),
         );
     });
 }

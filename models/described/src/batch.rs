@@ -3,6 +3,7 @@
 use burn::nn::loss::{BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, MseLoss};
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
+use burn_lean::branches::reshape;
 use burn_repro_graph::{Any, Draw, Floats, Loss, Net, array, cast, ranked};
 use burn_repro_model::{Session, values_of};
 
@@ -100,13 +101,16 @@ impl Batch {
             let output: Tensor<D> = cast(output);
             match (net.loss, self.targets.clone(), self.labels.clone()) {
                 (_, Some(targets), _) if uses_library => burn_lean::mse(output, cast(targets)),
-                (Loss::Bce, _, Some(labels)) if uses_library => burn_lean::binary_cross_entropy(output.reshape([-1]), labels),
+                (Loss::Bce, _, Some(labels)) if uses_library => burn_lean::binary_cross_entropy(reshape(cast(output), &labels.dims()), labels),
                 (_, Some(targets), _) => mean(MseLoss::new().forward_no_reduction(output, cast(targets))),
                 (Loss::Bce, _, Some(labels)) => BinaryCrossEntropyLossConfig::new().with_logits(true).init(&device).forward(output.reshape([-1]), labels),
                 (_, _, Some(labels)) => {
-                    let classes = output.shape()[net.class_axis] as i64;
-                    let logits = output.movedim(net.class_axis, D - 1).reshape([-1, classes]);
-                    if uses_library { burn_lean::cross_entropy(logits, labels) } else { CrossEntropyLossConfig::new().init(&device).forward(logits, labels) }
+                    let classes = output.shape()[net.class_axis];
+                    let (logits, dims) = (output.movedim(net.class_axis, D - 1), [labels.dims()[0], classes]);
+                    match uses_library {
+                        true => burn_lean::cross_entropy(cast(reshape(cast(logits), &dims)), labels),
+                        false => CrossEntropyLossConfig::new().init(&device).forward(logits.reshape(dims), labels),
+                    }
                 }
                 _ if uses_library => burn_lean::mean(cast(output)),
                 _ => mean(output),

@@ -1,17 +1,17 @@
-//! Chooses a convolution's algorithm, and runs its three passes.
+//! A convolution's algorithms, and its three passes: forward, the input's gradient, the weight's gradient.
 
+mod choice;
 mod widened;
 
-use super::geometry::{Axis, Geometry, Task};
+use super::geometry::{Geometry, Task};
 use super::sliced::{self, Native, Passes};
 use super::{cpu, long};
+use crate::channelwise::Channelwise;
+use crate::cpu::flat::{Flat, PIECE};
 use crate::cpu::{sums::channel_sums, view::channels_last};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::shape::{elements, of_rank};
-use burn::tensor::{DType, Tensor};
-use std::collections::HashMap;
-use std::sync::{LazyLock, Mutex, PoisonError};
-use std::time::Instant;
+use burn::tensor::Tensor;
 use widened::Widened;
 
 /// From this many taps on, a 1D filter is handled as a product along its length. Burn's autotune
@@ -28,6 +28,8 @@ pub(crate) enum Algorithm {
     Direct,
     /// CPU: a quarter of the multiplications, for 3×3 planes.
     Winograd,
+    /// CPU: vectors of positions, for groups of few channels.
+    Planar,
     /// CPU: one filter for each channel.
     Depthwise,
     /// CPU, in half precision: one of the above on slices in `f32`.
@@ -37,7 +39,8 @@ pub(crate) enum Algorithm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Plan {
     pub geometry: Geometry,
-    pub algorithm: Algorithm,
+    /// Of each pass.
+    pub algorithms: [Algorithm; 3],
     /// In elements.
     pub workspace: usize,
     pub element_size: usize,
@@ -45,93 +48,25 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub fn by_shape(geometry: Geometry, bytes: usize, dtype: DType, is_on_cpu: bool) -> Self {
-        let is_tuned = is_on_cpu && dtype == DType::F32;
-        let (element_size, workspace) = (dtype.size(), bytes / dtype.size());
-        let plan =
-            Self { geometry, algorithm: Algorithm::Sliced, workspace, element_size, is_tuned };
-        if is_on_cpu && element_size == 2 && widened::pays(&geometry) {
-            return Self { algorithm: Algorithm::Widened, ..plan };
-        }
-        let is_preferred = |plan: &Self| match plan.algorithm {
-            Algorithm::Long => geometry.taps() >= LONG_FILTER,
-            Algorithm::Winograd => cpu::winograd::pays(&geometry),
-            _ => true,
+    /// Bytes that a pass borrows.
+    pub fn scratch(&self, pass: usize) -> usize {
+        let (geometry, workspace) = (&self.geometry, self.workspace);
+        let elements = match self.algorithms[pass] {
+            Algorithm::Sliced => sliced::scratch(&self.task()),
+            Algorithm::Widened => widened::scratch(&self.task()),
+            Algorithm::Long if self.is_tuned_long() && pass != 1 => 0,
+            Algorithm::Long => long::scratch(&self.task()),
+            Algorithm::Direct => cpu::direct::scratch(geometry, workspace, pass),
+            Algorithm::Planar => cpu::planar::scratch(geometry, workspace, pass),
+            Algorithm::Depthwise => cpu::depthwise::scratch(geometry, workspace, pass),
+            Algorithm::Winograd => cpu::winograd::scratch(geometry, workspace, pass),
         };
-        let preferred = || plan.candidates().filter(is_preferred);
-        preferred()
-            .find(Self::fits)
-            .or_else(|| preferred().min_by_key(Self::most_scratch))
-            .unwrap_or(plan)
+        elements * self.element_size
     }
 
-    /// The algorithms that can compute this convolution, the usually fastest first.
-    fn candidates(self) -> impl Iterator<Item = Self> {
-        let Self { geometry, is_tuned, .. } = self;
-        let is_1d = geometry.first_axis == 2 && geometry.groups == 1;
-        let is_long = is_1d && geometry.taps() >= LONG_FILTER;
-        // Packing a long filter pays where many positions use it. Its dot products cannot skip inputs.
-        let Axis { output, dilation, .. } = geometry.axes[2];
-        let is_reused = dilation > 1 || geometry.batch * output >= 64;
-        let able = [
-            (Algorithm::Depthwise, is_tuned && cpu::depthwise::supports(&geometry)),
-            (Algorithm::Direct, is_tuned && is_long && is_reused),
-            (Algorithm::Long, is_1d),
-            (Algorithm::Winograd, is_tuned && cpu::winograd::supports(&geometry)),
-            (Algorithm::Direct, is_tuned && !is_long),
-            (Algorithm::Sliced, !is_tuned && !is_long),
-        ];
-        able.into_iter()
-            .filter(|(_, able)| *able)
-            .map(move |(algorithm, _)| Self { algorithm, ..self })
-    }
-
-    fn most_scratch(&self) -> usize {
-        self.scratch().into_iter().max().unwrap_or(0)
-    }
-
-    fn fits(&self) -> bool {
-        self.most_scratch() <= self.workspace * self.element_size
-    }
-
-    /// The candidate with the fastest forward pass and weight gradient.
-    pub fn fastest<const D: usize>(self, x: &Tensor<D>, weight: &Tensor<D>) -> Self {
-        static WINNERS: LazyLock<Mutex<HashMap<Plan, Plan>>> = LazyLock::new(Mutex::default);
-        let time = |plan: &Self| {
-            let run = |_| {
-                // A device that has failed reports it at the caller's next read.
-                let _ = x.device().sync();
-                let started = Instant::now();
-                let _gradient = plan.weight_gradient(x, &plan.forward(x, weight, None));
-                let _ = x.device().sync();
-                started.elapsed()
-            };
-            // The first run may compile kernels.
-            (0..2).map(run).min()
-        };
-        let mut winners = WINNERS.lock().unwrap_or_else(PoisonError::into_inner);
-        *winners.entry(self).or_insert_with(|| {
-            let fitting: Vec<Self> = self.candidates().filter(Self::fits).collect();
-            if fitting.len() < 2 {
-                self
-            } else {
-                fitting.into_iter().min_by_key(time).unwrap_or(self)
-            }
-        })
-    }
-
-    /// Bytes borrowed by the forward pass, the input's gradient and the weight's gradient.
-    pub fn scratch(&self) -> [usize; 3] {
-        let elements = match self.algorithm {
-            Algorithm::Sliced => [sliced::scratch(&self.task()); 3],
-            Algorithm::Widened => [widened::scratch(&self.task()); 3],
-            Algorithm::Long if self.is_tuned_long() => [0, long::scratch(&self.task()), 0],
-            Algorithm::Long => [long::scratch(&self.task()); 3],
-            Algorithm::Direct => cpu::direct::scratch(&self.geometry, self.workspace),
-            Algorithm::Depthwise => cpu::depthwise::scratch(&self.geometry, self.workspace),
-            Algorithm::Winograd => cpu::winograd::scratch(&self.geometry, self.workspace),
-        };
-        elements.map(|elements| elements * self.element_size)
+    /// Then all its passes are.
+    fn is_widened(&self) -> bool {
+        self.algorithms[0] == Algorithm::Widened
     }
 
     fn is_tuned_long(&self) -> bool {
@@ -140,14 +75,14 @@ impl Plan {
 
     fn task(&self) -> Task {
         let task = Task { geometry: self.geometry, workspace: self.workspace };
-        if self.algorithm == Algorithm::Widened { widened::narrower(task) } else { task }
+        if self.is_widened() { widened::narrower(task) } else { task }
     }
 
     fn passes<const D: usize>(&self) -> &dyn Passes<D> {
-        if self.algorithm == Algorithm::Widened { &Widened } else { &Native }
+        if self.is_widened() { &Widened } else { &Native }
     }
 
-    /// Runs the CPU kernel of a pass, numbered as in [`Self::scratch`].
+    /// Runs the CPU kernel of a pass.
     fn launch<const D: usize>(
         &self,
         pass: usize,
@@ -156,11 +91,11 @@ impl Plan {
     ) -> Tensor<D> {
         let needs = || {
             let dims = [Geometry::output, Geometry::input, Geometry::weight][pass](&self.geometry);
-            let is_by_channel = pass < 2 && self.algorithm != Algorithm::Long;
+            let is_by_channel = pass < 2 && self.algorithms[pass] != Algorithm::Long;
             let storage = if is_by_channel { Storage::ChannelsLast } else { Storage::RowMajor };
             Needs {
                 access: operands.map(|(_, access)| access).to_vec(),
-                scratch: self.scratch()[pass] as u64,
+                scratch: self.scratch(pass) as u64,
                 ..Output::new(&of_rank::<_, D>(dims), storage).into()
             }
         };
@@ -186,7 +121,7 @@ impl Plan {
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
         let tuned = [(x, Access::AnyLayout), (weight, Access::RowMajor)];
-        match self.algorithm {
+        match self.algorithms[0] {
             Algorithm::Sliced | Algorithm::Widened => {
                 sliced::forward(&self.task(), self.passes(), x, weight, bias)
             }
@@ -197,6 +132,8 @@ impl Plan {
             Algorithm::Long => long::forward(&self.task(), x, weight, bias),
             Algorithm::Direct => self
                 .launch(0, tuned, || cpu::direct::forward(geometry, *workspace, x, weight, bias)),
+            Algorithm::Planar => self
+                .launch(0, tuned, || cpu::planar::forward(geometry, *workspace, x, weight, bias)),
             Algorithm::Depthwise => self.launch(0, tuned, || {
                 cpu::depthwise::forward(geometry, *workspace, x, weight, bias)
             }),
@@ -211,11 +148,17 @@ impl Plan {
     }
 
     pub fn add_bias<const D: usize>(&self, y: Tensor<D>, bias: Tensor<1>) -> Tensor<D> {
-        // The backend adds in place, and fast, only along the axis that is last in memory.
-        match self.is_tuned {
-            true => (y.movedim(1, D - 1) + bias.unsqueeze()).movedim(D - 1, 1),
-            false => y + bias.unsqueeze::<D>().swap_dims(1, D - 1),
+        if !self.is_tuned || self.algorithms[1] == Algorithm::Long {
+            return y + bias.unsqueeze::<D>().swap_dims(1, D - 1);
         }
+        let (dims, inputs) = (y.dims(), [y.into_dispatch(), bias.into_dispatch()]);
+        let needs = || Needs::rewriting(0, &dims, &[Access::Packed]);
+        Tensor::from_dispatch(device::launch_one(inputs, needs, |[y, bias]| {
+            let bias = Flat::row_major(bias).values().to_vec();
+            let of = Channelwise::new([vec![0.0; dims[1]], vec![1.0; dims[1]], bias], None);
+            Flat::stored(y, Storage::ChannelsLast)
+                .rewrite(PIECE.next_multiple_of(of.line()), |_, y| of.forward(y, &[]))
+        }))
     }
 
     pub fn bias_gradient<const D: usize>(&self, gradient: &Tensor<D>) -> Tensor<1> {
@@ -233,13 +176,16 @@ impl Plan {
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
         let tuned = [(weight, Access::RowMajor), (gradient, Access::AnyLayout)];
-        match self.algorithm {
+        match self.algorithms[1] {
             Algorithm::Sliced | Algorithm::Widened => {
                 sliced::input_gradient(&self.task(), self.passes(), weight, gradient)
             }
             Algorithm::Long => long::input_gradient(&self.task(), weight, gradient),
             Algorithm::Direct => self.launch(1, tuned, || {
                 cpu::direct::input_gradient(geometry, *workspace, weight, gradient)
+            }),
+            Algorithm::Planar => self.launch(1, tuned, || {
+                cpu::planar::input_gradient(geometry, *workspace, weight, gradient)
             }),
             Algorithm::Depthwise => self.launch(1, tuned, || {
                 cpu::depthwise::input_gradient(geometry, *workspace, weight, gradient)
@@ -257,7 +203,7 @@ impl Plan {
     ) -> Tensor<D> {
         let Self { geometry, workspace, .. } = self;
         let tuned = [x, gradient].map(|operand| (operand, Access::AnyLayout));
-        match self.algorithm {
+        match self.algorithms[2] {
             Algorithm::Sliced | Algorithm::Widened => {
                 sliced::weight_gradient(&self.task(), self.passes(), x, gradient)
             }
@@ -269,6 +215,9 @@ impl Plan {
             Algorithm::Long => long::weight_gradient(&self.task(), x, gradient),
             Algorithm::Direct => self.launch(2, tuned, || {
                 cpu::direct::weight_gradient(geometry, *workspace, x, gradient)
+            }),
+            Algorithm::Planar => self.launch(2, tuned, || {
+                cpu::planar::weight_gradient(geometry, *workspace, x, gradient)
             }),
             Algorithm::Depthwise => self.launch(2, tuned, || {
                 cpu::depthwise::weight_gradient(geometry, *workspace, x, gradient)

@@ -1,17 +1,18 @@
 //! Convolution as a product over a cache-sized, padded copy of the input. Nothing is unfolded:
 //! channels-last, each line of a window is already a stretch of memory.
 
-use super::grid::Grid;
+use super::grid::{Grid, Grids};
 use super::tiles::{Filter, Share, Shares, Tile, Tiling};
+use super::work::Work;
 use crate::conv::geometry::Geometry;
 use crate::cpu::buffer::{Buffer, Unwritten};
+use crate::cpu::copy::{self, Axis};
 use crate::cpu::product::{Onto, PANEL, Product};
 use crate::cpu::tasks::{self, Shared};
-use crate::cpu::vector::{LANES, padded};
+use crate::cpu::vector::{LANES, lanes, padded};
 use crate::cpu::view::{Dense, View};
 use crate::shape::{elements, of_rank, offsets, pieces};
 use burn::tensor::Tensor;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// Floats of a tile's input, and of a block of weights, that a core's own cache holds together.
@@ -36,7 +37,8 @@ impl Blocking {
         // Few positions are shared out by panel, so that each thread reads its own weights.
         let positions: usize = grid.counts().iter().product();
         let most = (positions / (4 * workers)).clamp(128, 1024);
-        let tiling = Tiling::new(grid.counts(), most, |extent| tile_len(extent) <= room);
+        let tiling =
+            Tiling::capped(grid.counts(), grid.caps(128), most, |extent| tile_len(extent) <= room);
         let tile_len = tile_len(tiling.extent);
         let columns = workspace.saturating_sub(workers * tile_len).min(workspace * 3 / 4) / terms;
         let panel = (columns / LANES * LANES).clamp(LANES, PANEL).min(padded(to));
@@ -100,26 +102,15 @@ impl Correlation<'_> {
         let (inputs, taps) =
             (self.from.len(), self.grid.taps([0; 4]).map(|(_, k)| k).collect::<Vec<_>>());
         let (per_panel, packed) = (taps.len() * inputs * width, Shared::new(packed));
-        let tasks = panels
-            .iter()
-            .enumerate()
-            .flat_map(|panel| pieces(inputs, 32).map(move |from| (panel, from)));
+        let tasks = panels.iter().enumerate().flat_map(|panel| {
+            pieces(inputs, (64 / taps.len()).max(8)).map(move |from| (panel, from))
+        });
         tasks::each(panels.len() * per_panel, tasks, |((index, to), from)| {
-            for columns in pieces(to.len(), LANES) {
-                for from in from.clone() {
-                    for (at, &tap) in taps.iter().enumerate() {
-                        let start =
-                            index * per_panel + (at * inputs + from) * width + columns.start;
-                        // SAFETY: each task has its own panel and input channels.
-                        let row = unsafe { packed.part(start, LANES) };
-                        self.filter.row(
-                            to.start + columns.start..to.start + columns.end,
-                            from,
-                            tap,
-                            row,
-                        );
-                    }
-                }
+            for (at, &tap) in taps.iter().enumerate() {
+                let start = index * per_panel + (at * inputs + from.start) * width;
+                // SAFETY: each task has its own panel and input channels, of a buffer that is initialised.
+                let rows = unsafe { packed.part(start, from.len() * width).assume_init_mut() };
+                self.filter.one_tap(to, &from, tap, rows);
             }
         });
     }
@@ -129,11 +120,11 @@ impl Correlation<'_> {
         tile: &Tile,
         input: &mut [f32],
         tables: &mut Tables,
-        panels: impl Iterator<Item = (&'p Range<usize>, &'p [f32])>,
+        panels: impl Iterator<Item = (&'p Range<usize>, &'p [f32])> + Clone,
         width: usize,
     ) {
         let (input, [strides, of_positions]) =
-            self.grid.input(self.source, tile, self.from.clone(), 0, input);
+            self.grid.input(self.source, tile, self.from.clone(), input);
         let ((start, out_strides), joined) =
             (self.grid.in_output(tile, self.target_dims), self.grid.joined_taps());
         if tables.key != [tile.extent, strides] {
@@ -145,12 +136,18 @@ impl Correlation<'_> {
         }
         let len = joined * self.from.len();
 
-        for (to, weights) in panels {
+        // With few weights the memory is the limit, and a few rows at a time go through it in order.
+        let weights = tables.segments.len() * len * self.to.len();
+        let at_once = if weights <= CACHED / 4 { 24 } else { usize::MAX };
+        let blocks = pieces(tables.left_rows.len(), at_once);
+        for (rows, (to, weights)) in
+            blocks.flat_map(|rows| std::iter::repeat(rows).zip(panels.clone()))
+        {
             for terms in pieces(tables.segments.len(), CACHED / (len * width)) {
                 let first = self.bias.map_or(Onto::Zero, |bias| Onto::Row(&bias[to.clone()]));
                 let product = Product {
                     left: input,
-                    left_rows: &tables.left_rows,
+                    left_rows: &tables.left_rows[rows.clone()],
                     right: &weights[terms.start * len * width..],
                     onto: if terms.start == 0 { first } else { Onto::Output },
                     segments: &tables.segments[terms],
@@ -158,7 +155,7 @@ impl Correlation<'_> {
                     left_step: 1,
                     right_step: width,
                     columns: to.len(),
-                    out_rows: &tables.out_rows,
+                    out_rows: &tables.out_rows[rows.clone()],
                 };
                 // SAFETY: each task has its own positions or its own channels.
                 unsafe { product.run(self.target, start + self.to.start + to.start) };
@@ -298,7 +295,7 @@ pub(crate) fn weight_gradient<const D: usize>(
         for index in share.tiles.clone() {
             let tile = tiling.tile(index);
             let (input, [strides, of_positions]) =
-                grid.input(&x, &tile, share.inputs.clone(), 0, input);
+                grid.input(&x, &tile, share.inputs.clone(), input);
             let (right, right_step) = rows(&gradient, &tile, share.outputs.clone(), of_output);
             // Lines that follow each other without a gap are one stretch.
             let (mut stretches, mut len) = (tile.extent, 1);
@@ -328,34 +325,58 @@ pub(crate) fn weight_gradient<const D: usize>(
             };
             product.write(sums);
         }
-        // A few rows at a time stay in the first-level cache while they are transposed.
-        for rows in pieces(inputs * taps, 64) {
-            for to in 0..share.outputs.len() {
-                // SAFETY: shares do not overlap.
-                let weights = unsafe {
-                    target.part(share.start + to * share.per_output + rows.start, rows.len())
-                };
-                weights
-                    .iter_mut()
-                    .zip(rows.clone())
-                    .for_each(|(weight, row)| *weight = MaybeUninit::new(sums[row * width + to]));
-            }
-        }
+        let rows = Axis { len: share.outputs.len(), from: 1, to: share.per_output };
+        let columns = Axis { len: inputs * taps, from: width, to: 1 };
+        // SAFETY: shares do not overlap.
+        unsafe { copy::into_shared(sums, target, share.start, rows, columns) };
     };
-    // SAFETY: the last loop writes each weight of the share.
+    // SAFETY: the last copy writes each weight of the share.
     unsafe { shares.run(&mut scratch, sum) }
 }
 
-/// Floats borrowed by the forward pass, the input's gradient and the weight's gradient.
-pub(crate) fn scratch(geometry: &Geometry, workspace: usize) -> [usize; 3] {
-    let [inputs, outputs] =
-        [geometry.channels_in, geometry.channels_out].map(|all| all / geometry.groups);
-    let grid = Grid::forward(geometry);
-    let backward = |grid: &Grid| Blocking::new(grid, outputs, inputs, workspace).scratch();
-    let summing = Summing::new(geometry, &grid, workspace);
-    [
-        Blocking::new(&grid, inputs, outputs, workspace).scratch(),
-        Grid::backward(geometry).iter().map(backward).max().unwrap_or(0),
-        summing.workers * summing.lens.iter().sum::<usize>() + summing.shares.scratch(),
-    ]
+/// Of each group: the channels that a pass reads, and those that fill its vectors.
+fn channels(geometry: &Geometry, pass: usize) -> [usize; 2] {
+    let mut both = [geometry.channels_in, geometry.channels_out].map(|all| all / geometry.groups);
+    both.rotate_left(pass % 2);
+    both
+}
+
+/// Floats that a pass borrows.
+pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usize {
+    let [from, to] = channels(geometry, pass);
+    let of_grid = |grid: &Grid| {
+        if pass < 2 {
+            return Blocking::new(grid, from, to, workspace).scratch();
+        }
+        let summing = Summing::new(geometry, grid, workspace);
+        summing.workers * summing.lens.iter().sum::<usize>() + summing.shares.scratch()
+    };
+    Grid::of_pass(geometry, pass).iter().map(of_grid).max().unwrap_or(0)
+}
+
+pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
+    let ([from, to], groups) = (channels(geometry, pass), geometry.groups as f64);
+    let of_grid = |grid: &Grid| {
+        let (counts, terms) = (grid.counts(), grid.tap_count() * from);
+        let [positions, inputs] = [counts, grid.reach(counts)]
+            .map(|extent| groups * extent.iter().product::<usize>() as f64);
+        let (vectors, lines) = (to.div_ceil(lanes()) as f64, positions / counts[3] as f64);
+        // The micro-kernel takes eight rows at a time, and a product of one vector has a load to itself.
+        let rows = if pass == 2 { terms.next_multiple_of(8) } else { terms } as f64;
+        let segments = if pass == 2 { 0 } else { grid.tap_count() / grid.joined_taps() };
+        let is_apart = geometry.groups > 1;
+        let (read, written) = (inputs * from as f64, positions * to as f64);
+        let singly = if is_apart && from < 4 { read } else { 0.0 };
+        Work {
+            products: positions * rows * vectors,
+            vectors: positions * (rows / 4.0 + 4.0 * vectors + segments as f64 + 2.0),
+            copied: read
+                + written
+                + if is_apart { (inputs + positions) * LANES as f64 } else { 0.0 },
+            turned: groups * (terms * to) as f64 + singly,
+            loops: if grid.tap_count() > 1 || is_apart { lines } else { 0.0 },
+            launches: if pass == 2 { 1.0 } else { groups },
+        }
+    };
+    grids[pass].iter().map(of_grid).sum()
 }

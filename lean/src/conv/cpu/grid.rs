@@ -10,11 +10,11 @@ use std::ops::Range;
 /// One axis of a correlation: position `p` reads `p · step + offset` for each tap, and is written
 /// at `first + p · every`.
 #[derive(Clone)]
-struct Sweep {
+pub(super) struct Sweep {
     count: usize,
-    step: usize,
+    pub step: usize,
     /// Offsets in rising order, each with its index in the kernel.
-    taps: Vec<(isize, usize)>,
+    pub taps: Vec<(isize, usize)>,
     first: usize,
     every: usize,
 }
@@ -58,6 +58,31 @@ impl Sweep {
         self
     }
 
+    /// The taps of a position that meet these inputs, and the next position for which they are others.
+    pub fn meeting(&self, position: usize, inputs: &Range<isize>) -> (Range<usize>, usize) {
+        let place = (position * self.step) as isize;
+        let [first, end] = [inputs.start, inputs.end]
+            .map(|bound| self.taps.partition_point(|(offset, _)| place + offset < bound));
+        let change = |bound: isize, tap: usize| match tap {
+            0 => usize::MAX,
+            _ => ((bound - self.taps[tap - 1].0) as usize).div_ceil(self.step),
+        };
+        (first..end, change(inputs.start, first).min(change(inputs.end, end)))
+    }
+
+    /// Of each tap from the first.
+    pub fn distances(&self) -> impl Iterator<Item = usize> {
+        self.taps.iter().map(|(offset, _)| (offset - self.taps[0].0) as usize)
+    }
+
+    /// The distances' remainders by the step, each once and in rising order.
+    pub fn phases(&self) -> Vec<usize> {
+        let mut phases = Vec::from_iter(self.distances().map(|distance| distance % self.step));
+        phases.sort_unstable();
+        phases.dedup();
+        phases
+    }
+
     /// Inputs under `count` positions.
     fn reach(&self, count: usize) -> usize {
         (count - 1) * self.step + (self.taps[self.taps.len() - 1].0 - self.taps[0].0) as usize + 1
@@ -65,13 +90,20 @@ impl Sweep {
 }
 
 /// The positions and taps of a correlation.
-pub(super) struct Grid {
+pub(crate) struct Grid {
     batch: usize,
-    sweeps: [Sweep; 3],
+    pub(super) sweeps: [Sweep; 3],
     kernel: [usize; 3],
 }
 
+/// Those of each pass.
+pub(crate) type Grids<'a> = [&'a [Grid]; 3];
+
 impl Grid {
+    pub fn of_pass(geometry: &Geometry, pass: usize) -> Vec<Self> {
+        if pass == 1 { Self::backward(geometry) } else { vec![Self::forward(geometry)] }
+    }
+
     pub fn forward(geometry: &Geometry) -> Self {
         Self::new(geometry, geometry.axes.each_ref().map(Sweep::forward))
     }
@@ -113,6 +145,38 @@ impl Grid {
         [batch, d.reach(depth), h.reach(height), w.reach(width)]
     }
 
+    /// A box of positions with the further ones, a step apart, that its taps reach.
+    pub fn with_halo(&self, mut extent: [usize; 4]) -> [usize; 4] {
+        for (len, sweep) in extent[1..].iter_mut().zip(&self.sweeps) {
+            *len += (sweep.reach(1) - 1) / sweep.step;
+        }
+        extent
+    }
+
+    /// Bounds on a tile's extent. Under a halo, long lines are cut, so that a tile has several.
+    pub fn caps(&self, line: usize) -> [usize; 4] {
+        let [_, depth, height, width] = self.with_halo([0; 4]);
+        let cap = |outer: usize, most: usize| if outer > 0 { most } else { usize::MAX };
+        [
+            usize::MAX,
+            usize::MAX,
+            cap(depth, 8 * height.max(1)),
+            cap(depth + height, line.max(8 * width)),
+        ]
+    }
+
+    pub fn is_strided(&self) -> bool {
+        self.sweeps.iter().any(|sweep| sweep.step > 1 || sweep.every > 1)
+    }
+
+    /// The first input under a tile, which may lie in the padding.
+    pub(super) fn corner(&self, tile: &Tile) -> [isize; 4] {
+        std::array::from_fn(|axis| match axis.checked_sub(1).map(|axis| &self.sweeps[axis]) {
+            Some(sweep) => (tile.origin[axis] * sweep.step) as isize + sweep.taps[0].0,
+            None => tile.origin[axis] as isize,
+        })
+    }
+
     /// Each tap's offset in a gathered box with these strides, and its index in the kernel.
     pub fn taps(&self, strides: [usize; 4]) -> impl Iterator<Item = (usize, usize)> {
         let along = |axis: usize| {
@@ -130,28 +194,22 @@ impl Grid {
     }
 
     /// A tile's input, copied to `scratch` if it needs padding or rearranging; the strides of that
-    /// input; and the strides of the tile's positions in it. `beyond` more floats can be read after it.
-    pub fn input<'a>(
+    /// input; and the strides of the tile's positions in it.
+    pub(super) fn input<'a>(
         &self,
         source: &'a View,
         tile: &Tile,
         channels: Range<usize>,
-        beyond: usize,
         scratch: &'a mut [f32],
     ) -> (&'a [f32], [[usize; 4]; 2]) {
         let (extent, width) = (self.reach(tile.extent), channels.len());
         let sweep = |axis: usize| axis.checked_sub(1).map(|axis| &self.sweeps[axis]);
         let steps: [usize; 4] =
             std::array::from_fn(|axis| sweep(axis).map_or(1, |sweep| sweep.step));
-        let origin = std::array::from_fn(|axis| {
-            (tile.origin[axis] * steps[axis]) as isize
-                + sweep(axis).map_or(0, |sweep| sweep.taps[0].0)
-        });
-        let in_place =
-            source.in_place(origin, extent, channels.start).filter(|(values, strides)| {
-                let last: usize = (0..4).map(|axis| (extent[axis] - 1) * strides[axis]).sum();
-                strides[3] == width && last + width + beyond <= values.len()
-            });
+        let origin = self.corner(tile);
+        let in_place = source
+            .in_place(origin, extent, channels.start)
+            .filter(|(_, strides)| strides[3] == width);
         let (values, strides) = in_place.unwrap_or_else(|| {
             source.gather(origin, extent, channels, width, scratch);
             (scratch, dense_strides(extent, width))
@@ -160,7 +218,7 @@ impl Grid {
     }
 
     /// Where a tile's first position lies in a channels-last output, and its positions' strides there.
-    pub fn in_output(&self, tile: &Tile, dims: [usize; 5]) -> (usize, [usize; 4]) {
+    pub(super) fn in_output(&self, tile: &Tile, dims: [usize; 5]) -> (usize, [usize; 4]) {
         let ([per_sample, _, per_plane, per_line, per_column], [d, h, w]) =
             (channels_last_strides(dims), &self.sweeps);
         let strides = [per_sample, per_plane * d.every, per_line * h.every, per_column * w.every];

@@ -2,10 +2,10 @@
 
 use crate::conv::geometry::Geometry;
 use crate::cpu::buffer::{Buffer, Unwritten};
+use crate::cpu::copy::{self, Axis};
 use crate::cpu::{product::PANEL, tasks};
 use crate::shape::{elements, of_rank, pieces};
 use burn::tensor::Tensor;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// A box in a grid of four axes.
@@ -24,12 +24,23 @@ pub(super) struct Tiling {
 
 impl Tiling {
     /// The largest boxes of at most `most` cells that `fit`, or single cells. Outer axes are cut first.
-    pub fn new(grid: [usize; 4], mut most: usize, fit: impl Fn([usize; 4]) -> bool) -> Self {
+    pub fn new(grid: [usize; 4], most: usize, fit: impl Fn([usize; 4]) -> bool) -> Self {
+        Self::capped(grid, grid, most, fit)
+    }
+
+    /// With a bound on each axis.
+    pub fn capped(
+        grid: [usize; 4],
+        caps: [usize; 4],
+        mut most: usize,
+        fit: impl Fn([usize; 4]) -> bool,
+    ) -> Self {
+        let evenly = |axis: usize, most: usize| grid[axis].div_ceil(grid[axis].div_ceil(most));
+        let widest: [usize; 4] = std::array::from_fn(|axis| evenly(axis, caps[axis]));
         loop {
             let extent = std::array::from_fn(|axis| {
-                let inner: usize = grid[axis + 1..].iter().product();
-                let parts = grid[axis].div_ceil((most / inner).max(1));
-                grid[axis].div_ceil(parts)
+                let inner: usize = widest[axis + 1..].iter().product();
+                evenly(axis, (most / inner).clamp(1, widest[axis]))
             });
             let cells: usize = extent.iter().product();
             if cells == 1 || fit(extent) {
@@ -87,17 +98,28 @@ impl<'a> Filter<'a> {
         Self { values: &weight[group * per_group..][..per_group], per_to, per_from }
     }
 
-    /// Writes one tap's weights for the channels `to`, and zeros after them.
-    #[inline(always)]
-    pub fn row(&self, to: Range<usize>, from: usize, tap: usize, target: &mut [MaybeUninit<f32>]) {
-        let (used, padding) = target.split_at_mut(to.len());
-        let source = &self.values[to.start * self.per_to + from * self.per_from + tap..];
-        used.iter_mut()
-            .enumerate()
-            .for_each(|(at, value)| *value = MaybeUninit::new(source[at * self.per_to]));
-        if !padding.is_empty() {
-            padding.fill(MaybeUninit::new(0.0));
+    /// Writes the weights from one channel to the channels `to`, as a row for each of nine taps.
+    pub fn nine_taps(&self, to: Range<usize>, from: usize, first: usize, rows: &mut [f32]) {
+        let source = &self.values[to.start * self.per_to + from * self.per_from + first..];
+        let columns = Axis { len: to.len(), from: self.per_to, to: 1 };
+        let taps = Axis { len: 9, from: 1, to: rows.len() / 9 };
+        copy::plane(source, rows, taps, columns);
+    }
+
+    /// Writes one tap's weights as a row of `width` for each of `from`, with zeros after the channels `to`.
+    pub fn one_tap(&self, to: &Range<usize>, from: &Range<usize>, tap: usize, rows: &mut [f32]) {
+        let width = rows.len() / from.len();
+        if to.len() < width {
+            rows.fill(0.0);
         }
+        let source = &self.values[to.start * self.per_to + from.start * self.per_from + tap..];
+        let columns = Axis { len: to.len(), from: self.per_to, to: 1 };
+        copy::plane(
+            source,
+            rows,
+            Axis { len: from.len(), from: self.per_from, to: width },
+            columns,
+        );
     }
 }
 

@@ -43,14 +43,10 @@ fn pooling(window: &Window, input: [usize; 5]) -> Pooling {
     }
 }
 
-/// One pass, centred on the mean of a few rows so that the squares do not cancel.
 fn statistics(x: &View) -> [Tensor<1>; 2] {
     let (values, channels) = (x.values(), x.dims[1]);
     let rows = x.len() / channels;
-    let samples = rows.min(31);
-    let estimate =
-        |c: usize| (0..samples).map(|s| values[s * rows / samples * channels + c]).sum::<f32>();
-    let centre: Vec<f32> = (0..channels).map(|c| estimate(c) / samples as f32).collect();
+    let centre = sums::rough_means(&values[..x.len()], channels);
     let [sums, squares] = moments(x, &centre);
     let offset = |c: usize| sums[c] / rows as f64;
     // Not `max`, which would swallow a NaN.

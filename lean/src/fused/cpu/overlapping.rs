@@ -7,6 +7,7 @@ use crate::cpu::vector::{load, store, vectorized};
 use crate::fused::window::Window;
 use crate::shape::elements;
 use pulp::Simd;
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 /// With fewer channels, a partly filled vector is slower than plain code.
@@ -26,6 +27,15 @@ impl Pool<'_> {
         let (start, padding) = (window * self.window.stride[axis], self.window.padding[axis]);
         start.saturating_sub(padding)
             ..(start + self.window.kernel[axis] - padding).min(self.input[2 + axis])
+    }
+
+    /// Where in a sample the lines start that a row of windows covers, in positions.
+    #[inline(always)]
+    fn lines(&self, depth: usize, height: usize, lines: &mut Vec<usize>) {
+        lines.clear();
+        for d in self.span(0, depth) {
+            lines.extend(self.span(1, height).map(|h| (d * self.input[3] + h) * self.input[4]));
+        }
     }
 
     fn per_sample(&self) -> [usize; 2] {
@@ -55,7 +65,7 @@ vectorized! {
     fn of_sample<'a, S>(simd, pool: &'a Pool<'a>, x: &'a [f32], gradient: &'a [f32], out: &'a mut [f32]) {
         match pool.input[1] {
             VECTOR_FROM.. => each_window(simd, pool, x, gradient, out),
-            _ => each_window(pulp::Scalar::new(), pool, x, gradient, out),
+            _ => each_value(pool, x, gradient, out),
         }
     }
 }
@@ -66,15 +76,9 @@ vectorized! {
 fn each_window<S: Simd>(simd: S, pool: &Pool, x: &[f32], gradient: &[f32], out: &mut [f32]) {
     let ([_, channels, depth, height, width], Affine { mean, scale, shift }) =
         (pool.window.output(pool.input), pool.affine);
-    // Where in a sample the lines start that a row of windows covers.
     let (zero, mut lines) = (simd.splat_f32s(0.0), Vec::new());
     for row in 0..depth * height {
-        lines.clear();
-        for d in pool.span(0, row / height) {
-            for h in pool.span(1, row % height) {
-                lines.push((d * pool.input[3] + h) * pool.input[4]);
-            }
-        }
+        pool.lines(row / height, row % height, &mut lines);
         for column in 0..width {
             let (window, span) = (row * width + column, pool.span(2, column));
             for c in (0..channels).step_by(S::F32_LANES) {
@@ -115,6 +119,45 @@ fn each_window<S: Simd>(simd: S, pool: &Pool, x: &[f32], gradient: &[f32], out: 
                         store(simd, sums, simd.add_f32s(load(simd, sums), own));
                         tap += 1;
                     }
+                }
+            }
+        }
+    }
+}
+
+/// An integer in the order of the floats, with every NaN on top. Those are compared without a branch.
+#[inline(always)]
+fn rank(value: f32) -> i32 {
+    // The addition makes both zeros one.
+    let bits = (value + 0.0).to_bits() as i32;
+    select_unpredictable(value.is_nan(), i32::MAX, bits ^ ((bits >> 31) & i32::MAX))
+}
+
+/// [`each_window`], one channel at a time.
+#[inline(always)]
+fn each_value(pool: &Pool, x: &[f32], gradient: &[f32], out: &mut [f32]) {
+    let ([_, channels, depth, height, width], mut lines) =
+        (pool.window.output(pool.input), Vec::new());
+    for row in 0..depth * height {
+        pool.lines(row / height, row % height, &mut lines);
+        for c in 0..channels {
+            let Affine { mean, scale, shift } = pool.affine;
+            let (mean, scale, shift) = (mean[c], scale[c], shift[c]);
+            for column in 0..width {
+                let (span, mut best) = (pool.span(2, column), (i32::MIN, 0));
+                for line in &lines {
+                    for w in span.clone() {
+                        let at = (line + w) * channels + c;
+                        let own = rank((x[at] - mean) * scale + shift);
+                        best = (own.max(best.0), select_unpredictable(own > best.0, at, best.1));
+                    }
+                }
+                let (value, own) =
+                    ((x[best.1] - mean) * scale + shift, (row * width + column) * channels + c);
+                let is_shut = pool.relu & (value <= 0.0);
+                match gradient.get(own) {
+                    Some(gradient) => out[best.1] += select_unpredictable(is_shut, 0.0, *gradient),
+                    None => out[own] = select_unpredictable(is_shut, 0.0, value),
                 }
             }
         }

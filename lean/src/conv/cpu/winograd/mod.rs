@@ -3,19 +3,22 @@
 //! Each plane is cut into patches of 4×4 outputs. After a transform, each of a patch's 36 cells is
 //! an independent matrix product over the channels and, in 3D, the kernel's depth.
 
+mod streamed;
 mod transform;
 
 use super::tiles::{Filter, Share, Shares, Tile, Tiling, dense_strides};
+use super::work::Work;
 use crate::conv::geometry::Geometry;
 use crate::cpu::buffer::{Buffer, Unwritten};
+use crate::cpu::copy::{self, Axis};
 use crate::cpu::product::{Onto, PANEL, Product};
 use crate::cpu::tasks::{self, Shared};
-use crate::cpu::vector::{LANES, padded};
+use crate::cpu::vector::{LANES, lanes, padded};
 use crate::cpu::view::{Dense, View};
 use crate::shape::{channels_last_strides, elements, of_rank, offsets, pieces};
 use burn::tensor::Tensor;
-use std::mem::MaybeUninit;
 use std::ops::Range;
+use streamed::Stream;
 use transform::{Cells, Transform, scatter};
 
 const CELLS: usize = 36;
@@ -26,15 +29,24 @@ pub(crate) fn supports(geometry: &Geometry) -> bool {
     geometry.groups == 1 && is_plain && [height.kernel, width.kernel] == [3, 3]
 }
 
-/// Whether it beats the direct form, by a count of vector operations.
-pub(crate) fn pays(geometry: &Geometry) -> bool {
-    let (depth, patches) = (geometry.axes[0].kernel, Patches::forward(geometry).count());
-    let positions = elements(geometry.output()) / geometry.channels_out;
-    let [inputs, outputs] = [geometry.channels_in, geometry.channels_out].map(|c| padded(c) as f64);
-    let (weights, lanes) = (depth as f64 * inputs * outputs, LANES as f64);
-    let per_patch = CELLS as f64 * weights / lanes + 40.0 * (inputs + outputs);
-    let direct = positions as f64 * 9.0 * weights / lanes * geometry.channels_in as f64 / inputs;
-    patches as f64 * per_patch + 40.0 * weights < 0.8 * direct
+pub(crate) fn work(geometry: &Geometry, workspace: usize, pass: usize) -> Work {
+    let patches = Patches::of_pass(geometry, pass);
+    let [inputs, outputs] =
+        [patches.inputs, patches.dims[1]].map(|channels| padded(channels) as f64);
+    let (count, lanes) = (patches.count() as f64, lanes() as f64);
+    let (cells, weights) = (count * CELLS as f64, patches.kernel_depth as f64 * inputs * outputs);
+    let stream = Stream::new(&patches, workspace).filter(|_| pass < 2);
+    // Stored, the transformed weights go to memory and back.
+    let (rounds, per_weight) = stream.map_or((1.0, 200.0), |own| (own.tiling.count() as f64, 40.0));
+    Work {
+        products: cells * weights / lanes,
+        vectors: (8.0 * cells * (inputs + outputs) + rounds * per_weight * weights) / lanes
+            + cells * weights / outputs / 4.0,
+        copied: cells * (inputs + outputs) + CELLS as f64 * weights,
+        turned: rounds * 6.0 * weights,
+        loops: count * (6.0 + 6.0 * (outputs / PANEL as f64).ceil()),
+        launches: 2.0 * rounds,
+    }
 }
 
 /// The patches of a correlation's output, as a grid over batch, row, column and depth.
@@ -49,6 +61,10 @@ struct Patches {
 }
 
 impl Patches {
+    fn of_pass(geometry: &Geometry, pass: usize) -> Self {
+        if pass == 1 { Self::backward(geometry) } else { Self::forward(geometry) }
+    }
+
     fn forward(geometry: &Geometry) -> Self {
         let (padding, kernel_depth) =
             (geometry.axes.map(|axis| axis.padding), geometry.axes[0].kernel);
@@ -104,6 +120,86 @@ impl Patches {
             let origin = [n, d - self.padding[0], h - self.padding[1], w - self.padding[2]];
             source.gather(origin, [1, 1, 6, 6], channels.clone(), width, patch);
             Transform::Input.run(width, (patch, width), (&mut target[index * width..], stride));
+        }
+    }
+
+    /// Transforms a tile's products, as `[cell][patch][width]`, into the channels `to` of the output.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may touch those.
+    unsafe fn output(
+        &self,
+        tile: &Tile,
+        to: &Range<usize>,
+        (products, width): (&[f32], usize),
+        bias: Option<&[f32]>,
+        patch: &mut [f32],
+        target: Shared,
+    ) {
+        let (columns, strides) = (padded(to.len()), channels_last_strides(self.dims));
+        let bias = bias.map_or(&[0.0; PANEL][..], |bias| &bias[to.clone()]);
+        for (index, corner) in corners(tile).enumerate() {
+            let source = (&products[index * width..], products.len() / CELLS);
+            Transform::Output.run(columns, source, (patch, columns));
+            let [n, d, h, w] = corner.map(|at| at as usize);
+            let mut rows: [_; 16] = std::array::from_fn(|cell| {
+                let (h, w) = (h + cell / 4, w + cell % 4);
+                let start = n * strides[0] + d * strides[2] + h * strides[3] + w * strides[4];
+                (h < self.dims[3] && w < self.dims[4])
+                    .then(|| unsafe { target.part(start + to.start, to.len()) })
+            });
+            scatter(patch, columns, bias, &mut rows);
+        }
+    }
+}
+
+/// Those of a correlation.
+struct Weights<'a> {
+    filter: Filter<'a>,
+    bias: Option<&'a [f32]>,
+    /// For the input's gradient.
+    is_flipped: bool,
+    inputs: usize,
+    depth: usize,
+}
+
+impl Weights<'_> {
+    /// Transforms a block into `target` from `start` on. `strides` are those of its cells, of the kernel's
+    /// planes, and of the channels `from`, which may reach into the padding.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may touch the block.
+    unsafe fn transform(
+        &self,
+        from: Range<usize>,
+        to: &Range<usize>,
+        (target, start): (Shared, usize),
+        strides: [usize; 3],
+    ) {
+        let (width, mut room) = (padded(to.len()), [0.0; 9 * PANEL]);
+        let plane = &mut room[..9 * width];
+        for (row, from) in from.enumerate() {
+            for depth in 0..self.depth {
+                if from < self.inputs {
+                    let own = if self.is_flipped { self.depth - 1 - depth } else { depth };
+                    self.filter.nine_taps(to.clone(), from, 9 * own, plane);
+                } else {
+                    plane.fill(0.0);
+                }
+                let cells = Cells {
+                    source: plane,
+                    source_stride: width,
+                    target,
+                    target_start: start + depth * strides[1] + row * strides[2],
+                    target_stride: strides[0],
+                    width,
+                };
+                let kind =
+                    if self.is_flipped { Transform::FlippedWeight } else { Transform::Weight };
+                unsafe { kind.shared(&cells) };
+            }
         }
     }
 }
@@ -165,122 +261,90 @@ impl Blocking {
     fn scratch(&self) -> usize {
         self.workers * self.lens.iter().sum::<usize>() + self.slab * self.panel_len
     }
-}
 
-/// Transforms each panel's weights into `[cell][depth][from][to]`.
-fn pack(
-    patches: &Patches,
-    (filter, is_flipped): (Filter, bool),
-    panels: &[Range<usize>],
-    blocking: &Blocking,
-    packed: &mut [f32],
-) {
-    let (width, inputs, taps) = (blocking.panel, padded(patches.inputs), 9 * patches.kernel_depth);
-    let target = Shared::new(packed);
-    let tasks = panels
-        .iter()
-        .enumerate()
-        .flat_map(|panel| pieces(inputs, LANES).map(move |from| (panel, from)));
-    tasks::each(panels.len() * blocking.panel_len, tasks, |((index, to), from)| {
-        let mut plane = [0.0; 9 * LANES];
-        for columns in pieces(to.len(), LANES) {
-            for (from, depth) in from
-                .clone()
-                .flat_map(|from| (0..patches.kernel_depth).map(move |depth| (from, depth)))
-            {
-                for (tap, row) in (9 * depth..).zip(plane.chunks_mut(LANES)) {
-                    let to = to.start + columns.start..to.start + columns.end;
-                    match from < patches.inputs {
-                        true => {
-                            let tap = if is_flipped { taps - 1 - tap } else { tap };
-                            // SAFETY: the borrow is exclusive, and `row` writes nothing but values.
-                            filter.row(to, from, tap, unsafe { Shared::new(row).part(0, LANES) })
+    /// Transforms each panel's weights into `[cell][depth][from][to]`.
+    fn pack(&self, weights: &Weights, panels: &[Range<usize>], packed: &mut [f32]) {
+        let (inputs, target) = (padded(weights.inputs), Shared::new(packed));
+        let strides = [self.panel_len / CELLS, inputs * self.panel, self.panel];
+        let tasks = panels
+            .iter()
+            .enumerate()
+            .flat_map(|panel| pieces(inputs, LANES).map(move |from| (panel, from)));
+        tasks::each(panels.len() * self.panel_len, tasks, |((index, to), from)| {
+            let start = index * self.panel_len + from.start * self.panel;
+            // SAFETY: each task has its own panel and input channels.
+            unsafe { weights.transform(from, to, (target, start), strides) };
+        });
+    }
+
+    /// Writes all of `target`.
+    fn run(&self, patches: &Patches, source: &View, weights: &Weights, target: Shared) {
+        let Self { workers, tiling, panel, panel_len, .. } = *self;
+        let (inputs, mut packed) = (padded(patches.inputs), Buffer::scratch(self.slab * panel_len));
+        let mut scratch: Vec<_> =
+            (0..workers).map(|_| (self.lens.map(Buffer::scratch), Vec::new())).collect();
+        let out_rows: Vec<usize> = (0..tiling.cells()).map(|patch| patch * panel).collect();
+        for panels in pieces(patches.dims[1], panel).collect::<Vec<_>>().chunks(self.slab) {
+            self.pack(weights, panels, &mut packed);
+            let tiles = (0..tiling.count()).map(|index| tiling.tile(index));
+            tasks::with_scratch(
+                &mut scratch,
+                tiles,
+                |([patch, factors, products], left_rows), tile| {
+                    patches.input(source, &tile, 0..patches.inputs, patch, factors);
+                    offsets(
+                        left_rows,
+                        tile.extent,
+                        dense_strides(patches.reach(tile.extent), inputs),
+                    );
+                    let (per_factor, per_product) = (factors.len() / CELLS, products.len() / CELLS);
+                    for (to, packed) in panels.iter().zip(packed.chunks(panel_len)) {
+                        for cell in 0..CELLS {
+                            let product = Product {
+                                left: &factors[cell * per_factor..],
+                                left_rows,
+                                segments: &[0],
+                                len: patches.kernel_depth * inputs,
+                                left_step: 1,
+                                right: &packed[cell * (panel_len / CELLS)..],
+                                right_step: panel,
+                                columns: padded(to.len()),
+                                onto: Onto::Zero,
+                                out_rows: &out_rows[..left_rows.len()],
+                            };
+                            product.write(&mut products[cell * per_product..]);
                         }
-                        false => row.fill(0.0),
+                        // SAFETY: each task has its own patches.
+                        unsafe {
+                            patches.output(
+                                &tile,
+                                to,
+                                (products, panel),
+                                weights.bias,
+                                patch,
+                                target,
+                            )
+                        };
                     }
-                }
-                let cells = Cells {
-                    source: &plane,
-                    source_stride: LANES,
-                    target,
-                    target_start: index * blocking.panel_len
-                        + (depth * inputs + from) * width
-                        + columns.start,
-                    target_stride: blocking.panel_len / CELLS,
-                    width: LANES,
-                };
-                // SAFETY: each task has its own panel and input channels.
-                unsafe { Transform::Weight.shared(&cells) };
-            }
+                },
+            );
         }
-    });
+    }
 }
 
 fn correlate<const D: usize>(
     patches: Patches,
     workspace: usize,
     source: &View,
-    filter: (Filter, bool),
+    (filter, is_flipped): (Filter, bool),
     bias: Option<&[f32]>,
 ) -> Tensor<D> {
-    let blocking = Blocking::new(&patches, workspace);
-    let Blocking { workers, tiling, panel, panel_len, .. } = blocking;
-    let (inputs, [_, outputs, _, height, width]) = (padded(patches.inputs), patches.dims);
+    let weights =
+        Weights { filter, bias, is_flipped, inputs: patches.inputs, depth: patches.kernel_depth };
     let mut y = Unwritten::new(elements(patches.dims));
-    let mut packed = Buffer::scratch(blocking.slab * panel_len);
-    let mut scratch: Vec<_> =
-        (0..workers).map(|_| (blocking.lens.map(Buffer::scratch), Vec::new())).collect();
-    let out_rows: Vec<usize> = (0..tiling.cells()).map(|patch| patch * panel).collect();
-    let (target, strides) = (y.shared(), channels_last_strides(patches.dims));
-
-    for panels in pieces(outputs, panel).collect::<Vec<_>>().chunks(blocking.slab) {
-        pack(&patches, filter, panels, &blocking, &mut packed);
-        tasks::with_scratch(
-            &mut scratch,
-            0..tiling.count(),
-            |([patch, factors, products], left_rows), index| {
-                let tile = tiling.tile(index);
-                patches.input(source, &tile, 0..patches.inputs, patch, factors);
-                offsets(left_rows, tile.extent, dense_strides(patches.reach(tile.extent), inputs));
-                let (per_factor, per_product) = (factors.len() / CELLS, products.len() / CELLS);
-                for (to, weights) in panels.iter().zip(packed.chunks(panel_len)) {
-                    let columns = padded(to.len());
-                    for cell in 0..CELLS {
-                        let product = Product {
-                            left: &factors[cell * per_factor..],
-                            left_rows,
-                            segments: &[0],
-                            len: patches.kernel_depth * inputs,
-                            left_step: 1,
-                            right: &weights[cell * (panel_len / CELLS)..],
-                            right_step: panel,
-                            columns,
-                            onto: Onto::Zero,
-                            out_rows: &out_rows[..left_rows.len()],
-                        };
-                        product.write(&mut products[cell * per_product..]);
-                    }
-                    let bias = bias.map_or(&[0.0; PANEL][..], |bias| &bias[to.clone()]);
-                    for (index, corner) in corners(&tile).enumerate() {
-                        Transform::Output.run(
-                            columns,
-                            (&products[index * panel..], per_product),
-                            (patch, columns),
-                        );
-                        let [n, d, h, w] = corner.map(|at| at as usize);
-                        let mut rows: [_; 16] = std::array::from_fn(|cell| {
-                            let (h, w) = (h + cell / 4, w + cell % 4);
-                            let start =
-                                n * strides[0] + d * strides[2] + h * strides[3] + w * strides[4];
-                            // SAFETY: each task has its own patches.
-                            (h < height && w < width)
-                                .then(|| unsafe { target.part(start + to.start, to.len()) })
-                        });
-                        scatter(patch, columns, bias, &mut rows);
-                    }
-                }
-            },
-        );
+    match Stream::new(&patches, workspace) {
+        Some(stream) => stream.run(&patches, source, &weights, y.shared()),
+        None => Blocking::new(&patches, workspace).run(&patches, source, &weights, y.shared()),
     }
     // SAFETY: the patches and panels cover the output.
     unsafe { y.written() }.into_channels_last(of_rank(patches.dims))
@@ -408,28 +472,27 @@ pub(crate) fn weight_gradient<const D: usize>(
                 (&sums[(depth * inputs + from) * width..], per_sum),
                 (patch, width),
             );
-            for to in 0..share.outputs.len() {
-                let start =
-                    share.start + to * share.per_output + (from * patches.kernel_depth + depth) * 9;
-                // SAFETY: shares do not overlap.
-                let plane = unsafe { target.part(start, 9) };
-                plane
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(tap, weight)| *weight = MaybeUninit::new(patch[tap * width + to]));
-            }
+            let start = share.start + (from * patches.kernel_depth + depth) * 9;
+            let rows = Axis { len: share.outputs.len(), from: 1, to: share.per_output };
+            // SAFETY: shares do not overlap.
+            unsafe {
+                copy::into_shared(patch, target, start, rows, Axis { len: 9, from: width, to: 1 })
+            };
         }
     };
     // SAFETY: the last loop writes each weight of the share.
     unsafe { shares.run(&mut scratch, sum) }
 }
 
-/// Floats borrowed by the forward pass, the input's gradient and the weight's gradient.
-pub(crate) fn scratch(geometry: &Geometry, workspace: usize) -> [usize; 3] {
+/// Floats that a pass borrows.
+pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usize {
+    if pass < 2 {
+        let patches = Patches::of_pass(geometry, pass);
+        return Stream::new(&patches, workspace).map_or_else(
+            || Blocking::new(&patches, workspace).scratch(),
+            |own| own.scratch(&patches),
+        );
+    }
     let summing = Summing::new(geometry, workspace);
-    [
-        Blocking::new(&Patches::forward(geometry), workspace).scratch(),
-        Blocking::new(&Patches::backward(geometry), workspace).scratch(),
-        summing.workers * summing.lens.iter().sum::<usize>() + summing.shares.scratch(),
-    ]
+    summing.workers * summing.lens.iter().sum::<usize>() + summing.shares.scratch()
 }

@@ -54,6 +54,15 @@ const fn transposed<const R: usize, const C: usize>(matrix: [[f32; C]; R]) -> [[
     result
 }
 
+const fn flipped(mut matrix: [[f32; 3]; 6]) -> [[f32; 3]; 6] {
+    let mut row = 0;
+    while row < 6 {
+        matrix[row].swap(0, 2);
+        row += 1;
+    }
+    matrix
+}
+
 /// `matrix · column`. Unrolled, the tests on constants vanish.
 #[inline(always)]
 fn apply<S: Simd, const R: usize, const C: usize>(
@@ -132,6 +141,8 @@ pub(super) enum Transform {
     Input,
     /// 3×3 weights to 6×6 factors.
     Weight,
+    /// The same for the weights in the opposite order.
+    FlippedWeight,
     /// 6×6 products to 4×4 outputs.
     Output,
     /// 4×4 output gradients to 6×6 factors.
@@ -167,6 +178,7 @@ vectorized! {
         match kind {
             Transform::Input => sandwich(simd, &INPUT, cells),
             Transform::Weight => sandwich(simd, &WEIGHT, cells),
+            Transform::FlippedWeight => sandwich(simd, &const { flipped(WEIGHT) }, cells),
             Transform::Output => sandwich(simd, &OUTPUT, cells),
             Transform::OutputGradient => sandwich(simd, &const { transposed(OUTPUT) }, cells),
             Transform::WeightGradient => sandwich(simd, &const { transposed(WEIGHT) }, cells),

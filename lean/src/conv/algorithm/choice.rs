@@ -1,0 +1,209 @@
+//! Chooses each pass's algorithm: by the cost model, or by timing.
+
+use super::{Algorithm, LONG_FILTER, Plan, widened};
+use crate::conv::cpu::grid::{Grid, Grids};
+use crate::conv::cpu::{self, work::Work};
+use crate::conv::geometry::{Axis, Geometry};
+use burn::tensor::{DType, Tensor};
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+impl Plan {
+    pub fn by_shape(geometry: Geometry, bytes: usize, dtype: DType, is_on_cpu: bool) -> Self {
+        let is_tuned = is_on_cpu && dtype == DType::F32;
+        let (element_size, workspace) = (dtype.size(), bytes / dtype.size());
+        let algorithms = [Algorithm::Sliced; 3];
+        let plan = Self { geometry, algorithms, workspace, element_size, is_tuned };
+        if is_on_cpu && element_size == 2 && widened::pays(&geometry) {
+            return plan.with(Algorithm::Widened);
+        }
+        if !plan.has_kernels() {
+            return if plan.is_long() { plan.with(Algorithm::Long) } else { plan };
+        }
+        let (forward, backward) = ([Grid::forward(&geometry)], Grid::backward(&geometry));
+        let cheapest = |pass: usize| {
+            let cost = |algorithm| {
+                let work = plan.work(algorithm, &[&forward, &backward, &forward], pass);
+                // A long filter's own algorithm is for when no kernel has room to pack it.
+                (work.map_or(f64::INFINITY, Work::cost), algorithm)
+            };
+            let mut ranked = Vec::from_iter(plan.candidates(pass).map(cost));
+            ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+            let ranked = || ranked.iter().map(|(_, algorithm)| *algorithm);
+            ranked()
+                .find(|own| plan.with(*own).fits(pass))
+                .or_else(|| ranked().min_by_key(|own| plan.with(*own).scratch(pass)))
+                .unwrap_or(Algorithm::Direct)
+        };
+        Self { algorithms: [0, 1, 2].map(cheapest), ..plan }
+    }
+
+    fn with(self, algorithm: Algorithm) -> Self {
+        Self { algorithms: [algorithm; 3], ..self }
+    }
+
+    fn is_1d(&self) -> bool {
+        self.geometry.first_axis == 2 && self.geometry.groups == 1
+    }
+
+    fn is_long(&self) -> bool {
+        self.is_1d() && self.geometry.taps() >= LONG_FILTER
+    }
+
+    /// Packing a long filter pays where many positions use it. Its dot products cannot skip inputs.
+    fn has_kernels(&self) -> bool {
+        let Axis { output, dilation, .. } = self.geometry.axes[2];
+        self.is_tuned && (!self.is_long() || dilation > 1 || self.geometry.batch * output >= 64)
+    }
+
+    /// The algorithms that can compute a pass.
+    fn candidates(&self, pass: usize) -> impl Iterator<Item = Algorithm> + use<> {
+        let (geometry, has_kernels) = (&self.geometry, self.has_kernels());
+        let able = [
+            (Algorithm::Direct, has_kernels),
+            (Algorithm::Planar, has_kernels && cpu::planar::supports(geometry, pass)),
+            (Algorithm::Depthwise, has_kernels && cpu::depthwise::supports(geometry)),
+            (Algorithm::Winograd, has_kernels && cpu::winograd::supports(geometry)),
+            (Algorithm::Long, self.is_long() || self.is_1d() && !self.is_tuned),
+            (Algorithm::Sliced, !self.is_tuned && !self.is_long()),
+        ];
+        able.into_iter().filter_map(|(algorithm, is_able)| is_able.then_some(algorithm))
+    }
+
+    fn work(&self, algorithm: Algorithm, grids: &Grids, pass: usize) -> Option<Work> {
+        Some(match algorithm {
+            Algorithm::Direct => cpu::direct::work(&self.geometry, grids, pass),
+            Algorithm::Planar => cpu::planar::work(&self.geometry, grids, pass),
+            Algorithm::Depthwise => cpu::depthwise::work(&self.geometry, grids, pass),
+            Algorithm::Winograd => cpu::winograd::work(&self.geometry, self.workspace, pass),
+            Algorithm::Long | Algorithm::Sliced | Algorithm::Widened => return None,
+        })
+    }
+
+    fn fits(&self, pass: usize) -> bool {
+        self.scratch(pass) <= self.workspace * self.element_size
+    }
+
+    /// For each pass, this plan's algorithm and then the others that fit.
+    fn rivals(&self) -> [Vec<Algorithm>; 3] {
+        [0, 1, 2].map(|pass| {
+            let is_rival = |other: &Algorithm| {
+                !self.is_widened()
+                    && *other != self.algorithms[pass]
+                    && self.with(*other).fits(pass)
+            };
+            [self.algorithms[pass]]
+                .into_iter()
+                .chain(self.candidates(pass).filter(is_rival))
+                .collect()
+        })
+    }
+
+    /// The times of the [rivals](Self::rivals).
+    pub fn trials<const D: usize>(
+        &self,
+        x: &Tensor<D>,
+        weight: &Tensor<D>,
+    ) -> [Vec<(Algorithm, Duration)>; 3] {
+        let (gradient, rivals) = (self.prepare(self.forward(x, weight, None)), self.rivals());
+        let once = |plan: Self, pass: usize| {
+            // A device that has failed reports it at the caller's next read.
+            let _ = x.device().sync();
+            let started = Instant::now();
+            let _result = match pass {
+                0 => plan.forward(x, weight, None),
+                1 => plan.input_gradient(weight, &gradient),
+                _ => plan.weight_gradient(x, &gradient),
+            };
+            let _ = x.device().sync();
+            started.elapsed()
+        };
+        // The first run may compile kernels.
+        let time = |plan: Self, pass: usize| once(plan, pass).min(once(plan, pass));
+        [0, 1, 2].map(|pass| {
+            rivals[pass].iter().map(|own| (*own, time(self.with(*own), pass))).collect()
+        })
+    }
+
+    pub fn fastest<const D: usize>(self, x: &Tensor<D>, weight: &Tensor<D>) -> Self {
+        static WINNERS: LazyLock<Mutex<HashMap<Plan, Plan>>> = LazyLock::new(Mutex::default);
+        let mut winners = WINNERS.lock().unwrap_or_else(PoisonError::into_inner);
+        *winners.entry(self).or_insert_with(|| {
+            if self.rivals().iter().all(|rivals| rivals.len() == 1) {
+                return self;
+            }
+            let algorithms = self.trials(x, weight).map(|mut trials| {
+                trials.sort_by_key(|(_, time)| *time);
+                trials[0].0
+            });
+            Self { algorithms, ..self }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use burn::tensor::{Device, Distribution, ops::ConvOptions};
+    use std::collections::HashSet;
+
+    fn plan(input: [usize; 4], weight: [usize; 4], options: &ConvOptions<2>, bytes: usize) -> Plan {
+        Plan::by_shape(Geometry::new(&input, &weight, options), bytes, DType::F32, true)
+    }
+
+    #[test]
+    fn the_choice_follows_the_channels() {
+        use Algorithm::*;
+        let chosen = |from: usize, to: usize, groups: usize, kernel: usize| {
+            let options = ConvOptions::new([1; 2], [kernel / 2; 2], [1; 2], groups);
+            plan([8, from, 64, 64], [to, from / groups, kernel, kernel], &options, 16 << 20)
+                .algorithms
+        };
+        assert_eq!(chosen(128, 128, 1, 3), [Winograd; 3]);
+        assert_eq!(chosen(128, 128, 1, 1), [Direct; 3]);
+        assert_eq!(chosen(128, 128, 128, 3), [Depthwise; 3]);
+        assert_eq!(chosen(2, 2, 2, 5), [Planar; 3]);
+        assert_eq!(chosen(1, 64, 1, 7), [Direct, Planar, Direct]);
+    }
+
+    /// The choice hides an algorithm from the tests against Burn wherever another is cheaper.
+    #[test]
+    fn all_candidates_agree_on_seeded_shapes() {
+        let (device, mut seen) = (Device::flex(), HashSet::new());
+        for seed in 0..150 {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let [groups, from, to] =
+                [4, 45, 45].map(|end| if rng.bool() { 1 } else { rng.usize(1..end) });
+            let [mut kernel, mut stride, mut dilation, padding] =
+                [1..5, 1..4, 1..3, 0..4].map(|range| [(); 2].map(|()| rng.usize(range.clone())));
+            if rng.u8(..4) == 0 {
+                (kernel, stride, dilation) = ([3; 2], [1; 2], [1; 2]);
+            }
+            let input = [rng.usize(1..4), groups * from, rng.usize(7..30), rng.usize(7..70)];
+            let weight = [groups * to, from, kernel[0], kernel[1]];
+            let options = ConvOptions::new(stride, padding, dilation, groups);
+            let plan = plan(input, weight, &options, 1 << rng.usize(14..24));
+            let random =
+                |dims| Tensor::<4>::random(dims, Distribution::Uniform(-1.0, 1.0), &device);
+            let (x, weight, bias) = (random(input), random(weight), random([groups * to, 1, 1, 1]));
+            let (x, bias) = (if rng.bool() { plan.prepare(x) } else { x }, bias.reshape([-1]));
+            let gradient = plan.prepare(random(plan.forward(&x, &weight, None).dims()));
+            for pass in 0..3 {
+                let run = |algorithm| match pass {
+                    0 => plan.with(algorithm).forward(&x, &weight, Some(&bias)),
+                    1 => plan.with(algorithm).input_gradient(&weight, &gradient),
+                    _ => plan.with(algorithm).weight_gradient(&x, &gradient),
+                };
+                let expected = run(Algorithm::Direct);
+                for algorithm in plan.candidates(pass).skip(1) {
+                    let [error, size] = [run(algorithm) - expected.clone(), expected.clone()]
+                        .map(|values| values.square().sum().into_scalar::<f32>().sqrt());
+                    assert!(error <= 1e-4 * size, "{algorithm:?} in pass {pass} of {plan:?}");
+                    seen.insert((algorithm, pass));
+                }
+            }
+        }
+        assert_eq!(seen.len(), 9);
+    }
+}
