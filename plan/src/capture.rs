@@ -24,6 +24,12 @@ pub enum Item<'a> {
     Op(&'a OperationIr),
 }
 
+impl<'a> Item<'a> {
+    pub fn op(&self) -> Option<&'a OperationIr> {
+        if let Self::Op(op) = self { Some(op) } else { None }
+    }
+}
+
 impl Recording {
     /// `gpu_buffer` is the largest buffer of the GPU to stand in for, or `None` for the CPU.
     pub fn of(model: &dyn Model, job: &Job, gpu_buffer: Option<u64>) -> Result<Self, String> {

@@ -17,8 +17,7 @@ const FIRST_OWN_ID: u64 = 1 << 62;
 /// The ledger, and the names of the ops that have no rule.
 pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<String>) {
     let mut next_id = FIRST_OWN_ID;
-    let spell_out =
-        |item| if let Item::Op(op) = item { rules.spell_out(op, &mut next_id) } else { None };
+    let spell_out = |item: Item| rules.spell_out(item.op()?, &mut next_id);
     let spelled: Vec<Option<Vec<OperationIr>>> = recording.items().map(spell_out).collect();
     let mut items = Vec::with_capacity(spelled.len());
     for (item, parts) in recording.items().zip(&spelled) {
@@ -55,10 +54,7 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<Str
                 !matches!(item, Item::Mark(Mark::PhaseEnd | Mark::PhaseStart { .. }))
             };
             let ahead = items[at..].iter().take_while(in_phase);
-            fused_len = rules.fused_len(
-                &mut ahead
-                    .filter_map(|item| if let Item::Op(op) = item { Some(*op) } else { None }),
-            );
+            fused_len = rules.fused_len(&mut ahead.filter_map(Item::op));
         }
         kernel.push(op);
         if kernel.len() >= fused_len {
@@ -70,9 +66,8 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<Str
 
 /// Puts `item` where the backend runs it. Nothing passes a mark.
 fn enqueue<'a>(items: &mut Vec<Item<'a>>, item: Item<'a>, rules: &dyn Rules) {
-    let as_op = |item: &Item<'a>| if let Item::Op(op) = item { Some(*op) } else { None };
     let overtaken =
-        as_op(&item).map_or(0, |op| rules.overtaken(op, &mut items.iter().rev().map_while(as_op)));
+        item.op().map_or(0, |op| rules.overtaken(op, &mut items.iter().rev().map_while(Item::op)));
     items.insert(items.len() - overtaken, item);
 }
 

@@ -14,7 +14,7 @@ use burn_ir::{
 use std::rc::Rc;
 
 const MOST_OPS: usize = 64;
-/// Burn orders only the ops that still wait in its queue.
+/// Burn orders only the ops that still wait in its queue, which has no fixed length. This bound is `plan`'s own.
 const MOST_OVERTAKEN: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
