@@ -134,8 +134,10 @@ def speeds(trial: Trial) -> Results:
     words = ["run", "net.toml", "--backend", "pytorch", "--json", "--steps", "3"]
     twins = json.loads(trial.call([*words, "--timeout", "1m"]).stdout or "[]")
     if times := [row["step_ms_min"] for row in twins if row["step_ms_min"]]:
-        kind = f"PyTorch's faster variant in {'f32' if twins[0]['dtype'] == 'f32' else 'halves'}"
-        trial.ratios.setdefault(kind, []).append(lean / min(times))
+        other = "PyTorch's faster variant"
+        kind = f"{other} in {'f32' if twins[0]['dtype'] == 'f32' else 'halves'}"
+        for name in (other, kind):
+            trial.ratios.setdefault(name, []).append(lean / min(times))
         print(f"seed {trial.seed}: {lean / min(times):.2f} of {kind}", flush=True)
 
 
