@@ -118,6 +118,7 @@ pub(super) fn cross_entropy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Vec<Ra
 }
 
 /// A head's operands, off the graph.
+#[derive(Clone)]
 pub(super) struct Head {
     pub x: Tensor<2>,
     pub weight: Operand,

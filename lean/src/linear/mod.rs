@@ -109,6 +109,7 @@ impl Projection {
 
     /// The mean cross entropy of `self.forward(x)` over its last axis, with a label for each of its
     /// rows. The logits exist a few rows at a time, and the gradients are computed from them at once.
+    /// In f16 the backward pass computes the logits again, so that a scaled loss does not underflow.
     ///
     /// # Panics
     ///

@@ -159,6 +159,36 @@ fn the_losses_go_through_f32_and_a_scaled_one_does_not_underflow() {
 }
 
 #[test]
+fn a_scaled_cross_entropy_keeps_small_probabilities_in_f16() {
+    // Unscaled, every class but the label's would get 1 / (rows × classes), which is 0 in f16.
+    let ([rows, width, classes], scale) = ([4096, 2, 8448], 32768.0);
+    let expected = scale / classes as f32;
+    for_each_case(1, |_, device| {
+        if !device.supports_dtype(FloatDType::F16) {
+            return;
+        }
+        let full = |dims: [usize; 2], value: f32| {
+            Tensor::<2>::full(dims, value, device).cast(FloatDType::F16).detach().require_grad()
+        };
+        let labels = Tensor::<1, Int>::zeros([rows], device);
+        let is_near = |found: &f32, expected: f32| (found / expected - 1.0).abs() < 0.03;
+
+        let (x, weight) = (full([rows, width], 1.0), full([width, classes], 0.0));
+        let head = burn_lean::Projection::new(&Linear { weight: param(&weight), bias: None });
+        let loss = head.cross_entropy(x, labels.clone());
+        assert!(is_near(&values(loss.clone())[0], (classes as f32).ln()));
+        let found = flat(&weight)(&(loss * scale).backward());
+        assert!(found[1..classes].iter().all(|own| is_near(own, expected)), "{}", found[1]);
+
+        // On a GPU a buffer has a limit, so the probability is made small by its logit.
+        let logits = Tensor::cat(vec![full([rows, 1], 0.0), full([rows, 1], -10.0)], 1);
+        let logits = logits.detach().require_grad();
+        let gradients = (burn_lean::cross_entropy(logits.clone(), labels) * scale).backward();
+        assert!(is_near(&flat(&logits)(&gradients)[1], (-10f32).exp() * scale / rows as f32));
+    });
+}
+
+#[test]
 fn dropout_drops_the_same_values_both_ways() {
     for_each_tuned_case(1, |_, device| {
         let x = Tensor::<2>::ones([300, 200], device).cast(FloatDType::F16).detach().require_grad();
