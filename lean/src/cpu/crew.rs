@@ -16,6 +16,8 @@ use std::time::{Duration, Instant};
 
 /// Longer than the usual gap between two kernels. For so long, Burn's own ops lack that thread.
 const AWAKE_FOR: Duration = Duration::from_micros(400);
+/// After so long a helper goes back to the pool between two jobs, so that others' work there gets a turn.
+const SHIFT: Duration = Duration::from_millis(10);
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
@@ -36,13 +38,14 @@ thread_local! {
 
 impl Board {
     fn watch(&self) {
-        let (mut seen, mut since) = (0, Instant::now());
+        let start = Instant::now();
+        let (mut seen, mut until) = (0, start + AWAKE_FOR);
         loop {
             let changes = self.changes.load(SeqCst);
             if changes != seen {
                 self.help();
-                (seen, since) = (changes, Instant::now());
-            } else if changes.is_multiple_of(2) && since.elapsed() > AWAKE_FOR {
+                (seen, until) = (changes, (Instant::now() + AWAKE_FOR).min(start + SHIFT));
+            } else if changes.is_multiple_of(2) && Instant::now() > until {
                 self.helpers.fetch_sub(1, SeqCst);
                 // A job that went up meanwhile may have counted on this helper.
                 if self.changes.load(SeqCst) == seen {
@@ -122,6 +125,26 @@ mod tests {
                 assert_eq!(done.load(SeqCst), 2);
                 std::thread::sleep(AWAKE_FOR * round / 100);
             }
+        });
+    }
+
+    #[test]
+    fn other_work_in_the_pool_runs_while_jobs_keep_coming() {
+        with_two_threads(|| {
+            let (both, calls) = (Barrier::new(2), AtomicUsize::new(0));
+            together(1, &|| {
+                if calls.fetch_add(1, SeqCst) < 2 {
+                    both.wait();
+                }
+            });
+            let (sender, receiver) = std::sync::mpsc::channel();
+            rayon::spawn(move || sender.send(()).unwrap());
+            let has_run = (0..10_000_000).any(|_| {
+                together(1, &|| {});
+                yield_now();
+                receiver.try_recv().is_ok()
+            });
+            assert!(has_run);
         });
     }
 
