@@ -7,6 +7,7 @@ use crate::{device, graph};
 use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor, activation::log_softmax};
 
 /// The mean cross entropy of rows of logits. It keeps one tensor of their size, which on the CPU takes their place.
+/// There it is in `f32` for f16 and bf16 too.
 ///
 /// ```
 /// use burn::prelude::*;

@@ -67,9 +67,16 @@ vectorized! {
 }
 
 impl Loss {
-    /// The gradient, and the loss. In halves the gradient is that of the sum, which does not underflow.
+    /// What slopes in halves are divided by while they are kept: twice an error may overflow f16.
+    pub fn headroom(&self) -> f32 {
+        if matches!(self, Self::Squared(_)) { 2.0 } else { 1.0 }
+    }
+
+    /// The gradient, and the loss. In halves the gradient is that of the sum, which does not
+    /// underflow, over the [headroom](Self::headroom).
     pub fn of(self, x: Tensor<1>) -> [Raw; 2] {
         let (shape, half) = (x.shape(), halves::takes(&x).then(|| x.dtype()));
+        let headroom = self.headroom();
         let (target, labels) = match self {
             Self::Mean => (None, None),
             Self::Squared(target) => (Some(target), None),
@@ -85,7 +92,7 @@ impl Loss {
             needs
         };
         let kernel = |mut inputs: Vec<Raw>| {
-            let share = if half.is_some() { 1.0 } else { (len as f32).recip() };
+            let share = if half.is_some() { headroom } else { len as f32 }.recip();
             let (has_target, labels) = (inputs.len() > 1, labels.map(Indices::of));
             let of_run = |start: usize, values: &mut [f32], targets: &[f32]| match &labels {
                 _ if has_target => squared(values, &targets[..values.len()], share),
@@ -137,12 +144,12 @@ impl Loss {
 }
 
 /// What [`Loss::of`] gave for halves, as the mean's gradient times the one value of `factor`.
-pub(super) fn scaled_halves(slopes: Raw, factor: Tensor<1>) -> Raw {
+pub(super) fn scaled_halves(slopes: Raw, headroom: f32, factor: Tensor<1>) -> Raw {
     let shape = any_rank(slopes.clone()).shape();
     let needs = || Needs::rewriting(0, &shape, &[Access::RowMajor]);
     device::launch_one([slopes, factor.into_dispatch()], needs, |[slopes, factor]| {
         let factor = Flat::row_major(halves::widened(any_rank(factor)).into_dispatch()).values()[0];
-        let share = factor / shape.num_elements() as f32;
+        let share = headroom * factor / shape.num_elements() as f32;
         halves::rewrite_now(vec![slopes], &|_, values, _| {
             values.iter_mut().for_each(|value| *value *= share)
         })

@@ -88,11 +88,11 @@ fn takes(x: &Tensor<1>) -> bool {
 }
 
 fn tuned(x: Tensor<1>, loss: Loss) -> Tensor<1> {
-    let (x, source) = graph::split(x);
+    let ((x, source), headroom) = (graph::split(x), loss.headroom());
     let [gradient, value] = loss.of(x);
     graph::attach(vec![source], any_rank(value), move |factor| {
         vec![Some(match halves::takes(&factor) {
-            true => cpu::scaled_halves(gradient, factor),
+            true => cpu::scaled_halves(gradient, headroom, factor),
             false => scaled(gradient, &factor),
         })]
     })

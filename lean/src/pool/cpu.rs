@@ -9,7 +9,7 @@ use burn::tensor::Tensor;
 pub(super) fn sample_means<const D: usize>(x: Tensor<D>) -> Tensor<2> {
     let (dims, len) = (x.dims(), x.shape().num_elements());
     let needs = || Needs {
-        scratch: ((1 + 2 * tasks::workers(len).min(dims[0])) * dims[1] * size_of::<f32>()) as u64,
+        scratch: ((1 + 4 * tasks::workers(len).min(dims[0])) * dims[1] * size_of::<f32>()) as u64,
         ..Output::new(&dims[..2], Storage::RowMajor).into()
     };
     device::launch(x, needs, means)
@@ -19,18 +19,20 @@ fn means<const D: usize>(x: Tensor<D>) -> Tensor<2> {
     let x = View::of(x);
     let ([batch, channels, ..], values) = (x.dims, &x.values()[..x.len()]);
     let (per_sample, zeros) = (x.len() / batch, vec![0.0; channels]);
-    let at_once = TASK.div_ceil(per_sample);
+    let (at_once, piece) = (TASK.div_ceil(per_sample), TASK.next_multiple_of(channels));
     let mut means = Buffer::zeroed(batch * channels);
     let blocks = values.chunks(at_once * per_sample).zip(means.chunks_mut(at_once * channels));
     tasks::each(x.len(), blocks, |(samples, means)| {
-        let mut sums = vec![0.0; 2 * channels];
+        let (mut sums, mut totals) = (vec![0.0; 2 * channels], vec![0.0; channels]);
         for (sample, means) in samples.chunks(per_sample).zip(means.chunks_mut(channels)) {
-            sums.fill(0.0);
-            add_moments(sample, &zeros, &mut sums);
-            means
-                .iter_mut()
-                .zip(&sums)
-                .for_each(|(mean, sum)| *mean = sum / (per_sample / channels) as f32);
+            for rows in sample.chunks(piece) {
+                sums.fill(0.0);
+                add_moments(rows, &zeros, &mut sums);
+                totals.iter_mut().zip(&sums).for_each(|(total, sum)| *total += f64::from(*sum));
+            }
+            for (mean, total) in means.iter_mut().zip(&mut totals) {
+                *mean = (std::mem::take(total) / (per_sample / channels) as f64) as f32;
+            }
         }
     });
     means.into_row_major([batch, channels])

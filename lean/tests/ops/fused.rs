@@ -123,3 +123,23 @@ fn a_sum_of_equal_gradients_keeps_its_digits() {
     let limit = if dtype == burn::tensor::FloatDType::F32 { 1e-6 } else { rounding as f32 };
     assert!(of_beta.iter().all(|sum| (sum / 102.4 - 1.0).abs() < limit), "{of_beta:?}");
 }
+
+#[test]
+fn the_last_nan_of_overlapping_windows_gets_the_gradient_with_any_channels() {
+    for_each_tuned_case(1, |_, device| {
+        for channels in [1, 3, 4, 17] {
+            let row = Tensor::<1>::from_floats([f32::NAN, f32::NAN, 1.0], device);
+            let x = row.reshape([1, 1, 3]).repeat_dim(1, channels).detach().require_grad();
+            let y = Fused::new().max_pool_with([2], [1], [0]).forward(x.clone());
+            assert_eq!(flat(&x)(&y.sum().backward()), [0.0, 2.0, 0.0].repeat(channels));
+        }
+    });
+}
+
+#[test]
+fn the_global_average_of_a_large_sample_keeps_its_digits() {
+    for_each_tuned_case(1, |_, device| {
+        let means = burn_lean::global_avg_pool(Tensor::<4>::full([1, 80, 400, 400], 0.1, device));
+        assert!(values(means).iter().all(|mean| (mean / 0.1 - 1.0).abs() < 1e-5));
+    });
+}

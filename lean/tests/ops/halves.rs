@@ -159,6 +159,18 @@ fn the_losses_go_through_f32_and_a_scaled_one_does_not_underflow() {
 }
 
 #[test]
+fn a_squared_error_near_the_end_of_f16_has_a_finite_gradient() {
+    for_each_tuned_case(1, |_, device| {
+        let len = 1 << 16;
+        let x = Tensor::<1>::zeros([len], device).slice_fill(0..1, 40960.0);
+        let x = x.cast(FloatDType::F16).detach().require_grad();
+        let loss = burn_lean::mse(x.clone(), x.zeros_like().detach());
+        assert_eq!(values(loss.clone()), [25600.0]);
+        assert_eq!(flat(&x)(&loss.backward())[..2], [1.25, 0.0]);
+    });
+}
+
+#[test]
 fn a_scaled_cross_entropy_keeps_small_probabilities_in_f16() {
     // Unscaled, every class but the label's would get 1 / (rows × classes), which is 0 in f16.
     let ([rows, width, classes], scale) = ([4096, 2, 8448], 32768.0);

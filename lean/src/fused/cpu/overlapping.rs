@@ -71,7 +71,7 @@ vectorized! {
 }
 
 /// Writes the maxima, or else adds each one's `gradient` where it came from. The first of equal
-/// values wins, and a NaN beats everything.
+/// values wins, and a NaN beats everything before it.
 #[inline(always)]
 fn each_window<S: Simd>(simd: S, pool: &Pool, x: &[f32], gradient: &[f32], out: &mut [f32]) {
     let ([_, channels, depth, height, width], Affine { mean, scale, shift }) =
@@ -149,7 +149,8 @@ fn each_value(pool: &Pool, x: &[f32], gradient: &[f32], out: &mut [f32]) {
                     for w in span.clone() {
                         let at = (line + w) * channels + c;
                         let own = rank((x[at] - mean) * scale + shift);
-                        best = (own.max(best.0), select_unpredictable(own > best.0, at, best.1));
+                        let wins = (own > best.0) | (own == i32::MAX);
+                        best = (own.max(best.0), select_unpredictable(wins, at, best.1));
                     }
                 }
                 let (value, own) =
