@@ -52,9 +52,10 @@ impl<S: Simd, const WHOLE: bool> Lanes<S, WHOLE> {
         unsafe { row.add(self.first).cast::<S::f32s>().read_unaligned() }
     }
 
+    /// A masked load is slow, so a last vector reads on into what follows it in `all`. Those lanes are never used.
     #[inline(always)]
-    unsafe fn read(self, row: *const f32) -> S::f32s {
-        if WHOLE {
+    unsafe fn read(self, row: *const f32, all: &[f32]) -> S::f32s {
+        if WHOLE || row.wrapping_add(self.first + S::F32_LANES) <= all.as_ptr_range().end {
             return unsafe { self.whole(row) };
         }
         let mask = self.simd.mask_between_m32s(0, self.len as u32);
@@ -87,7 +88,7 @@ impl<S: Simd, const WHOLE: bool> Lanes<S, WHOLE> {
         for &[offset, weight] in run.taps {
             let weight = unsafe { self.whole(weights.as_ptr().add(weight)) };
             for n in 0..N {
-                let values = unsafe { self.read(input.add(offset + n * step)) };
+                let values = unsafe { self.read(input.add(offset + n * step), run.input) };
                 sums[n] = self.simd.mul_add_e_f32s(weight, values, sums[n]);
             }
         }
@@ -107,16 +108,16 @@ impl<S: Simd, const WHOLE: bool> Lanes<S, WHOLE> {
         self,
         (run, start): (&Run, usize),
         taps: &'t [[usize; 2]],
-        gradient: *const f32,
+        gradient: &[f32],
         totals: *mut f32,
     ) -> &'t [[usize; 2]] {
         let (own, mut sums) = (&taps[..N], [self.simd.splat_f32s(0.0); N]);
         for at in start..run.count.min(start + SUMMED) {
-            self.look_ahead(run, at, gradient);
-            let factor = unsafe { self.read(gradient.add(at * run.steps[1])) };
+            self.look_ahead(run, at, gradient.as_ptr());
+            let factor = unsafe { self.read(gradient.as_ptr().add(at * run.steps[1]), gradient) };
             let input = run.input.as_ptr().wrapping_add(at * run.steps[0]);
             for n in 0..N {
-                let values = unsafe { self.read(input.add(own[n][0])) };
+                let values = unsafe { self.read(input.add(own[n][0]), run.input) };
                 sums[n] = self.simd.mul_add_e_f32s(factor, values, sums[n]);
             }
         }
@@ -128,7 +129,7 @@ impl<S: Simd, const WHOLE: bool> Lanes<S, WHOLE> {
     }
 
     #[inline(always)]
-    unsafe fn sum_all(self, part: (&Run, usize), gradient: *const f32, totals: *mut f32) {
+    unsafe fn sum_all(self, part: (&Run, usize), gradient: &[f32], totals: *mut f32) {
         let mut taps = part.0.taps;
         while !taps.is_empty() {
             taps = unsafe {
@@ -177,7 +178,7 @@ vectorized! {
 vectorized! {
     /// Adds to `sums`, which lie as the weights do.
     pub(super) fn add_weight_gradient<'a, S>(simd, run: &'a Run<'a>, gradient: &'a [f32], sums: &'a mut [f32]) {
-        let gradient = gradient[..run.check(sums)].as_ptr();
+        assert!(run.check(sums) <= gradient.len());
         for start in (0..run.count).step_by(SUMMED) {
             each_vector!(simd, run, sum_all((run, start), gradient, sums.as_mut_ptr()));
         }
