@@ -167,6 +167,14 @@ mod tests {
         assert_eq!(chosen(1, 64, 1, 7), [Direct, Planar, Direct]);
     }
 
+    #[test]
+    fn a_halo_that_fills_a_tile_is_not_copied_for_every_position() {
+        let options = ConvOptions::new([1; 3], [3; 3], [2; 3], 21);
+        let geometry = Geometry::new(&[31, 21, 14, 14, 14], &[42, 1, 7, 7, 7], &options);
+        let plan = Plan::by_shape(geometry, 16 << 20, DType::F32, true);
+        assert_eq!(plan.algorithms, [Algorithm::Direct; 3]);
+    }
+
     /// The choice hides an algorithm from the tests against Burn wherever another is cheaper.
     #[test]
     fn all_candidates_agree_on_seeded_shapes() {

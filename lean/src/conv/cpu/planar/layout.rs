@@ -14,6 +14,7 @@ use std::ops::Range;
 
 /// Floats of a tile's planes.
 const CACHED: usize = 80 << 10;
+const MOST_POSITIONS: usize = 8192;
 /// Channels that a tile has at once, on either side.
 pub(super) const CHANNELS: usize = 32;
 
@@ -57,6 +58,20 @@ fn plane_len(grid: &Grid, extent: [usize; 4]) -> usize {
     padded(grid.with_halo(extent).iter().product::<usize>() + LANES) | LANES
 }
 
+fn tiling(grid: &Grid, groups: Groups, phases: usize, room: usize, most: usize) -> Tiling {
+    let planes = groups.at_once() * (groups.inputs_at_once() * phases + groups.to);
+    Tiling::capped(grid.counts(), grid.caps(256), most, |extent| {
+        planes * plane_len(grid, extent) <= room
+    })
+}
+
+/// One plane's floats over all tiles, whatever the threads. A wide halo leaves room for few positions,
+/// and is copied again for each tile.
+pub(super) fn gathered(grid: &Grid, groups: Groups, phases: usize) -> f64 {
+    let tiling = tiling(grid, groups, phases, CACHED, MOST_POSITIONS);
+    tiling.count() as f64 * grid.with_halo(tiling.extent).iter().product::<usize>() as f64
+}
+
 impl<'a> Layout<'a> {
     pub fn new(grid: &'a Grid, groups: Groups, workspace: usize) -> Self {
         let phases = grid.sweeps.each_ref().map(|sweep| sweep.phases());
@@ -64,13 +79,9 @@ impl<'a> Layout<'a> {
         let per_position = (grid.tap_count() * groups.from * groups.to).div_ceil(LANES);
         let workers =
             tasks::workers(positions * groups.count * (per_position + groups.from + groups.to));
-        let per_group = groups.inputs_at_once() * phases.iter().map(Vec::len).product::<usize>();
-        let planes = groups.at_once() * (per_group + groups.to);
         let room = CACHED.min(workspace / 2 / workers);
-        let most = (positions / (4 * workers)).clamp(256, 8192);
-        let tiling = Tiling::capped(grid.counts(), grid.caps(256), most, |extent| {
-            planes * plane_len(grid, extent) <= room
-        });
+        let most = (positions / (4 * workers)).clamp(256, MOST_POSITIONS);
+        let tiling = tiling(grid, groups, phases.iter().map(Vec::len).product(), room, most);
         let (pitch, plane) =
             (dense_strides(grid.with_halo(tiling.extent), 1), plane_len(grid, tiling.extent));
         Self { grid, groups, workers, tiling, phases, pitch, plane }

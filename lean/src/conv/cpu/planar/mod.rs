@@ -202,10 +202,13 @@ pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
         let phases: usize = grid.sweeps.iter().map(|sweep| sweep.phases().len()).product();
         let copies = count.div_ceil(groups.at_once()) * (from.div_ceil(CHANNELS) * phases + 1);
         let has_gaps = grid.tap_count() > 1 || grid.is_strided();
+        let positions = (lines * counts[3]) as f64;
+        // The price of a position covers a halo of its own size.
+        let inputs = positions.max(layout::gathered(grid, groups, phases) / 2.0);
         Work {
             products: vectors * terms * to as f64,
             vectors: vectors * terms * to.div_ceil(MOST_ROWS) as f64,
-            turned: (lines * counts[3] * count * (from * phases + to)) as f64,
+            turned: inputs * (count * from * phases) as f64 + positions * (count * to) as f64,
             loops: if has_gaps && counts[3] > 1 { (lines * copies) as f64 } else { 0.0 },
             launches: 1.0,
             ..Work::default()
