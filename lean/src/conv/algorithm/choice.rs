@@ -59,7 +59,11 @@ impl Plan {
 
     /// The algorithms that can compute a pass.
     fn candidates(&self, pass: usize) -> impl Iterator<Item = Algorithm> + use<> {
-        let (geometry, has_kernels) = (&self.geometry, self.has_kernels());
+        let (geometry, Axis { input, output, stride, .. }) =
+            (&self.geometry, self.geometry.axes[2]);
+        // The kernels give every input all taps, though at few positions most meet only padding.
+        let is_mostly_padding = pass == 1 && self.is_long() && input / 16 > output * stride;
+        let has_kernels = self.has_kernels() && !is_mostly_padding;
         let able = [
             (Algorithm::Direct, has_kernels),
             (Algorithm::Planar, has_kernels && cpu::planar::supports(geometry, pass)),
@@ -173,6 +177,14 @@ mod tests {
         let geometry = Geometry::new(&[31, 21, 14, 14, 14], &[42, 1, 7, 7, 7], &options);
         let plan = Plan::by_shape(geometry, 16 << 20, DType::F32, true);
         assert_eq!(plan.algorithms, [Algorithm::Direct; 3]);
+    }
+
+    #[test]
+    fn a_long_filter_at_few_positions_does_not_visit_every_input_with_every_tap() {
+        let options = ConvOptions::new([1], [0], [2], 1);
+        let geometry = Geometry::new(&[2, 3, 60_012], &[3, 3, 30_000], &options);
+        let plan = Plan::by_shape(geometry, 16 << 20, DType::F32, true);
+        assert_eq!(plan.algorithms[1], Algorithm::Long);
     }
 
     /// The choice hides an algorithm from the tests against Burn wherever another is cheaper.
