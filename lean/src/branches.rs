@@ -1,13 +1,13 @@
 //! Where tensors part and meet. For burn-repro's own walk, and not part of the stable interface.
 
-use crate::cpu::buffer::{Buffer, Unwritten};
-use crate::cpu::flat::{Flat, PIECE, nearest_storage};
-use crate::cpu::{copy, halves, vector::vectorized, view::primitive};
-use crate::device::{self, Access, Needs, Output, Storage};
+use crate::cpu::flat::{Flat, PIECE, nearest_storage, rewriting};
+use crate::cpu::view::{any_primitive, in_rows};
+use crate::cpu::{copy, values::Room, vector::vectorized};
+use crate::device::{self, Access, Output, Storage};
 use crate::graph;
-use crate::raw::{Flow, Raw, any_rank, reshaped};
+use crate::raw::{Flow, Raw, any_rank, part, reshaped};
 use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
-use burn::tensor::{Slice, Tensor};
+use burn::tensor::Tensor;
 use std::ops::Range;
 
 /// The same values twice. On the CPU their gradients are added in the order that they are stored in,
@@ -46,9 +46,9 @@ vectorized! {
 }
 
 fn sum(first: Raw, second: Raw) -> Raw {
-    let shape = any_rank(first.clone()).shape();
+    let (shape, dtype) = (first.shape(), first.dtype());
     let needs = || {
-        let mut needs = Needs::rewriting(0, &shape, &[Access::Packed, Access::AsFirst]);
+        let mut needs = rewriting(0, &shape, &[Access::Packed, Access::AsFirst], dtype);
         needs.outputs[0].overwrites.push(1);
         needs
     };
@@ -56,12 +56,8 @@ fn sum(first: Raw, second: Raw) -> Raw {
         let first = Flat::packed(first);
         let second = first.alike(second);
         let (own, other) = if first.is_unique() { (first, second) } else { (second, first) };
-        own.rewrite(PIECE, |start, sums| add(sums, &other.values()[start..]))
+        own.rewrite(PIECE, |start, sums| other.read(start, sums.len(), |values| add(sums, values)))
     })
-}
-
-fn part(x: &Raw, ranges: impl Iterator<Item = Range<usize>>) -> Raw {
-    Dispatch::float_slice(x.clone(), &Vec::from_iter(ranges.map(Slice::from)))
 }
 
 fn parts(x: Raw, sizes: &[usize], axis: usize) -> Vec<Raw> {
@@ -85,15 +81,17 @@ fn whole(parts: Vec<Raw>, axis: usize) -> Raw {
         own.len() == dims.len() && (0..own.len()).all(|at| at == axis || own[at] == dims[at])
     };
     assert!(parts.iter().all(|part| fits(&part.shape())), "the parts differ in another axis");
+    assert!(parts.iter().all(|part| part.dtype() == parts[0].dtype()), "the parts differ in type");
     let kernel = |parts: Vec<Raw>| {
-        let (storage, mut room) = (nearest_storage(&parts[0]), Unwritten::new(dims.num_elements()));
+        let (storage, mut room) =
+            (nearest_storage(&parts[0]), Room::new(dims.num_elements(), parts[0].dtype()));
         let mut corner = vec![0; dims.len()];
-        for part in parts.into_iter().map(|part| primitive(any_rank(part))) {
+        for part in parts.into_iter().map(any_primitive) {
             copy::place(&part, room.slots(), (&dims, storage), &corner);
             corner[axis] += part.layout().shape()[axis];
         }
         // SAFETY: the parts cover it.
-        vec![unsafe { room.written() }.into_raw(&dims, storage)]
+        vec![unsafe { room.into_raw(&dims, storage) }]
     };
     device::launch_many(parts, || Output::new(&dims, Storage::AsFirst).into(), kernel).remove(0)
 }
@@ -130,20 +128,14 @@ pub fn concat(all: Vec<Tensor<1>>, axis: usize) -> Result<Tensor<1>, Vec<Tensor<
 
 /// Burn's `reshape`, with all threads at any copy that it needs.
 pub fn reshape(x: Tensor<1>, dims: &[usize]) -> Tensor<1> {
-    if x.shape()[..] == *dims || !device::takes(&x) && !halves::takes(&x) {
+    if x.shape()[..] == *dims || !device::takes(&x) {
         return reshaped(x.into_dispatch(), dims);
     }
     let (x, source) = graph::split(x);
     let own = x.shape();
-    graph::attach(
-        vec![source],
-        reshaped(halves::in_rows(x).into_dispatch(), dims),
-        move |gradient| {
-            vec![Some(
-                reshaped::<1>(halves::in_rows(gradient).into_dispatch(), &own).into_dispatch(),
-            )]
-        },
-    )
+    graph::attach(vec![source], reshaped(in_rows(x).into_dispatch(), dims), move |gradient| {
+        vec![Some(reshaped::<1>(in_rows(gradient).into_dispatch(), &own).into_dispatch())]
+    })
 }
 
 /// A slice whose gradient keeps its order of storage. `Err` gives back what the CPU kernels do not take.
@@ -159,10 +151,10 @@ pub fn crop(x: Tensor<1>, ranges: &[Range<usize>]) -> Result<Tensor<1>, Tensor<1
         let needs = || Output::new(&dims, Storage::AsFirst).into();
         vec![Some(device::launch_one([gradient.into_dispatch()], needs, |[gradient]| {
             let storage = nearest_storage(&gradient);
-            let mut all = Unwritten::from(Buffer::zeroed(dims.num_elements()));
-            copy::place(&primitive(any_rank(gradient)), all.slots(), (&dims, storage), &corner);
+            let mut all = Room::zeroed(dims.num_elements(), gradient.dtype());
+            copy::place(&any_primitive(gradient), all.slots(), (&dims, storage), &corner);
             // SAFETY: it began as zeros.
-            unsafe { all.written() }.into_raw(&dims, storage)
+            unsafe { all.into_raw(&dims, storage) }
         }))]
     }))
 }

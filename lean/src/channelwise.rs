@@ -2,6 +2,7 @@
 //! gradients: what batch norm and group norm share on the CPU.
 
 use crate::activation::Activation;
+use crate::cpu::flat::PIECE;
 use crate::cpu::vector::{LANES, load, store, vectorized};
 use pulp::Simd;
 
@@ -17,6 +18,11 @@ pub(crate) fn line(channels: usize) -> usize {
         } else {
             LEAST_LINE.div_ceil(channels).next_multiple_of(whole)
         }
+}
+
+/// The floats that a kernel rewrites at once, which are whole lines.
+pub(crate) fn piece(channels: usize) -> usize {
+    PIECE.next_multiple_of(line(channels))
 }
 
 /// One value for each channel, repeated to fill a line.

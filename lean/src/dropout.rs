@@ -1,11 +1,10 @@
 //! Dropout that keeps no mask of floats.
 
-use crate::cpu::flat::{Flat, PIECE};
-use crate::cpu::halves;
+use crate::cpu::flat::{Flat, PIECE, rewriting};
 use crate::cpu::math::Mask;
 use crate::cpu::vector::vectorized;
 use crate::cpu::view::channels_last;
-use crate::device::{self, Access, Needs};
+use crate::device::{self, Access};
 use crate::graph;
 use crate::raw::any_rank;
 use burn::nn::Dropout;
@@ -29,14 +28,13 @@ pub fn dropout<const D: usize>(layer: &Dropout, x: Tensor<D>) -> Tensor<D> {
 
 fn of_any_rank(rate: f64, x: Tensor<1>) -> Tensor<1> {
     let (x, source) = graph::split(x);
-    let apply: Box<dyn Fn(Tensor<1>) -> Tensor<1> + Send> =
-        if device::takes(&x) || halves::takes(&x) {
-            let mask = Mask { seed: device::draw_seed(&x.device()), rate };
-            Box::new(move |values| masked(mask, values))
-        } else {
-            let is_dropped = x.random_like(Distribution::Bernoulli(rate)).greater_elem(0.5);
-            Box::new(move |values| values.mask_fill(is_dropped.clone(), 0.0) / (1.0 - rate))
-        };
+    let apply: Box<dyn Fn(Tensor<1>) -> Tensor<1> + Send> = if device::takes(&x) {
+        let mask = Mask { seed: device::draw_seed(&x.device()), rate };
+        Box::new(move |values| masked(mask, values))
+    } else {
+        let is_dropped = x.random_like(Distribution::Bernoulli(rate)).greater_elem(0.5);
+        Box::new(move |values| values.mask_fill(is_dropped.clone(), 0.0) / (1.0 - rate))
+    };
     graph::attach(vec![source], apply(x), move |gradient| {
         vec![Some(apply(gradient).into_dispatch())]
     })
@@ -50,19 +48,14 @@ vectorized! {
 
 /// The mask follows the order of storage, so both passes must have the same: that of a convolution's output for images.
 fn masked(mask: Mask, values: Tensor<1>) -> Tensor<1> {
-    if halves::takes(&values) {
-        return halves::rewrite(values, None, &|stretch, values, _| {
-            apply_mask(mask, stretch, values)
-        });
-    }
-    let shape = values.shape();
+    let (shape, dtype) = (values.shape(), values.dtype());
     let (values, access, flat): (_, _, fn(_) -> Flat) = match shape.len() {
         4 | 5 => (channels_last(values), Access::Packed, Flat::packed),
         _ => (values, Access::RowMajor, Flat::row_major),
     };
     any_rank(device::launch_one(
         [values.into_dispatch()],
-        || Needs::rewriting(0, &shape, &[access]),
+        || rewriting(0, &shape, &[access], dtype),
         |[values]| {
             flat(values).rewrite(PIECE, |start, values| apply_mask(mask, start / PIECE, values))
         },

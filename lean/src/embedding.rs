@@ -1,6 +1,6 @@
 //! An embedding whose gradient is kept as the rows that it has.
 
-use crate::cpu::{buffer::Buffer, flat::Flat, halves, indices::Indices, tasks};
+use crate::cpu::{buffer::Buffer, flat::Flat, indices::Indices, tasks, view::in_rows};
 use crate::deferral::{self, Factored};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
@@ -25,10 +25,8 @@ pub fn embedding(table: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
     let y = burn::tensor::module::embedding(weight, tokens.clone());
     graph::attach(vec![source], y, move |gradient| {
         let len = tokens.shape().num_elements();
-        let gradient = reshaped(
-            halves::in_rows(any_rank(gradient.into_dispatch())).into_dispatch(),
-            &[len, width],
-        );
+        let gradient =
+            reshaped(in_rows(any_rank(gradient.into_dispatch())).into_dispatch(), &[len, width]);
         let rows = Rows { tokens: tokens.reshape([len]), gradient, count };
         let due = match id.filter(|_| 2 * len <= count) {
             Some(id) => deferral::offer(id, rows),
@@ -49,7 +47,7 @@ struct Rows {
 impl Rows {
     fn of_block(&self, block: Range<usize>) -> Tensor<2> {
         let (gradient, [_, width]) = (self.gradient.clone(), self.gradient.dims());
-        if !device::takes(&gradient) {
+        if !device::takes_f32(&gradient) {
             // Tokens outside the block go to a row before it and one after it.
             let margin = usize::from(block.len() < self.count);
             let places = (self.tokens.clone() - (block.start as i64 - margin as i64))
@@ -103,7 +101,7 @@ impl Factored for Rows {
 
     fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_> {
         // Each block goes through all the tokens, so their number is bounded.
-        let most = if device::takes(&self.gradient) { 128 } else { 16 };
+        let most = if device::takes_f32(&self.gradient) { 128 } else { 16 };
         let size = (CACHED_BLOCK / self.gradient.dims()[1].max(1)).max(self.count.div_ceil(most));
         let blocks = device::rounds(&self.gradient.device(), pieces(self.count, size));
         Box::new(blocks.map(|block| self.of_block(block).reshape([-1])))

@@ -12,7 +12,7 @@
 //! | gradients and the optimizer's temporaries | [`backward`], [`Optimizer`], [`embedding()`] |
 //!
 //! Everything runs on every backend; enable this crate's `cuda` or `wgpu` feature with Burn's.
-//! In `f32` on the CPU, tuned kernels take over. The outputs of those for images have the usual shape but are stored
+//! On the CPU, tuned kernels take over. The outputs of those for images have the usual shape but are stored
 //! channels-last, which every Burn op accepts.
 #![warn(missing_docs)]
 

@@ -1,7 +1,8 @@
 //! Tensors whose rank is not part of their type.
 
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata, ops::FloatTensorOps};
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Slice, Tensor};
+use std::ops::Range;
 
 /// A float tensor of any rank.
 pub(crate) type Raw = DispatchTensor;
@@ -24,6 +25,10 @@ pub(crate) fn reshaped<const D: usize>(raw: Raw, dims: &[usize]) -> Tensor<D> {
     } else {
         Dispatch::float_reshape(raw, dims.to_vec().into())
     })
+}
+
+pub(crate) fn part(x: &Raw, ranges: impl Iterator<Item = Range<usize>>) -> Raw {
+    Dispatch::float_slice(x.clone(), &Vec::from_iter(ranges.map(Slice::from)))
 }
 
 /// In `f32` if it is in half precision, for a sum or an exponential.

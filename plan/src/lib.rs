@@ -12,7 +12,7 @@ mod rules;
 pub mod work;
 
 use burn_meter::ledger::{Breakdown, Kind};
-use burn_repro_model::{Job, Model, Precision};
+use burn_repro_model::{Job, Model};
 use capture::Recording;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -79,8 +79,7 @@ fn or_plain(model: &dyn Model, own: Prediction, target: Target) -> Result<Predic
     let plain = predict(model, &Job { is_plain: true, ..job.clone() }, target)?;
     // The tuned kernels are the faster, and state their needs. Elsewhere, a prediction's error could
     // hide that the library's peak is the higher.
-    let is_tuned = target == Target::Flex && model.precision(&job.settings) == Precision::F32;
-    let is_better = match is_tuned {
+    let is_better = match target == Target::Flex {
         true => own.peak() <= plain.peak().saturating_add(256 << 10),
         false => own.peak().saturating_add(own.peak() / 50 + (64 << 10)) <= plain.peak(),
     };

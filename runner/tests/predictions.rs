@@ -7,7 +7,7 @@ use common::Sandbox;
 const MIB: f64 = 1048576.0;
 
 /// One for each kind of net that is easy to get wrong.
-const NETS: [&str; 13] = [
+const NETS: [&str; 15] = [
     "input = [2, 2048]\noptimizer = 'adamw'\nlayers = [{ op = 'linear', out = 2048 }]",
     "input = [1, 1, 4000000]\nloss = 'mean'\noptimizer = 'sgd'\nlayers = [{ op = 'conv1d', out = 1, kernel = 3 }]",
     "input = [2, 9]\nlayers = [{ op = 'embedding', count = 30000, out = 256 }]",
@@ -19,6 +19,8 @@ const NETS: [&str; 13] = [
     "input = [96, 12, 802, 2]\nlayers = [{ op = 'dropout', p = 0.25, name = 't' }, { op = 'layer_norm', axes = 2 }, { op = 'add', with = 't' }]",
     "input = [58, 45, 14, 38]\ndtype = 'bf16'\nlayers = [{ op = 'group_norm', groups = 3 }, { op = 'tanh' }, { op = 'silu' }, { op = 'global_avg_pool' }]",
     "input = [10, 1, 72051]\ndtype = 'bf16'\nlayers = [{ op = 'sigmoid' }, { op = 'max_pool1d', kernel = 2, stride = 1 }, { op = 'batch_norm' }]",
+    "input = [1, 12, 400, 500]\ndtype = 'f16'\nlayers = [{ op = 'conv2d', out = 16, kernel = 3 }, { op = 'batch_norm' }, { op = 'max_pool2d', kernel = 2 }, { op = 'upsample', scale = 2 }]",
+    "input = [3000, 900]\ndtype = 'f16'\nlayers = [{ op = 'linear', out = 1200 }, { op = 'layer_norm' }, { op = 'linear', out = 5 }]",
     "input = [2, 500000]\nlayers = [{ op = 'batch_norm' }]",
     "input = [64, 4096]\nlayers = [{ op = 'layer_norm' }, { op = 'tanh' }]\n[loop]\nmode = 'forward'\nsteps = 12",
 ];
@@ -84,7 +86,7 @@ fn a_deep_nets_prediction_is_in_line_with_a_shallower_ones() {
 #[test]
 fn a_fallback_is_in_the_row_and_is_verified() {
     let sandbox = with_net(
-        "input = [2, 8]\ndtype = 'bf16'\nlayers = [{ op = 'batch_norm' }, { op = 'linear', out = 2 }]",
+        "input = [2, 8, 200, 200]\nlayers = [{ op = 'max_pool2d', kernel = 8 }, { op = 'linear', out = 2 }]",
     );
     sandbox
         .run("run net.toml --backend flex --variant lean")

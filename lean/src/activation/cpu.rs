@@ -1,11 +1,10 @@
 //! The activations and their slopes, on vectors.
 
 use super::Activation;
-use crate::cpu::flat::{Flat, PIECE};
-use crate::cpu::halves;
+use crate::cpu::flat::{Flat, PIECE, rewriting};
 use crate::cpu::math::{clamp, exp, polynomial};
 use crate::cpu::vector::{load, store, vectorized};
-use crate::device::{self, Access, Needs};
+use crate::device::{self, Access};
 use crate::raw::any_rank;
 use burn::tensor::Tensor;
 use pulp::Simd;
@@ -139,36 +138,25 @@ vectorized! {
     }
 }
 
-pub(super) fn takes(x: &Tensor<1>) -> bool {
-    device::takes(x) || halves::takes(x)
-}
-
 pub(super) fn forward(activation: Activation, x: Tensor<1>) -> Tensor<1> {
-    if halves::takes(&x) {
-        return halves::rewrite(x, None, &|_, values, _| apply(activation, values));
-    }
-    let shape = x.shape();
-    let needs = || Needs::rewriting(0, &shape, &[Access::Packed]);
+    let (shape, dtype) = (x.shape(), x.dtype());
+    let needs = || rewriting(0, &shape, &[Access::Packed], dtype);
     any_rank(device::launch_one([x.into_dispatch()], needs, |[x]| {
         Flat::packed(x).rewrite(PIECE, |_, values| apply(activation, values))
     }))
 }
 
 pub(super) fn backward(activation: Activation, kept: Tensor<1>, gradient: Tensor<1>) -> Tensor<1> {
-    if halves::takes(&kept) {
-        return halves::rewrite(gradient, Some(kept), &|_, values, kept| {
-            pass(activation, kept, values)
-        });
-    }
-    let shape = kept.shape();
-    let needs = || Needs::rewriting(1, &shape, &[Access::Packed, Access::AsFirst]);
+    let (shape, dtype) = (kept.shape(), kept.dtype());
+    let needs = || rewriting(1, &shape, &[Access::Packed, Access::AsFirst], dtype);
     any_rank(device::launch_one(
         [kept, gradient].map(Tensor::into_dispatch),
         needs,
         |[kept, gradient]| {
             let kept = Flat::packed(kept);
-            kept.alike(gradient)
-                .rewrite(PIECE, |start, values| pass(activation, &kept.values()[start..], values))
+            kept.alike(gradient).rewrite(PIECE, |start, values| {
+                kept.read(start, values.len(), |kept| pass(activation, kept, values))
+            })
         },
     ))
 }

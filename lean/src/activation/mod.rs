@@ -5,7 +5,7 @@ mod cpu;
 pub(crate) use cpu::apply;
 
 use crate::raw::{Raw, any_rank, widened};
-use crate::{formula, graph};
+use crate::{device, formula, graph};
 use burn::tensor::{Tensor, activation};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -52,7 +52,7 @@ impl Activation {
     fn of_any_rank(self, x: Tensor<1>) -> Tensor<1> {
         let (x, source) = graph::split(x);
         let input = (source.is_tracked() && !self.keeps_output()).then(|| x.clone());
-        let y = if cpu::takes(&x) { cpu::forward(self, x) } else { self.stock(x) };
+        let y = if device::takes(&x) { cpu::forward(self, x) } else { self.stock(x) };
         let kept = input.unwrap_or_else(|| y.clone());
         graph::attach(vec![source], y, move |gradient| vec![Some(self.backward(kept, gradient))])
     }
@@ -73,7 +73,7 @@ impl Activation {
 
     pub(crate) fn backward(self, kept: Tensor<1>, gradient: Tensor<1>) -> Raw {
         match self {
-            _ if cpu::takes(&kept) => cpu::backward(self, kept, gradient),
+            _ if device::takes(&kept) => cpu::backward(self, kept, gradient),
             Self::Relu => gradient.mask_fill(kept.lower_equal_elem(0.0), 0.0),
             Self::Relu6 => {
                 let below = gradient.mask_fill(kept.clone().greater_equal_elem(6.0), 0.0);

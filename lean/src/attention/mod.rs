@@ -185,7 +185,7 @@ impl Attention {
         });
         // Both are added to the scores.
         let terms = Vec::from_iter(bias.into_iter().chain(hiding));
-        let (y, backward) = match device::takes(&inputs[0]) && !wants_bias {
+        let (y, backward) = match device::takes_f32(&inputs[0]) && !wants_bias {
             true => cpu::forward(sizes, inputs, terms),
             false => portable::forward(sizes, inputs, terms, wants_bias),
         };

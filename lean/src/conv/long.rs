@@ -1,7 +1,7 @@
 //! A 1D convolution as matrix products over blocks of taps, for filters as long as their input.
 
 use super::geometry::{Geometry, Task};
-use super::sliced::{Native, Piece, part};
+use super::sliced::{Piece, part};
 use crate::shape::{elements, of_rank, pieces};
 use burn::tensor::{Slice, Tensor};
 use std::ops::Range;
@@ -88,7 +88,6 @@ pub(super) fn input_gradient<const D: usize>(
     let (weight, gradient, dims) = (rank3(weight), rank3(gradient), of_rank(task.geometry.input()));
     let add = |total, (taps, geometry)| {
         Some(Piece::padded(geometry).add_input_gradient(
-            &Native,
             total,
             dims,
             of_taps(&weight, taps),

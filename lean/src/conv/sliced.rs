@@ -42,60 +42,6 @@ impl Overlap {
     }
 }
 
-/// What computes the passes of one piece.
-pub(super) trait Passes<const D: usize> {
-    fn forward(
-        &self,
-        piece: &Piece,
-        x: Tensor<D>,
-        weight: Tensor<D>,
-        bias: Option<Tensor<1>>,
-    ) -> Tensor<D>;
-    fn input_gradient(&self, piece: &Piece, weight: Tensor<D>, gradient: Tensor<D>) -> Tensor<D>;
-    fn weight_gradient(&self, piece: &Piece, x: Tensor<D>, gradient: Tensor<D>) -> Tensor<D>;
-}
-
-/// The backend's own kernels.
-pub(super) struct Native;
-
-impl<const D: usize> Passes<D> for Native {
-    fn forward(
-        &self,
-        piece: &Piece,
-        x: Tensor<D>,
-        weight: Tensor<D>,
-        bias: Option<Tensor<1>>,
-    ) -> Tensor<D> {
-        let ([x, w], bias) =
-            ([x, weight].map(Tensor::into_dispatch), bias.map(Tensor::into_dispatch));
-        Tensor::from_dispatch(match D {
-            3 => Dispatch::conv1d(x, w, bias, piece.options()),
-            4 => Dispatch::conv2d(x, w, bias, piece.options()),
-            _ => Dispatch::conv3d(x, w, bias, piece.options()),
-        })
-    }
-
-    fn input_gradient(&self, piece: &Piece, weight: Tensor<D>, gradient: Tensor<D>) -> Tensor<D> {
-        let [x, w, g] =
-            [shaped(piece.shape(), &gradient), weight, gradient].map(Tensor::into_dispatch);
-        Tensor::from_dispatch(match D {
-            3 => Dispatch::conv1d_x_backward(x, w, g, piece.options()),
-            4 => Dispatch::conv2d_x_backward(x, w, g, piece.options()),
-            _ => Dispatch::conv3d_x_backward(x, w, g, piece.options()),
-        })
-    }
-
-    fn weight_gradient(&self, piece: &Piece, x: Tensor<D>, gradient: Tensor<D>) -> Tensor<D> {
-        let weight = shaped(of_rank(piece.geometry.weight()), &x);
-        let [x, w, g] = [x, weight, gradient].map(Tensor::into_dispatch);
-        Tensor::from_dispatch(match D {
-            3 => Dispatch::conv1d_weight_backward(x, w, g, piece.options()),
-            4 => Dispatch::conv2d_weight_backward(x, w, g, piece.options()),
-            _ => Dispatch::conv3d_weight_backward(x, w, g, piece.options()),
-        })
-    }
-}
-
 /// A part of a convolution: some samples, and their input under some outputs or taps.
 pub(super) struct Piece {
     samples: Range<usize>,
@@ -151,14 +97,40 @@ impl Piece {
         inside.pad(of_rank::<_, D>([(0, 0), (0, 0), depth, height, width]), PadMode::Constant(0.0))
     }
 
-    /// Of a convolution that has [`Self::input`] as all of its input.
-    pub fn own_geometry(&self) -> Geometry {
-        let axis = |at: usize| Axis {
-            input: self.overlaps[at].len(),
-            padding: self.overlaps[at].native as isize,
-            ..self.geometry.axes[at]
-        };
-        Geometry { batch: self.samples.len(), axes: [0, 1, 2].map(axis), ..self.geometry }
+    fn forward<const D: usize>(
+        &self,
+        x: Tensor<D>,
+        weight: Tensor<D>,
+        bias: Option<Tensor<1>>,
+    ) -> Tensor<D> {
+        let ([x, w], bias) =
+            ([x, weight].map(Tensor::into_dispatch), bias.map(Tensor::into_dispatch));
+        Tensor::from_dispatch(match D {
+            3 => Dispatch::conv1d(x, w, bias, self.options()),
+            4 => Dispatch::conv2d(x, w, bias, self.options()),
+            _ => Dispatch::conv3d(x, w, bias, self.options()),
+        })
+    }
+
+    /// With the padding that [`Self::input`] adds.
+    fn input_gradient<const D: usize>(&self, weight: Tensor<D>, gradient: Tensor<D>) -> Tensor<D> {
+        let [x, w, g] =
+            [shaped(self.shape(), &gradient), weight, gradient].map(Tensor::into_dispatch);
+        Tensor::from_dispatch(match D {
+            3 => Dispatch::conv1d_x_backward(x, w, g, self.options()),
+            4 => Dispatch::conv2d_x_backward(x, w, g, self.options()),
+            _ => Dispatch::conv3d_x_backward(x, w, g, self.options()),
+        })
+    }
+
+    fn weight_gradient<const D: usize>(&self, x: Tensor<D>, gradient: Tensor<D>) -> Tensor<D> {
+        let weight = shaped(of_rank(self.geometry.weight()), &x);
+        let [x, w, g] = [x, weight, gradient].map(Tensor::into_dispatch);
+        Tensor::from_dispatch(match D {
+            3 => Dispatch::conv1d_weight_backward(x, w, g, self.options()),
+            4 => Dispatch::conv2d_weight_backward(x, w, g, self.options()),
+            _ => Dispatch::conv3d_weight_backward(x, w, g, self.options()),
+        })
     }
 
     fn options<const N: usize>(&self) -> ConvOptions<N> {
@@ -174,7 +146,6 @@ impl Piece {
     /// Adds this piece's share to the gradient of the whole input, of shape `dims`.
     pub fn add_input_gradient<const D: usize>(
         &self,
-        passes: &dyn Passes<D>,
         total: Option<Tensor<D>>,
         dims: [usize; D],
         weight: Tensor<D>,
@@ -184,7 +155,7 @@ impl Piece {
         if self.is_all_padding() {
             return total.unwrap_or_else(|| zeros(&gradient));
         }
-        let padded = passes.input_gradient(self, weight, gradient);
+        let padded = self.input_gradient(weight, gradient);
         let unpadded = |overlap: &Overlap| overlap.before..overlap.before + overlap.inside.len();
         let share = part(&padded, self.ranges(0..self.samples.len(), unpadded));
         let target: [_; D] = self.ranges(self.samples.clone(), |overlap| overlap.inside.clone());
@@ -240,12 +211,6 @@ fn slice_size(task: &Task) -> (usize, usize) {
     ((rows / outputs).clamp(1, task.geometry.batch), rows.min(outputs))
 }
 
-/// Of the whole, in one slice.
-pub(super) fn largest_share(task: &Task) -> f64 {
-    let ((samples, rows), geometry) = (slice_size(task), &task.geometry);
-    (samples * rows) as f64 / (geometry.batch * geometry.axes[geometry.first_axis].output) as f64
-}
-
 pub(super) fn scratch(task: &Task) -> usize {
     let (samples, rows) = slice_size(task);
     samples * rows * per_row(&task.geometry)
@@ -271,7 +236,6 @@ fn slices<const D: usize>(task: &Task) -> impl Iterator<Item = (Piece, [Range<us
 
 pub(super) fn forward<const D: usize>(
     task: &Task,
-    passes: &dyn Passes<D>,
     x: &Tensor<D>,
     weight: &Tensor<D>,
     bias: Option<&Tensor<1>>,
@@ -280,7 +244,7 @@ pub(super) fn forward<const D: usize>(
     let mut whole = None;
     let empty = || Tensor::empty(dims, (&x.device(), x.dtype()));
     for (piece, ranges) in slices::<D>(task) {
-        let output = passes.forward(&piece, piece.input(x), weight.clone(), bias.cloned());
+        let output = piece.forward(piece.input(x), weight.clone(), bias.cloned());
         if output.dims() == dims {
             return output;
         }
@@ -291,25 +255,22 @@ pub(super) fn forward<const D: usize>(
 
 pub(super) fn input_gradient<const D: usize>(
     task: &Task,
-    passes: &dyn Passes<D>,
     weight: &Tensor<D>,
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
     let dims = of_rank(task.geometry.input());
     let add = |total, (piece, ranges): (Piece, _)| {
-        Some(piece.add_input_gradient(passes, total, dims, weight.clone(), part(gradient, ranges)))
+        Some(piece.add_input_gradient(total, dims, weight.clone(), part(gradient, ranges)))
     };
     slices::<D>(task).fold(None, add).expect("a convolution has at least one output")
 }
 
 pub(super) fn weight_gradient<const D: usize>(
     task: &Task,
-    passes: &dyn Passes<D>,
     x: &Tensor<D>,
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
-    let share = |(piece, ranges): (Piece, _)| {
-        passes.weight_gradient(&piece, piece.input(x), part(gradient, ranges))
-    };
+    let share =
+        |(piece, ranges): (Piece, _)| piece.weight_gradient(piece.input(x), part(gradient, ranges));
     slices::<D>(task).map(share).reduce(Tensor::add).expect("a convolution has at least one output")
 }

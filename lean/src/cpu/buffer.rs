@@ -112,17 +112,19 @@ impl Buffer {
     }
 
     pub fn into_raw(self, dims: &[usize], storage: Storage) -> Raw {
-        Tensor::<1>::from_primitive::<Flex>(self.into_flex(dims, storage)).into_dispatch()
+        Tensor::<1>::from_primitive::<Flex>(self.into_flex(dims, storage, DType::F32))
+            .into_dispatch()
     }
 
-    pub fn into_flex(self, dims: &[usize], storage: Storage) -> FlexTensor {
+    /// Its bytes are those of `dtype`.
+    pub(super) fn into_flex(self, dims: &[usize], storage: Storage, dtype: DType) -> FlexTensor {
         let strides = strides(dims, storage).into_iter().map(|stride| stride as isize);
         let strides = Strides::new(dims.to_vec().into(), strides.collect(), 0);
-        assert_eq!(strides.num_elements(), self.0.len);
-        let bytes = size_of_val(&*self);
+        let bytes = strides.num_elements() * dtype.size();
+        assert_eq!(bytes.div_ceil(size_of::<f32>()), self.0.len);
         // SAFETY: the controller owns that many initialised bytes.
         let bytes = unsafe { Bytes::from_controller(Box::new(self), bytes) };
-        FlexTensor::new(bytes, strides, DType::F32)
+        FlexTensor::new(bytes, strides, dtype)
     }
 }
 

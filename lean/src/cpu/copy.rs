@@ -1,13 +1,11 @@
-//! Copies values from one order of storage to another, in tiles that stay in cache.
+//! Copies values from one order of storage or type to another, in tiles that stay in cache.
 
-use super::buffer::Unwritten;
 use super::tasks::{self, Shared};
+use super::values::{Room, Slots, Values};
 use super::vector::{AHEAD, LANES, prefetch};
 use crate::device::Storage;
 use crate::shape::{pieces, strides};
-use burn::backend::flex::{FlexTensor, Layout};
-use burn::tensor::{DType, Element};
-use burn_std::{Bytes, bf16, f16};
+use burn::backend::flex::FlexTensor;
 use bytemuck::Pod;
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -97,6 +95,34 @@ pub(crate) unsafe fn into_shared<T: Pod>(
             }
             return;
         }
+        #[cfg(target_arch = "x86_64")]
+        [_, 1] if size_of::<T>() == 2 && rows.from == 1 && rows.len.min(columns.len) >= 4 => {
+            use std::arch::x86_64::{
+                _mm_loadl_epi64, _mm_unpackhi_epi32, _mm_unpacklo_epi16, _mm_unpacklo_epi32,
+            };
+            for band in pieces(columns.len, 32) {
+                for row in fours(0..rows.len) {
+                    for column in fours(band.clone()) {
+                        // SAFETY: every x86-64 has SSE2.
+                        unsafe {
+                            let read = |at: usize| _mm_loadl_epi64(from(row, column + at).cast());
+                            let (a, b) = (
+                                _mm_unpacklo_epi16(read(0), read(1)),
+                                _mm_unpacklo_epi16(read(2), read(3)),
+                            );
+                            let lines: [u64; 4] = bytemuck::cast([
+                                _mm_unpacklo_epi32(a, b),
+                                _mm_unpackhi_epi32(a, b),
+                            ]);
+                            for (at, line) in lines.into_iter().enumerate() {
+                                to(row + at, column).cast::<u64>().write_unaligned(line);
+                            }
+                        }
+                    }
+                }
+            }
+            return;
+        }
         _ => {}
     }
     let copy = |row, column| unsafe { to(row, column).write(from(row, column).read()) };
@@ -104,6 +130,68 @@ pub(crate) unsafe fn into_shared<T: Pod>(
         (0..rows.len).for_each(|row| (0..columns.len).for_each(|column| copy(row, column)));
     } else {
         (0..columns.len).for_each(|column| (0..rows.len).for_each(|row| copy(row, column)));
+    }
+}
+
+/// [`into_shared`] for a tile, with a `convert` that writes a value for each that it reads.
+unsafe fn converted<S: Pod, T: Pod>(
+    source: &[S],
+    target: Shared<T>,
+    start: usize,
+    [rows, columns]: [Axis; 2],
+    convert: impl Fn(&[S], &mut [MaybeUninit<T>]),
+) {
+    let (width, len) = (columns.len, rows.len * columns.len);
+    if [columns.from, columns.to] == [1, 1] && width >= SIDE {
+        return (0..rows.len).for_each(|row| {
+            convert(&source[row * rows.from..][..width], unsafe {
+                target.part(start + row * rows.to, width)
+            })
+        });
+    }
+    let (mut before, mut after) = ([MaybeUninit::uninit(); TILE], [MaybeUninit::uninit(); TILE]);
+    let (before, after) = (&mut before[..len], &mut after[..len]);
+    // SAFETY: each step writes all of the tile that the next one reads.
+    unsafe {
+        into_shared(
+            source,
+            Shared::unwritten(before),
+            0,
+            Axis { to: width, ..rows },
+            Axis { to: 1, ..columns },
+        );
+        if [rows.to, columns.to] == [width, 1] {
+            return convert(before.assume_init_ref(), target.part(start, len));
+        }
+        convert(before.assume_init_ref(), after);
+        into_shared(
+            after.assume_init_ref(),
+            target,
+            start,
+            Axis { from: width, ..rows },
+            Axis { from: 1, ..columns },
+        );
+    }
+}
+
+/// [`into_shared`] for a tile of any types.
+unsafe fn tile(source: Values, target: Slots, start: usize, both @ [rows, columns]: [Axis; 2]) {
+    unsafe {
+        match (source, target) {
+            (Values::Full(source), Slots::Full(target)) => {
+                into_shared(source, target, start, rows, columns)
+            }
+            (Values::Full(source), Slots::Halves(half, target)) => {
+                converted(source, target, start, both, |wide, bits| half.narrow(wide, bits))
+            }
+            (Values::Halves(half, source), Slots::Full(target)) => {
+                converted(source, target, start, both, |bits, wide| _ = half.widen(bits, wide))
+            }
+            (Values::Halves(own, source), Slots::Halves(half, target)) => {
+                assert!(own == half, "tensors of one op must share a type");
+                into_shared(source, target, start, rows, columns)
+            }
+        }
     }
 }
 
@@ -129,9 +217,9 @@ fn joined(mut axes: Vec<Axis>) -> Vec<Axis> {
 
 /// Copies `tensor` to a box of `target`, which has all of `dims` and is stored as `storage`.
 /// The box starts at `corner`.
-pub(crate) fn place<T: Element + Pod>(
+pub(crate) fn place(
     tensor: &FlexTensor,
-    target: &mut [MaybeUninit<T>],
+    target: Slots,
     (dims, storage): (&[usize], Storage),
     corner: &[usize],
 ) {
@@ -145,7 +233,7 @@ pub(crate) fn place<T: Element + Pod>(
         to: to[at],
     };
     assert!((0..dims.len()).all(|at| axis(at).len > 0 && corner[at] + axis(at).len <= dims[at]));
-    let (source, target) = (&tensor.storage()[layout.start_offset()..], Shared::unwritten(target));
+    let source = Values::of(tensor);
     let start: usize = corner.iter().zip(&to).map(|(at, step)| at * step).sum();
 
     const NONE: Axis = Axis { len: 1, from: 0, to: 0 };
@@ -176,16 +264,9 @@ pub(crate) fn place<T: Element + Pod>(
                 len: size.min(axis.len - place[place.len() - back] * size),
                 ..axis
             };
+            let sides = [cut(rows, height, 2), cut(columns, width, 1)];
             // SAFETY: each task has its own tiles, and no two places of a box are one.
-            unsafe {
-                into_shared(
-                    &source[from..],
-                    target,
-                    to,
-                    cut(rows, height, 2),
-                    cut(columns, width, 1),
-                )
-            };
+            unsafe { tile(source.at(from..source.len()), target, to, sides) };
             for (at, axis) in place.iter_mut().zip(&outer).rev() {
                 *at = if *at + 1 < axis.len { *at + 1 } else { 0 };
                 if *at > 0 {
@@ -196,28 +277,12 @@ pub(crate) fn place<T: Element + Pod>(
     });
 }
 
-fn halves_in_rows<T: Element + Pod>(tensor: &FlexTensor) -> FlexTensor {
-    let (dims, len) = (tensor.layout().shape(), tensor.layout().num_elements());
-    let mut values = Vec::<T>::with_capacity(len);
-    let slots = &mut values.spare_capacity_mut()[..len];
-    place(tensor, slots, (dims, Storage::RowMajor), &vec![0; dims.len()]);
-    // SAFETY: the box is all of it.
-    unsafe { values.set_len(len) };
-    FlexTensor::new(Bytes::from_elems(values), Layout::contiguous(dims.clone()), T::dtype())
-}
-
-/// Halves are only ever stored by rows.
 pub(crate) fn stored(tensor: &FlexTensor, storage: Storage) -> FlexTensor {
-    match (tensor.dtype(), storage) {
-        (DType::F16, Storage::RowMajor) => return halves_in_rows::<f16>(tensor),
-        (DType::BF16, Storage::RowMajor) => return halves_in_rows::<bf16>(tensor),
-        (dtype, _) => assert_eq!(dtype, DType::F32, "tensors of one op must share a type"),
-    }
-    let (dims, mut room) =
-        (tensor.layout().shape(), Unwritten::new(tensor.layout().num_elements()));
+    let layout = tensor.layout();
+    let (dims, mut room) = (layout.shape(), Room::new(layout.num_elements(), tensor.dtype()));
     if !dims.contains(&0) {
         place(tensor, room.slots(), (dims, storage), &vec![0; dims.len()]);
     }
     // SAFETY: the box is all of it.
-    unsafe { room.written() }.into_flex(dims, storage)
+    unsafe { room.into_flex(dims, storage) }
 }

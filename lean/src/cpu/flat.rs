@@ -1,12 +1,17 @@
 //! A tensor as one stretch of memory, for kernels that go through it in the order that it is stored in.
 
 use super::buffer::Unwritten;
+use super::convert::Half;
+use super::copy;
 use super::tasks::{self, Shared};
-use super::view::{View, primitive, rearranged, row_major};
-use crate::device::Storage;
-use crate::raw::{Raw, any_rank};
+use super::values::{Room, Slots, Values, widening, with_room};
+use super::view::{any_primitive, by_channel, is_channels_last, row_major};
+use crate::device::{Access, Needs, Storage};
+use crate::raw::Raw;
+use crate::shape::pieces;
 use burn::backend::{Flex, flex::FlexTensor};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
+use burn_std::{bf16, f16};
 
 /// Floats that a kernel rewrites at once, which a core's own cache holds.
 pub(crate) const PIECE: usize = 1 << 13;
@@ -20,8 +25,8 @@ impl Flat {
     /// Copies it unless it is stored so.
     pub fn stored(raw: Raw, storage: Storage) -> Self {
         let tensor = match storage {
-            Storage::ChannelsLast => primitive(rearranged(any_rank(raw))),
-            _ => row_major(primitive(any_rank(raw))),
+            Storage::ChannelsLast => by_channel(any_primitive(raw)),
+            _ => row_major(any_primitive(raw)),
         };
         Self { tensor, storage }
     }
@@ -36,14 +41,35 @@ impl Flat {
         Self::stored(raw, storage)
     }
 
-    /// Another tensor of this shape, in this order.
+    /// Another tensor of this shape and type, in this order.
     pub fn alike(&self, raw: Raw) -> Self {
         let other = Self::stored(raw, self.storage);
         assert_eq!(other.tensor.layout().shape(), self.tensor.layout().shape());
+        assert_eq!(other.dtype(), self.dtype(), "tensors of one op must share a type");
         other
     }
 
+    pub fn dtype(&self) -> DType {
+        self.tensor.dtype()
+    }
+
+    pub fn len(&self) -> usize {
+        self.tensor.layout().num_elements()
+    }
+
+    /// Its values, whatever their type.
+    pub fn all(&self) -> Values<'_> {
+        Values::of(&self.tensor).at(0..self.len())
+    }
+
+    /// Gives `with` so many values from `start` on.
+    pub fn read<R>(&self, start: usize, len: usize, with: impl FnOnce(&[f32]) -> R) -> R {
+        self.all().read(start..start + len, with)
+    }
+
+    /// Of a tensor in `f32`.
     pub fn values(&self) -> &[f32] {
+        assert_eq!(self.dtype(), DType::F32, "tensors of one op must share a type");
         let layout = self.tensor.layout();
         &self.tensor.storage()[layout.start_offset()..][..layout.num_elements()]
     }
@@ -75,37 +101,85 @@ impl Flat {
 
     /// Lets `change` rewrite each `piece` floats, given where they start. That is in place unless
     /// something else holds the tensor.
-    pub fn rewrite(mut self, piece: usize, change: impl Fn(usize, &mut [f32]) + Sync) -> Raw {
-        let (start, len) = (self.tensor.layout().start_offset(), self.values().len());
+    pub fn rewrite(self, piece: usize, change: impl Fn(usize, &mut [f32]) + Sync) -> Raw {
+        self.rewrite_by(piece, &change)
+    }
+
+    fn rewrite_by(mut self, piece: usize, change: &(dyn Fn(usize, &mut [f32]) + Sync)) -> Raw {
+        let len = self.len();
         // Neighbouring pieces go to one thread, for the sake of the prefetcher.
         let share = piece * (len / (16 * tasks::workers(len) * piece)).clamp(1, 32);
-        if self.is_unique() {
-            let shares = self.tensor.storage_mut::<f32>()[start..][..len].chunks_mut(share);
-            tasks::each(len, shares.enumerate(), |(number, values)| {
-                for (at, values) in values.chunks_mut(piece).enumerate() {
-                    change(number * share + at * piece, values);
-                }
+        let each = |run: &(dyn Fn(usize, usize) + Sync)| {
+            tasks::each(len, pieces(len, share), |own| {
+                own.clone().step_by(piece).for_each(|start| run(start, piece.min(own.end - start)))
+            })
+        };
+        if !self.is_unique() {
+            let (mut copy, values) = (Room::new(len, self.dtype()), self.all());
+            let slots = copy.slots();
+            // SAFETY: each task has its own pieces, and they cover it.
+            each(&|start, len| unsafe {
+                slots.write_changed(start, values.at(start..start + len), |own| change(start, own))
             });
-            return Tensor::<1>::from_primitive::<Flex>(self.tensor).into_dispatch();
+            return unsafe { copy.into_raw(self.tensor.layout().shape(), self.storage) };
         }
-        let (mut copy, values) = (Unwritten::new(len), self.values());
-        tasks::each(len, copy.slots().chunks_mut(share).enumerate(), |(number, slots)| {
-            for (at, slots) in slots.chunks_mut(piece).enumerate() {
-                let (start, len) = (number * share + at * piece, slots.len());
-                change(start, slots.write_copy_of_slice(&values[start..][..len]));
+        let slots = self.slots();
+        // SAFETY: each task has its own pieces of a tensor, which is initialised.
+        each(&|start, len| unsafe {
+            match slots {
+                Slots::Full(all) => change(start, all.part(start, len).assume_init_mut()),
+                Slots::Halves(half, all) => with_room(len, |room| {
+                    let wide = half.widen(all.part(start, len).assume_init_ref(), room);
+                    change(start, wide);
+                    slots.write(start, wide);
+                }),
             }
         });
-        // SAFETY: the pieces cover it.
-        unsafe { copy.written() }.into_raw(self.tensor.layout().shape(), self.storage)
+        Tensor::<1>::from_primitive::<Flex>(self.tensor).into_dispatch()
     }
+
+    /// Writes `part` over the box that starts at `corner`. That is in place unless something else holds the tensor.
+    pub fn place(mut self, part: &FlexTensor, corner: &[usize]) -> Raw {
+        if !self.is_unique() {
+            self.tensor = copy::stored(&self.tensor, self.storage);
+        }
+        let (dims, storage) = (self.tensor.layout().shape().clone(), self.storage);
+        copy::place(part, self.slots(), (&dims, storage), corner);
+        Tensor::<1>::from_primitive::<Flex>(self.tensor).into_dispatch()
+    }
+
+    fn slots(&mut self) -> Slots<'_> {
+        let start = self.tensor.layout().start_offset();
+        let own = start..start + self.len();
+        let (half, bits): (_, &mut [u16]) = match Half::of(self.dtype()) {
+            None => return Slots::Full(Shared::new(&mut self.tensor.storage_mut()[own])),
+            Some(half @ Half::F16) => {
+                (half, bytemuck::cast_slice_mut(self.tensor.storage_mut::<f16>()))
+            }
+            Some(half @ Half::Bf16) => {
+                (half, bytemuck::cast_slice_mut(self.tensor.storage_mut::<bf16>()))
+            }
+        };
+        Slots::Halves(half, Shared::new(&mut bits[own]))
+    }
+}
+
+/// Of a kernel that rewrites the input `own` a [`PIECE`] at a time, and reads as much of each other one in `access`.
+pub(crate) fn rewriting(own: usize, dims: &[usize], access: &[Access], dtype: DType) -> Needs {
+    let scratch = access.len() as u64 * widening(dtype, dims.iter().product(), PIECE);
+    Needs { scratch, ..Needs::rewriting(own, dims, access) }
+}
+
+/// A small tensor's values in `f32`.
+pub(crate) fn floats<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    Flat::row_major(tensor.into_dispatch()).all().to_vec()
 }
 
 /// What [`Storage::AsFirst`] means for a first input.
 pub(crate) fn nearest_storage(raw: &Raw) -> Storage {
-    let tensor = primitive(any_rank(raw.clone()));
+    let tensor = any_primitive(raw.clone());
     let is_by_channel = !tensor.is_contiguous()
         && (3..=5).contains(&tensor.layout().num_dims())
-        && tensor.layout().has_positive_strides()
-        && View::of(any_rank(raw.clone())).is_channels_last();
+        && is_channels_last(&tensor);
     if is_by_channel { Storage::ChannelsLast } else { Storage::RowMajor }
 }

@@ -1,88 +1,60 @@
-//! Half precision goes through the `f32` kernels, a part of a tensor at a time.
+//! Lets an `f32` kernel compute on a tensor in half precision, a part at a time.
 
-use super::buffer::Buffer;
-use super::flat::PIECE;
-use super::tasks;
-use super::view::row_major;
+use super::convert::Half;
+use super::copy;
+use super::flat::{Flat, nearest_storage};
+use super::values::Room;
+use super::view::any_primitive;
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
-use crate::raw::{Raw, any_rank};
-use burn::backend::Flex;
-use burn::backend::flex::{FlexTensor, Layout};
-use burn::tensor::{DType, Element, Tensor};
-use burn_std::{Bytes, bf16, f16};
-use half::slice::HalfFloatSliceExt;
+use crate::raw::{any_rank, part};
+use crate::shape::pieces;
+use burn::tensor::{DType, Tensor};
+use std::ops::Range;
 
-/// Whether it is in half precision, and the CPU kernels would take it in `f32`.
+/// Floats of a part that the last cache still holds, with its result.
+const CACHED: usize = 1 << 19;
+
+/// A box in a tensor.
+pub(crate) type Ranges = Vec<Range<usize>>;
+
+/// Whether it is in half precision, and the CPU kernels take it.
 pub(crate) fn takes<const D: usize>(x: &Tensor<D>) -> bool {
-    x.dtype().size() == 2 && device::is_tuned(&x.device(), DType::F32) && !x.shape().contains(&0)
+    Half::of(x.dtype()).is_some() && device::takes(x)
 }
 
-fn primitive(x: Tensor<1>) -> FlexTensor {
-    x.try_into_primitive::<Flex>().expect("tensors of one op must share a device")
+fn everything(dims: &[usize]) -> Ranges {
+    dims.iter().map(|len| 0..*len).collect()
 }
 
-/// Of a row-major tensor.
-fn values<E: Element + bytemuck::Pod>(x: &FlexTensor) -> &[E] {
-    assert_eq!(x.dtype(), E::dtype(), "tensors of one op must share a type");
-    &x.storage()[x.layout().start_offset()..][..x.layout().num_elements()]
-}
-
-fn like<E: Element + bytemuck::Pod>(x: &FlexTensor, values: Vec<E>) -> FlexTensor {
-    FlexTensor::new(
-        Bytes::from_elems(values),
-        Layout::contiguous(x.layout().shape().clone()),
-        E::dtype(),
-    )
-}
-
-/// From row-major `f32` to `E`, or the other way.
-fn convert<E: Element + bytemuck::Pod>(x: FlexTensor) -> FlexTensor
-where
-    [E]: HalfFloatSliceExt,
-{
-    let (len, share) = (x.layout().num_elements(), 4 * PIECE);
-    if x.dtype() == DType::F32 {
-        let mut narrow = vec![E::zeroed(); len];
-        let pairs = narrow.chunks_mut(share).zip(values(&x).chunks(share));
-        tasks::each(len, pairs, |(narrow, wide)| narrow.convert_from_f32_slice(wide));
-        return like(&x, narrow);
-    }
-    let (x, mut wide) = (row_major(x).to_contiguous(), Buffer::scratch(len));
-    let pairs = values::<E>(&x).chunks(share).zip(wide.chunks_mut(share));
-    tasks::each(len, pairs, |(narrow, wide)| narrow.convert_to_f32_slice(wide));
-    wide.into_flex(x.layout().shape(), Storage::RowMajor)
-}
-
-/// The same tensor, in `f32` or halves, stored by rows. Burn would copy it on one thread. Elsewhere it stays as it is.
-pub(crate) fn in_rows(x: Tensor<1>) -> Tensor<1> {
-    if !device::takes(&x) && !takes(&x) {
-        return x;
-    }
-    let shape = x.shape();
-    let output = || Output { only_rearranges: true, ..Output::new(&shape, Storage::RowMajor) };
-    device::launch(
-        x,
-        || output().into(),
-        |x| Tensor::from_primitive::<Flex>(row_major(primitive(x))),
-    )
+fn copied(x: Tensor<1>, ranges: &[Range<usize>], storage: Storage, dtype: DType) -> Tensor<1> {
+    let dims = Vec::from_iter(ranges.iter().map(Range::len));
+    let needs = || Output { dtype: Some(dtype), ..Output::new(&dims, storage) }.into();
+    any_rank(device::launch_one([x.into_dispatch()], needs, |[x]| {
+        let storage = if storage == Storage::AsFirst { nearest_storage(&x) } else { storage };
+        let mut room = Room::new(dims.iter().product(), dtype);
+        let own = any_primitive(part(&x, ranges.iter().cloned()));
+        copy::place(&own, room.slots(), (&dims, storage), &vec![0; dims.len()]);
+        // SAFETY: the box is all of it.
+        unsafe { room.into_raw(&dims, storage) }
+    }))
 }
 
 fn converted(x: Tensor<1>, dtype: DType) -> Tensor<1> {
-    // A step of its own, so that the other order is freed before the halves are allocated.
-    let x = if device::takes(&x) && dtype.size() == 2 { in_rows(x) } else { x };
-    Tensor::from_primitive::<Flex>(match (x.dtype(), dtype) {
-        _ if !device::computes(&x.device()) => return x.cast(dtype),
-        (DType::F16, DType::F32) | (DType::F32, DType::F16) => convert::<f16>(primitive(x)),
-        (DType::BF16, DType::F32) | (DType::F32, DType::BF16) => convert::<bf16>(primitive(x)),
-        _ => return x.cast(dtype),
-    })
+    let ranges = everything(&x.shape());
+    match device::takes(&x) && device::is_tuned(&x.device(), dtype) {
+        true => copied(x, &ranges, Storage::AsFirst, dtype),
+        false => x.cast(dtype),
+    }
 }
 
-/// `x.cast(dtype)` on the CPU, with vector instructions both ways.
+/// `x.cast(dtype)`, which on the CPU has vector instructions both ways and keeps the order of storage.
 pub(crate) fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
-    let (x, source) = graph::split(any_rank(x.into_dispatch()));
     let own = x.dtype();
+    if own == dtype {
+        return x;
+    }
+    let (x, source) = graph::split(any_rank(x.into_dispatch()));
     let y = graph::attach(vec![source], converted(x, dtype), move |gradient| {
         vec![Some(converted(gradient, own).into_dispatch())]
     });
@@ -93,48 +65,84 @@ pub(crate) fn widened<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     cast(x, DType::F32)
 }
 
-type Change<'a> = &'a (dyn Fn(usize, &mut [f32], &[f32]) + Sync);
+/// A box of `x` in `f32`.
+pub(crate) fn wide_part<const D: usize>(
+    x: &Tensor<D>,
+    ranges: &[Range<usize>],
+    storage: Storage,
+) -> Tensor<D> {
+    let x = any_rank(x.clone().into_dispatch());
+    Tensor::from_dispatch(copied(x, ranges, storage, DType::F32).into_dispatch())
+}
 
-fn rewrite_as<E: Element + bytemuck::Pod>(
-    mut own: FlexTensor,
-    other: Option<FlexTensor>,
-    change: Change,
-) -> FlexTensor
-where
-    [E]: HalfFloatSliceExt,
-{
-    if !own.is_unique() {
-        own = like(&own, values::<E>(&own).to_vec());
+/// Writes `part` over a box of `whole`, which is in place unless something else holds that.
+pub(crate) fn put<const D: usize>(
+    whole: Tensor<D>,
+    ranges: &[Range<usize>],
+    part: Tensor<D>,
+) -> Tensor<D> {
+    let (dims, corner) = (whole.shape(), Vec::from_iter(ranges.iter().map(|range| range.start)));
+    let needs = || Needs::rewriting(0, &dims, &[Access::Packed]);
+    let inputs = [whole, part].map(Tensor::into_dispatch);
+    Tensor::from_dispatch(device::launch_one(inputs, needs, |[whole, part]| {
+        Flat::packed(whole).place(&any_primitive(part), &corner)
+    }))
+}
+
+/// A tensor of these sizes, from the `f32` results for boxes that cover it. It is stored as the first is.
+pub(crate) fn assembled<const D: usize>(
+    dims: &[usize],
+    dtype: DType,
+    mut parts: impl Iterator<Item = (Ranges, Tensor<D>)>,
+) -> Tensor<D> {
+    let (ranges, first) = parts.next().expect("there is a part");
+    if ranges == everything(dims) {
+        return cast(first, dtype);
     }
-    let (start, len) = (own.layout().start_offset(), own.layout().num_elements());
-    let pieces = own.storage_mut::<E>()[start..][..len].chunks_mut(PIECE).enumerate();
-    tasks::each(2 * len, pieces, |(number, narrow)| {
-        let mut room = [[0.0; PIECE]; 2];
-        let [wide, of_other] = room.each_mut().map(|room| &mut room[..narrow.len()]);
-        narrow.convert_to_f32_slice(wide);
-        if let Some(other) = &other {
-            values::<E>(other)[number * PIECE..][..narrow.len()].convert_to_f32_slice(of_other);
+    let needs = || Output { dtype: Some(dtype), ..Output::new(dims, Storage::AsFirst) }.into();
+    let zeros = device::launch_one([first.clone().into_dispatch()], needs, |[first]| {
+        // SAFETY: it began as zeros.
+        unsafe {
+            Room::zeroed(dims.iter().product(), dtype).into_raw(dims, nearest_storage(&first))
         }
-        change(number, wide, of_other);
-        narrow.convert_from_f32_slice(wide);
     });
-    own
+    let all = [(ranges, first)].into_iter().chain(parts);
+    all.fold(Tensor::from_dispatch(zeros), |whole, (ranges, part)| put(whole, &ranges, part))
 }
 
-/// [`rewrite`] within a kernel, which has stated that it reads both by rows.
-pub(crate) fn rewrite_now(inputs: Vec<Raw>, change: Change) -> Raw {
-    let mut inputs = inputs.into_iter().map(|raw| row_major(primitive(any_rank(raw))));
-    let (own, other) = (inputs.next().expect("it gets its own inputs"), inputs.next());
-    let rewrite = if own.dtype() == DType::F16 { rewrite_as::<f16> } else { rewrite_as::<bf16> };
-    Tensor::<1>::from_primitive::<Flex>(rewrite(own, other, change)).into_dispatch()
+/// The most elements of so many that a part should have.
+pub(crate) fn largest_part(len: usize) -> usize {
+    (len / 8).max(1 << 15)
 }
 
-/// Lets `change` rewrite each piece of `own`, given its number and the same piece of `other`. That is
-/// in place unless something else holds the tensor.
-pub(crate) fn rewrite(own: Tensor<1>, other: Option<Tensor<1>>, change: Change) -> Tensor<1> {
-    let shape = own.shape();
-    let inputs = Vec::from_iter([own].into_iter().chain(other).map(Tensor::into_dispatch));
-    let access = vec![Access::RowMajor; inputs.len()];
-    let kernel = |inputs| vec![rewrite_now(inputs, change)];
-    any_rank(device::launch_many(inputs, || Needs::rewriting(0, &shape, &access), kernel).remove(0))
+/// Parts of the input and the output of an op that treats each channel of each sample on its own.
+#[derive(Clone, Copy)]
+pub(crate) struct Planes {
+    pub samples: usize,
+    pub channels: usize,
+}
+
+impl Planes {
+    pub fn new(input: &[usize], output: &[usize]) -> Self {
+        let plane = |dims: &[usize]| dims[2..].iter().product::<usize>();
+        let plane = plane(input).max(plane(output));
+        let (sample, most) = (input[1] * plane, largest_part(input[0] * input[1] * plane));
+        // Some kernels give each thread a sample.
+        let wanted = (CACHED / sample).max(rayon::current_num_threads());
+        Self {
+            samples: (most / sample).min(wanted).clamp(1, input[0]),
+            channels: (most / plane).clamp(1, input[1]),
+        }
+    }
+
+    /// The boxes in both tensors.
+    pub fn of(self, both: [&[usize]; 2]) -> impl Iterator<Item = [Ranges; 2]> {
+        pieces(both[0][0], self.samples).flat_map(move |samples| {
+            pieces(both[0][1], self.channels).map(move |channels| {
+                both.map(|dims| {
+                    [vec![samples.clone(), channels.clone()], everything(&dims[2..])].concat()
+                })
+            })
+        })
+    }
 }

@@ -103,3 +103,19 @@ impl Mask {
         }
     }
 }
+
+/// Values in a piece that is short enough for an `f32` sum.
+pub(crate) const SUMMED: usize = 1 << 12;
+
+#[inline(always)]
+pub(crate) fn sum<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    let mut total = 0.0;
+    for piece in row.chunks(SUMMED) {
+        let mut sum = simd.splat_f32s(0.0);
+        for values in piece.chunks(S::F32_LANES) {
+            sum = simd.add_f32s(sum, load(simd, values));
+        }
+        total += simd.reduce_sum_f32s(sum);
+    }
+    total
+}

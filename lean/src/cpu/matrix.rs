@@ -13,7 +13,7 @@ use std::ops::Range;
 const TERMS: usize = 384;
 const COLUMNS: usize = 6 * PANEL;
 /// Rows of the left operand that meet each of that block's panels in turn.
-const ROWS: usize = 48;
+pub(super) const ROWS: usize = 48;
 /// The rows that the micro-kernel takes at once.
 const STRIP: usize = 6;
 /// A small result of many terms is summed in so many parts, whatever the threads.
@@ -207,18 +207,19 @@ impl Packed<'_> {
 }
 
 /// How a product is cut into tasks.
-struct Blocking {
-    workers: usize,
+#[derive(Clone, Copy)]
+pub(super) struct Blocking {
+    pub workers: usize,
     /// Of a task.
-    rows: usize,
-    columns: usize,
+    pub rows: usize,
+    pub columns: usize,
     /// Of a packed block, and of a part of the sum.
-    terms: usize,
-    per_part: usize,
+    pub terms: usize,
+    pub per_part: usize,
 }
 
 impl Blocking {
-    fn new([rows, terms, columns]: [usize; 3]) -> Self {
+    pub fn new([rows, terms, columns]: [usize; 3]) -> Self {
         let workers = tasks::workers(
             (rows + LANES).saturating_mul(terms + 4).saturating_mul(columns.div_ceil(LANES)),
         );
@@ -247,7 +248,22 @@ impl Blocking {
         }
     }
 
-    fn lens(&self) -> [usize; 2] {
+    /// The rows, terms and columns of each task.
+    pub fn tasks(
+        self,
+        [rows, terms, columns]: [usize; 3],
+    ) -> impl Iterator<Item = [Range<usize>; 3]> {
+        pieces(terms, self.per_part).flat_map(move |terms| {
+            pieces(rows, self.rows).flat_map(move |rows| {
+                let terms = terms.clone();
+                pieces(columns, self.columns)
+                    .map(move |columns| [rows.clone(), terms.clone(), columns])
+            })
+        })
+    }
+
+    /// Of the packed block, and of the strips.
+    pub fn lens(&self) -> [usize; 2] {
         [self.terms * self.columns, self.terms * ROWS]
     }
 }
@@ -291,17 +307,12 @@ pub(crate) unsafe fn multiply(
         Vec::from_iter((0..blocking.workers).map(|_| blocking.lens().map(Buffer::scratch)));
     let mut later_parts = Buffer::scratch((terms.div_ceil(blocking.per_part) - 1) * out.len());
     let later = later_parts.chunks_mut(out.len()).map(|part| (Shared::new(part), Onto::Zero));
-    let parts = [(Shared::unwritten(out), onto)].into_iter().chain(later);
-    let tasks = parts.zip(pieces(terms, blocking.per_part)).flat_map(|(part, terms)| {
-        let blocks = pieces(rows, blocking.rows).flat_map(|rows| {
-            pieces(columns, blocking.columns).map(move |columns| (rows.clone(), columns))
-        });
-        blocks.map(move |block| (part, terms.clone(), block))
-    });
+    let parts = Vec::from_iter([(Shared::unwritten(out), onto)].into_iter().chain(later));
     tasks::with_scratch(
         &mut scratch,
-        tasks,
-        |[room, strips], ((values, onto), part, (rows, own))| {
+        blocking.tasks(sizes),
+        |[room, strips], [rows, part, own]| {
+            let (values, onto) = parts[part.start / blocking.per_part];
             let left = left.of_rows(&rows).of_columns(&part);
             let right = right.of_columns(&own).of_rows(&part);
             let target = Target::new(values, columns).at(rows.start, own.start);

@@ -1,7 +1,9 @@
-//! What the tuned `f32` kernels of the CPU backend share. Activations are stored channels-last, so
+//! What the tuned kernels of the CPU backend share. Activations are stored channels-last, so
 //! that a vector register holds neighbouring channels. Vector instructions are chosen at run time.
+//! All arithmetic is in `f32`: halves are widened a piece at a time.
 
 pub(crate) mod buffer;
+mod convert;
 pub(crate) mod copy;
 mod crew;
 pub(crate) mod flat;
@@ -13,5 +15,7 @@ pub(crate) mod product;
 pub(crate) mod spare;
 pub(crate) mod sums;
 pub(crate) mod tasks;
+pub(crate) mod values;
 pub(crate) mod vector;
 pub(crate) mod view;
+pub(crate) mod widening;

@@ -1,12 +1,14 @@
 //! Sums for each channel of a channels-last tensor.
 
 use super::buffer::Buffer;
+use super::flat::Flat;
+use super::halves;
 use super::tasks;
+use super::values::{Values, widening};
 use super::vector::{LANES, vectorized};
-use super::view::View;
 use crate::device::{self, Needs, Output, Storage};
 use crate::shape::pieces;
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 /// Floats in one task: short enough for `f32` sums.
 pub(crate) const TASK: usize = 1 << 15;
@@ -21,6 +23,11 @@ pub(crate) fn scratch(count: usize, per_item: usize, channels: usize) -> u64 {
     let groups = count.div_ceil(per_group(count, per_item));
     let of_tasks = tasks::workers(count * per_item).min(groups) * size_of::<f32>();
     (2 * channels * (groups * size_of::<f64>() + of_tasks.max(size_of::<f64>()))) as u64
+}
+
+/// The bytes that the pieces of [`totals`] borrow to read one tensor.
+pub(crate) fn reading(dtype: DType, len: usize, per_item: usize) -> u64 {
+    widening(dtype, len, TASK.next_multiple_of(per_item))
 }
 
 /// Runs `sum` over `0..count` in pieces, and adds up the two sums per channel that each gives.
@@ -66,20 +73,22 @@ pub(crate) fn totals_in_turn(
 }
 
 /// Per channel, the sums of `x − centre` and of its square.
-pub(crate) fn moments(x: &View, centre: &[f32]) -> [Vec<f64>; 2] {
-    let (values, channels) = (x.values(), x.dims[1]);
+pub(crate) fn moments(x: Values, centre: &[f32]) -> [Vec<f64>; 2] {
+    let channels = centre.len();
     totals(x.len() / channels, channels, channels, |rows, sums| {
-        add_moments(&values[rows.start * channels..rows.end * channels], centre, sums);
+        x.read(rows.start * channels..rows.end * channels, |rows| add_moments(rows, centre, sums));
     })
 }
 
 /// Per channel, the mean of a few rows. Squares that are centred on it do not cancel.
-pub(crate) fn rough_means(rows: &[f32], channels: usize) -> Vec<f32> {
+pub(crate) fn rough_means(rows: Values, channels: usize) -> Vec<f32> {
     let (count, mut means) = (rows.len() / channels, vec![0.0; channels]);
     let samples = count.min(31);
     for sample in 0..samples {
-        let row = &rows[sample * count / samples * channels..];
-        means.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+        let start = sample * count / samples * channels;
+        rows.read(start..start + channels, |row| {
+            means.iter_mut().zip(row).for_each(|(sum, value)| *sum += value)
+        });
     }
     means.iter_mut().for_each(|mean| *mean /= samples as f32);
     means
@@ -88,13 +97,17 @@ pub(crate) fn rough_means(rows: &[f32], channels: usize) -> Vec<f32> {
 pub(crate) fn channel_sums<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
     let (channels, len) = (x.dims()[1], x.shape().num_elements());
     let needs = || Needs {
-        scratch_before: scratch(len / channels, channels, channels) + 4 * channels as u64,
-        ..Output::new(&[channels], Storage::RowMajor).into()
+        scratch_before: scratch(len / channels, channels, channels)
+            + reading(x.dtype(), len, channels)
+            + 4 * channels as u64,
+        ..Output::floats(channels).into()
     };
-    device::launch(x.clone(), needs, |x| {
-        let [sums, _] = moments(&View::of(x), &vec![0.0; channels]);
+    let sums = device::launch(x.clone(), needs, |x| {
+        let x = Flat::stored(x.into_dispatch(), Storage::ChannelsLast);
+        let [sums, _] = moments(x.all(), &vec![0.0; channels]);
         Buffer::vector(sums.into_iter())
-    })
+    });
+    halves::cast(sums, x.dtype())
 }
 
 /// Adds up, per channel, `x − centre` and its square.

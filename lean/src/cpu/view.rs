@@ -2,7 +2,8 @@
 
 use super::copy::{self, Axis};
 use crate::device::{self, Output, Storage};
-use crate::shape::{channels_last_strides, three, volume};
+use crate::raw::Raw;
+use crate::shape::{strides, three, volume};
 use burn::backend::{Flex, flex::FlexTensor};
 use burn::tensor::{DType, Tensor};
 use std::ops::Range;
@@ -16,7 +17,19 @@ pub(crate) struct View {
 
 pub(crate) fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
     assert_eq!(tensor.dtype(), DType::F32, "tensors of one op must share a type");
+    any_primitive(tensor.into_dispatch())
+}
+
+/// In `f32` or in halves.
+pub(crate) fn any_primitive(raw: Raw) -> FlexTensor {
+    let tensor = Tensor::<1>::from_dispatch(raw);
     tensor.try_into_primitive::<Flex>().expect("tensors of one op must share a device")
+}
+
+pub(super) fn is_channels_last(tensor: &FlexTensor) -> bool {
+    let (dims, own) = (tensor.layout().shape(), tensor.layout().strides());
+    let expected = strides(dims, Storage::ChannelsLast);
+    (0..dims.len()).all(|axis| dims[axis] == 1 || own[axis] == expected[axis] as isize)
 }
 
 pub(super) fn row_major(tensor: FlexTensor) -> FlexTensor {
@@ -83,17 +96,12 @@ impl View {
         &self.tensor.storage()[self.tensor.layout().start_offset()..]
     }
 
-    pub fn len(&self) -> usize {
-        self.dims.iter().product()
-    }
-
     pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
         Tensor::from_primitive::<Flex>(self.tensor)
     }
 
     pub fn is_channels_last(&self) -> bool {
-        let expected = channels_last_strides(self.dims);
-        (0..5).all(|axis| self.dims[axis] == 1 || self.strides[axis] == expected[axis])
+        is_channels_last(&self.tensor)
     }
 
     /// The elements from a box's corner on, and its strides, if it lies inside the tensor with its
@@ -182,10 +190,21 @@ pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     device::launch(tensor, || output().into(), rearranged)
 }
 
-pub(super) fn rearranged<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    let view = View::of(tensor);
-    if view.is_channels_last() {
-        return view.into_tensor();
+fn rearranged<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    Tensor::from_primitive::<Flex>(by_channel(any_primitive(tensor.into_dispatch())))
+}
+
+pub(super) fn by_channel(tensor: FlexTensor) -> FlexTensor {
+    if is_channels_last(&tensor) { tensor } else { copy::stored(&tensor, Storage::ChannelsLast) }
+}
+
+/// The same tensor, stored by rows. Burn would copy it on one thread. Off the CPU it stays as it is.
+pub(crate) fn in_rows(x: Tensor<1>) -> Tensor<1> {
+    if !device::takes(&x) {
+        return x;
     }
-    Tensor::from_primitive::<Flex>(copy::stored(&view.tensor, Storage::ChannelsLast))
+    let shape = x.shape();
+    let output = || Output { only_rearranges: true, ..Output::new(&shape, Storage::RowMajor) };
+    let kernel = |x: Tensor<1>| row_major(any_primitive(x.into_dispatch()));
+    device::launch(x, || output().into(), |x| Tensor::from_primitive::<Flex>(kernel(x)))
 }

@@ -6,7 +6,7 @@ pub use super::needs::{Access, Needs, Output, Storage};
 use super::autodiff::plain;
 use crate::raw::{Raw, any_rank};
 use burn::backend::{Capture, DispatchDevice, DispatchTensorKind as Kind, TensorMetadata};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use burn_ir::{CustomOpIr, OperationIr, ScalarIr, TensorIr};
 use burn_router::RouterClient;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -74,13 +74,15 @@ pub(super) fn gpu_buffer(device: &Device) -> Option<u64> {
 }
 
 pub(super) fn record_kernel(device: &Device, inputs: Vec<Raw>, needs: Needs) -> Vec<Raw> {
-    let outputs: Vec<Vec<usize>> = needs.outputs.iter().map(|output| output.dims.clone()).collect();
+    // A kernel gives the type that it is given, which need not be the device's.
+    let typed = |output: &Output| (output.dims.clone(), output.dtype.unwrap_or(inputs[0].dtype()));
+    let outputs = needs.outputs.iter().map(typed).collect();
     let place = notes_of(device).map(|notes| {
         let mut kernels = locked(&notes.kernels);
         kernels.push(needs);
         kernels.len() as u64 - 1
     });
-    record(device, KERNEL, place.as_slice(), inputs, &outputs)
+    record_typed(device, KERNEL, place.as_slice(), inputs, outputs)
 }
 
 /// A recording shows no drops, so a tensor that outlives its last use is read once more.
@@ -114,18 +116,27 @@ pub fn record(
     inputs: Vec<Raw>,
     outputs: &[Vec<usize>],
 ) -> Vec<Raw> {
-    // A kernel gives the type that it is given, which need not be the device's.
-    let given = inputs.first().filter(|_| id == KERNEL).map(|input| input.dtype());
-    let (client, dtype) = (client(device), given.unwrap_or(device.settings().float_dtype.into()));
+    let typed = |dims: &Vec<usize>| (dims.clone(), device.settings().float_dtype.into());
+    record_typed(device, id, scalars, inputs, outputs.iter().map(typed).collect())
+}
+
+fn record_typed(
+    device: &Device,
+    id: &'static str,
+    scalars: &[u64],
+    inputs: Vec<Raw>,
+    outputs: Vec<(Vec<usize>, DType)>,
+) -> Vec<Raw> {
+    let client = client(device);
     let to_ir = |raw| match inner(any_rank(raw)).into_dispatch().kind {
         Kind::Capture(tensor) => tensor.float().into_ir(),
         _ => unreachable!("tensors of one op share a device"),
     };
     let inputs: Vec<TensorIr> = inputs.into_iter().map(to_ir).collect();
-    let new = |dims: &Vec<usize>| {
-        TensorIr::uninit(client.create_empty_handle(), dims.clone().into(), dtype)
+    let new = |(dims, dtype): (Vec<usize>, DType)| {
+        TensorIr::uninit(client.create_empty_handle(), dims.into(), dtype)
     };
-    let outputs: Vec<TensorIr> = outputs.iter().map(new).collect();
+    let outputs: Vec<TensorIr> = outputs.into_iter().map(new).collect();
     let op = CustomOpIr::with_scalars(
         id,
         &inputs,

@@ -16,7 +16,7 @@ use capture::is_capture;
 
 /// Whether the CPU kernels handle this type on this device.
 pub(crate) fn is_tuned(device: &Device, dtype: DType) -> bool {
-    dtype == DType::F32
+    matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
         && match device.clone().inner().as_dispatch() {
             DispatchDevice::Capture(_) => capture::gpu_buffer(device).is_none(),
             other => matches!(other, DispatchDevice::Flex(_)),
@@ -26,6 +26,11 @@ pub(crate) fn is_tuned(device: &Device, dtype: DType) -> bool {
 /// Whether the CPU kernels handle the tensor.
 pub(crate) fn takes<const D: usize>(tensor: &Tensor<D>) -> bool {
     is_tuned(&tensor.device(), tensor.dtype()) && !tensor.shape().contains(&0)
+}
+
+/// For the kernels that cannot read halves.
+pub(crate) fn takes_f32<const D: usize>(tensor: &Tensor<D>) -> bool {
+    tensor.dtype() == DType::F32 && takes(tensor)
 }
 
 /// Whether work on it takes a time that can be measured.

@@ -1,5 +1,7 @@
 //! What a CPU kernel does to memory, stated beside the kernel.
 
+use burn::tensor::DType;
+
 /// The order in which a tensor's elements lie.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Storage {
@@ -27,6 +29,8 @@ pub enum Access {
 pub struct Output {
     pub dims: Vec<usize>,
     pub storage: Storage,
+    /// Where it is not that of the first input.
+    pub dtype: Option<DType>,
     /// The first of these inputs that nothing else holds becomes the output.
     pub overwrites: Vec<usize>,
     /// The output is the first input itself, if that is already stored so.
@@ -47,6 +51,11 @@ pub struct Needs {
 impl Output {
     pub(crate) fn new(dims: &[usize], storage: Storage) -> Self {
         Self { dims: dims.to_vec(), storage, ..Default::default() }
+    }
+
+    /// A vector in `f32`.
+    pub(crate) fn floats(len: usize) -> Self {
+        Self { dtype: Some(DType::F32), ..Self::new(&[len], Storage::RowMajor) }
     }
 }
 

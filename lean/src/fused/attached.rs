@@ -24,12 +24,13 @@ impl Stage {
         let (residual, of_residual) = residual.map(graph::split).unzip();
         sources.extend(of_residual);
         let is_tuned = device::takes(&x);
-        let formula = if halves::takes(&x) { Self::through_f32::<D> } else { Self::stock::<D> };
-        let x = if is_tuned { channels_last(x) } else { x };
+        // A pool of halves rearranges each part as it widens it.
+        let is_laid_out = is_tuned && (self.norm.is_some() || !halves::takes(&x));
+        let x = if is_laid_out { channels_last(x) } else { x };
         let (kept, has_residual) =
             (sources.iter().any(graph::Source::is_tracked).then(|| x.clone()), residual.is_some());
         let (y, statistics) =
-            if is_tuned { cpu::forward(&self, x, residual) } else { self.forward(x, formula) };
+            if is_tuned { cpu::forward(&self, x, residual) } else { self.forward(x) };
         let (y, found) = (any_rank(y.into_dispatch()), statistics.clone());
         // With a residual, the input alone does not tell what the activation was given.
         let gate =
@@ -44,7 +45,7 @@ impl Stage {
                 None => (gradient.into_dispatch(), self),
             };
             if !is_tuned {
-                return stage.backward(x, Tensor::from_dispatch(gradient), formula);
+                return stage.backward(x, Tensor::from_dispatch(gradient));
             }
             let gradient = channels_last(Tensor::<D>::from_dispatch(gradient));
             let of_residual = has_residual.then(|| gradient.clone().into_dispatch());
@@ -53,21 +54,5 @@ impl Stage {
             flow
         });
         (y, found)
-    }
-
-    fn through_f32<const D: usize>(self, x: Tensor<D>) -> (Tensor<D>, Statistics) {
-        let norm = self.norm.map(|norm| Norm {
-            gamma: halves::widened(norm.gamma),
-            beta: halves::widened(norm.beta),
-            fixed: norm.fixed.map(|fixed| fixed.map(halves::widened)),
-            ..norm
-        });
-        let dtype = x.dtype();
-        let (y, statistics) = Self { norm, ..self }.apply(halves::widened(x), None);
-        let narrowed = |wide| halves::cast(wide, dtype);
-        (
-            Tensor::from_dispatch(narrowed(y).into_dispatch()),
-            statistics.map(|both| both.map(narrowed)),
-        )
     }
 }

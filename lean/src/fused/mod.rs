@@ -10,6 +10,7 @@ pub(crate) use window::Window;
 
 use crate::activation::Activation;
 use crate::branches;
+use crate::cpu::halves::{self, Planes};
 use crate::device;
 use crate::footprint::Footprint;
 use crate::raw::any_rank;
@@ -158,7 +159,9 @@ impl<'a> Fused<'a> {
             for (state, batch) in
                 [&norm.running_mean, &norm.running_var].into_iter().zip(statistics)
             {
-                let running = state.value_sync() * (1.0 - norm.momentum) + batch * norm.momentum;
+                let running = state.value_sync();
+                let batch = halves::cast(batch * norm.momentum, running.dtype());
+                let running = running * (1.0 - norm.momentum) + batch;
                 state.update(device::autodiff(running.detach()));
             }
         }
@@ -192,12 +195,17 @@ impl<'a> Fused<'a> {
     pub fn footprint(&self, input: &[usize], device: &Device) -> Footprint {
         let (dtype, input) = (DType::from(device.settings().float_dtype), volume(input));
         let per_channel = (input.iter().product::<usize>() / input[1].max(1) * dtype.size()) as u64;
-        let is_tuned = device::is_tuned(device, dtype);
-        let group = if is_tuned { 0 } else { group_size(input, device) as u64 };
-        Footprint {
-            kept: per_channel * input[1] as u64,
-            forward: per_channel * group * COPIES as u64 / 2,
-            backward: per_channel * group * COPIES as u64,
+        let kept = per_channel * input[1] as u64;
+        if !device::is_tuned(device, dtype) {
+            let copies = per_channel * (group_size(input, device) * COPIES) as u64;
+            return Footprint { kept, forward: copies / 2, backward: copies };
         }
+        if dtype == DType::F32 || self.window == Window::NONE || kept == 0 {
+            return Footprint { kept, forward: 0, backward: 0 };
+        }
+        let Planes { samples, channels } = Planes::new(&input, &input);
+        let part =
+            (samples * channels * input[2..].iter().product::<usize>() * size_of::<f32>()) as u64;
+        Footprint { kept, forward: 2 * part, backward: 3 * part + self.norm.map_or(0, |_| kept) }
     }
 }

@@ -1,7 +1,6 @@
 //! The fused op on any backend: Burn's own ops, on a few channels at a time.
 
 use super::stage::{Norm, Stage, Statistics};
-use crate::cpu::halves;
 use crate::device::{self, default_workspace};
 use crate::graph;
 use crate::raw::Flow;
@@ -12,9 +11,6 @@ use std::ops::Range;
 
 /// Temporaries of the input's size that Burn's ops make in the backward pass.
 pub(super) const COPIES: usize = 6;
-
-/// What computes a group of channels.
-type Formula<const D: usize> = fn(Stage, Tensor<D>) -> (Tensor<D>, Statistics);
 
 /// Channels are independent, so taking a few at a time bounds the temporaries.
 pub(super) fn group_size(input: [usize; 5], device: &Device) -> usize {
@@ -43,18 +39,7 @@ fn place<const D: usize>(
 }
 
 impl Stage {
-    fn of_channels(&self, channels: &Range<usize>) -> Self {
-        let part = |values: &Tensor<1>| values.clone().slice(channels.clone());
-        let norm = self.norm.as_ref().map(|norm| Norm {
-            gamma: part(&norm.gamma),
-            beta: part(&norm.beta),
-            epsilon: norm.epsilon,
-            fixed: norm.fixed.as_ref().map(|fixed| fixed.each_ref().map(part)),
-        });
-        Self { norm, ..*self }
-    }
-
-    pub(super) fn stock<const D: usize>(self, x: Tensor<D>) -> (Tensor<D>, Statistics) {
+    fn stock<const D: usize>(self, x: Tensor<D>) -> (Tensor<D>, Statistics) {
         let (x, statistics) = match self.norm {
             None => (x, None),
             Some(Norm { gamma, beta, epsilon, fixed: Some([mean, variance]) }) => {
@@ -69,19 +54,15 @@ impl Stage {
         (self.activation.into_iter().fold(x, |x, activation| activation.stock(x)), statistics)
     }
 
-    pub(super) fn forward<const D: usize>(
-        &self,
-        x: Tensor<D>,
-        formula: Formula<D>,
-    ) -> (Tensor<D>, Statistics) {
-        if self.norm.is_none() && !halves::takes(&x) {
+    pub(super) fn forward<const D: usize>(&self, x: Tensor<D>) -> (Tensor<D>, Statistics) {
+        if self.norm.is_none() {
             return self.clone().stock(x);
         }
         let dims = of_rank(self.window.output(volume(&x.dims())));
         let (mut y, mut statistics) = (None, Vec::new());
         for channels in groups(&x) {
             let (part, of_part) =
-                formula(self.of_channels(&channels), x.clone().slice_dim(1, channels.clone()));
+                self.of_channels(&channels).stock(x.clone().slice_dim(1, channels.clone()));
             y = Some(place(y, dims, &channels, part));
             statistics.extend(of_part);
         }
@@ -90,12 +71,7 @@ impl Stage {
         (y, join(statistics))
     }
 
-    pub(super) fn backward<const D: usize>(
-        &self,
-        x: Tensor<D>,
-        gradient: Tensor<D>,
-        formula: Formula<D>,
-    ) -> Flow {
+    pub(super) fn backward<const D: usize>(&self, x: Tensor<D>, gradient: Tensor<D>) -> Flow {
         let (dims, all_groups) = (x.dims(), Vec::from_iter(groups(&x)));
         let handles = std::iter::repeat_n(gradient, all_groups.len());
         // Each group of the input is overwritten by its own gradient.
@@ -110,7 +86,7 @@ impl Stage {
                     weight.clone()
                 })
             });
-            let output = formula(stage, input.clone()).0.into_dispatch();
+            let output = stage.stock(input.clone()).0.into_dispatch();
             let seed = gradient.slice_dim(1, channels.clone()).into_dispatch();
             let Some(mut found) = graph::backward_from(vec![(output, seed)]) else { continue };
             let take =

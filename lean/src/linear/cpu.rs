@@ -3,17 +3,17 @@
 use super::Operand;
 use crate::activation::{Activation, apply};
 use crate::cpu::buffer::{Buffer, Unwritten};
-use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::flat::{Flat, PIECE, floats, rewriting};
 use crate::cpu::indices::Indices;
 use crate::cpu::math::exponentiate;
 use crate::cpu::matrix::{self, Matrix};
 use crate::cpu::product::Onto;
-use crate::cpu::tasks;
 use crate::cpu::vector::vectorized;
+use crate::cpu::{tasks, widening};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::raw::Raw;
 use crate::shape::pieces;
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub(super) fn product(
@@ -28,30 +28,44 @@ pub(super) fn product(
         dims[axis ^ usize::from(is_transposed)]
     };
     let sizes @ [rows, _, columns] = [size(of_left, 0), size(of_left, 1), size(of_right, 1)];
+    let dtype = left.0.dtype();
+    assert!(
+        right.0.dtype() == dtype && bias.iter().all(|bias| bias.dtype() == dtype),
+        "tensors of one op must share a type"
+    );
     let needs = || Needs {
         access: vec![Access::RowMajor; 2],
-        scratch: matrix::scratch(sizes),
+        scratch: match dtype {
+            DType::F32 => matrix::scratch(sizes),
+            _ => widening::scratch(sizes) + bias.as_ref().map_or(0, |_| 4 * columns as u64),
+        },
         ..Output::new(&[rows, columns], Storage::RowMajor).into()
     };
     Tensor::from_dispatch(device::launch_one(
         [left.0, right.0].map(Tensor::into_dispatch),
         needs,
         |both| {
-            let ([left, right], bias) =
-                (both.map(Flat::row_major), bias.map(|bias| Flat::row_major(bias.into_dispatch())));
-            let [left, right] =
-                [(&left, of_left), (&right, of_right)].map(|(flat, (dims, is_transposed))| {
-                    Matrix::dense(flat.values(), dims).transposed_if(is_transposed)
-                });
+            let both = both.map(Flat::row_major);
+            let both = [(&both[0], of_left), (&both[1], of_right)];
             let finish =
                 activation.map(|activation| move |values: &mut [f32]| apply(activation, values));
-            matrix::product(
-                left,
-                right,
-                bias.as_ref().map(Flat::values),
-                finish.as_ref().map(|own| own as _),
-            )
-            .into_raw(&[rows, columns], Storage::RowMajor)
+            let (finish, dims) = (finish.as_ref().map(|own| own as _), [rows, columns]);
+            if dtype != DType::F32 {
+                let both = both.map(|(flat, (stored, is_transposed))| widening::Operand {
+                    values: flat.all(),
+                    stored,
+                    is_transposed,
+                });
+                let y = widening::product(both, bias.clone().map(floats).as_deref(), finish, dtype);
+                // SAFETY: the product writes all of it.
+                return unsafe { y.into_raw(&dims, Storage::RowMajor) };
+            }
+            let [left, right] = both.map(|(flat, (dims, is_transposed))| {
+                Matrix::dense(flat.values(), dims).transposed_if(is_transposed)
+            });
+            let bias = bias.clone().map(|bias| Flat::row_major(bias.into_dispatch()));
+            matrix::product(left, right, bias.as_ref().map(Flat::values), finish)
+                .into_raw(&dims, Storage::RowMajor)
         },
     ))
 }
@@ -218,9 +232,10 @@ pub(super) fn head(
 /// Times the one value of `factor`.
 pub(super) fn scaled(values: Tensor<1>, factor: Tensor<1>) -> Raw {
     let shape = values.shape();
-    let needs = || Needs::rewriting(0, &shape, &[Access::Packed]);
+    let dtype = values.dtype();
+    let needs = || rewriting(0, &shape, &[Access::Packed], dtype);
     device::launch_one([values, factor].map(Tensor::into_dispatch), needs, |[values, factor]| {
-        match Flat::row_major(factor).values()[0] {
+        match floats(Tensor::<1>::from_dispatch(factor))[0] {
             1.0 => values,
             factor => Flat::packed(values)
                 .rewrite(PIECE, |_, values| values.iter_mut().for_each(|value| *value *= factor)),

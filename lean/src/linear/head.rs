@@ -2,6 +2,7 @@
 
 use super::cpu::{self, Head};
 use super::{Projection, column_sums, loss, matrix, product, weight_gradient};
+use crate::branches::join;
 use crate::device::{self, default_workspace};
 use crate::graph::{self, Source};
 use crate::raw::{Raw, any_rank, reshaped};
@@ -17,7 +18,7 @@ pub(super) fn loss(projection: Projection, x: Raw, labels: Tensor<1, Int>) -> Te
     let [rows, width, classes] = projection.sizes(&shape);
 
     // Each round goes through the whole weight and its gradient, so it takes logits of half their size.
-    let (is_tuned, waits) = (device::takes(&x), loss::waits_for_scale(&x));
+    let (is_tuned, waits) = (device::takes_f32(&x), loss::waits_for_scale(&x));
     let fitting = default_workspace(&x.device()) / size_of::<f32>() / classes;
     let most = (fitting / if is_tuned { 1 } else { COPIES }).max(width / 2).max(1);
     if waits && rows <= most {
@@ -62,8 +63,8 @@ fn flow(
     flow.into()
 }
 
-fn add<const D: usize>(total: &mut Option<Tensor<D>>, part: Tensor<D>) {
-    *total = total.take().into_iter().chain([part]).reduce(Tensor::add);
+fn add<const D: usize>(total: &mut Option<Tensor<1>>, part: Tensor<D>) {
+    *total = total.take().into_iter().chain([any_rank(part.into_dispatch())]).reduce(join);
 }
 
 fn loss_alone(Head { x, weight, bias, labels, rows_at_once, .. }: &Head) -> Tensor<1> {
@@ -102,11 +103,6 @@ fn portable(
         }
     }
     let loss = total.map(|total| total.cast(x.dtype()).into_dispatch());
-    let matrices = [of_x, of_weight].map(|found| found.map(Tensor::into_dispatch));
-    [loss]
-        .into_iter()
-        .chain(matrices)
-        .chain([of_bias.map(Tensor::into_dispatch)])
-        .flatten()
-        .collect()
+    let sums = [of_weight, of_bias].map(|found| found.map(Tensor::into_dispatch));
+    [loss, of_x.map(Tensor::into_dispatch)].into_iter().chain(sums).flatten().collect()
 }

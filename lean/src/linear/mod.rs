@@ -8,7 +8,7 @@ pub use loss::cross_entropy;
 pub(crate) use loss::scaled;
 
 use crate::activation::Activation;
-use crate::cpu::{halves, sums::channel_sums};
+use crate::cpu::{sums::channel_sums, view::in_rows};
 use crate::raw::{Raw, any_rank, placeholder, reshaped};
 use crate::{device, graph};
 use burn::nn::{Embedding, Linear};
@@ -181,7 +181,7 @@ impl Projection {
 /// For the CPU kernels it is laid out once, for all that read it.
 fn matrix(x: Tensor<1>, dims: [usize; 2]) -> Tensor<2> {
     let is_laid_out = device::takes(&x) || x.shape()[..] != dims;
-    reshaped(if is_laid_out { halves::in_rows(x) } else { x }.into_dispatch(), &dims)
+    reshaped(if is_laid_out { in_rows(x) } else { x }.into_dispatch(), &dims)
 }
 
 fn product(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {

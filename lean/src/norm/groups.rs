@@ -1,15 +1,17 @@
 //! The CPU kernels of group norm, on channels-last samples.
 
 use super::Norm;
-use crate::channelwise::{Channelwise, along_line, by_channel, line};
+use crate::channelwise::{Channelwise, along_line, by_channel, line, piece};
 use crate::cpu::buffer::Buffer;
-use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::flat::Flat;
 use crate::cpu::sums::{self, add_moments, rough_means};
 use crate::cpu::tasks;
+use crate::cpu::values::{Values, widening};
 use crate::cpu::view::channels_last;
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::raw::Raw;
-use burn::tensor::Tensor;
+use crate::shape::pieces;
+use burn::tensor::{DType, Tensor};
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -25,7 +27,7 @@ fn is_shared(len: usize, channels: usize) -> bool {
 }
 
 struct Sample<'a> {
-    x: &'a [f32],
+    x: Values<'a>,
     channels: usize,
     per_group: usize,
 }
@@ -44,11 +46,13 @@ impl Sample<'_> {
     }
 
     /// By channel, the sums of `factor` and of that times `x − mean`.
-    fn sums(&self, mean: &[f32], factor: &[f32]) -> [Vec<f64>; 2] {
+    fn sums(&self, mean: &[f32], factor: Values) -> [Vec<f64>; 2] {
         let unused = || vec![0.0; self.channels];
         let of = Channelwise::new([mean.to_vec(), unused(), unused()], None);
-        self.totals(of.line(), |own, sums| of.add_sums(&self.x[own.clone()], &factor[own], sums))
-            .map(|totals| by_channel(&totals, self.channels))
+        self.totals(of.line(), |own, sums| {
+            self.x.read(own.clone(), |x| factor.read(own, |factor| of.add_sums(x, factor, sums)))
+        })
+        .map(|totals| by_channel(&totals, self.channels))
     }
 
     /// For each channel, the mean over its group of what has these sums.
@@ -62,8 +66,8 @@ impl Sample<'_> {
     /// The means, and one over the deviations.
     fn statistics(&self, epsilon: f64) -> [Vec<f32>; 2] {
         let centre = rough_means(self.x, self.channels);
-        let [sums, squares] =
-            self.totals(self.channels, |own, sums| add_moments(&self.x[own], &centre, sums));
+        let [sums, squares] = self
+            .totals(self.channels, |own, sums| self.x.read(own, |x| add_moments(x, &centre, sums)));
         let positions = (self.x.len() / self.channels) as f64;
         let plain = |c: usize| sums[c] + positions * f64::from(centre[c]);
         let mean = self.group_means(&Vec::from_iter((0..self.channels).map(plain)));
@@ -82,15 +86,17 @@ impl Sample<'_> {
 fn rewrite<P: Sync>(
     own: Flat,
     [per_sample, channels]: [usize; 2],
-    prepare: impl Fn(usize, &[f32]) -> P + Sync,
+    prepare: impl Fn(usize, Values) -> P + Sync,
     change: impl Fn(&P, usize, &mut [f32]) + Sync,
 ) -> Raw {
     if !is_shared(per_sample, channels) {
-        return own.rewrite(per_sample, |start, own| change(&prepare(start, own), start, own));
+        return own.rewrite(per_sample, |start, own| {
+            change(&prepare(start, Values::Full(own)), start, own)
+        });
     }
-    let samples = own.values().chunks(per_sample).enumerate();
-    let found = Vec::from_iter(samples.map(|(at, own)| prepare(at * per_sample, own)));
-    own.rewrite(PIECE.next_multiple_of(line(channels)), |start, own| {
+    let samples = pieces(own.len(), per_sample);
+    let found = Vec::from_iter(samples.map(|sample| prepare(sample.start, own.all().at(sample))));
+    own.rewrite(piece(channels), |start, own| {
         let next = (start / per_sample + 1) * per_sample;
         let (first, second) = own.split_at_mut(own.len().min(next - start));
         for (start, own) in [(start, first), (next, second)] {
@@ -110,23 +116,33 @@ fn normalisation([mean, inverse]: &[Vec<f32>; 2], [scale, shift]: &[Vec<f32>; 2]
     Channelwise::new([mean.clone(), scale.collect(), shift.clone()], None)
 }
 
-fn scratch(shape: &[usize]) -> u64 {
+/// Of a pass that reads so many `tensors`.
+fn scratch(shape: &[usize], dtype: DType, tensors: u64) -> u64 {
     let (len, line) = (shape[1..].iter().product::<usize>(), line(shape[1]));
     let bytes = |lines: usize| (lines * line * size_of::<f32>()) as u64;
     match is_shared(len, shape[1]) {
-        true => bytes(5 * shape[0] + 4) + sums::scratch(len.div_ceil(line), line, line),
-        false => bytes(16 * tasks::workers(len * shape[0]).min(shape[0])),
+        true => {
+            bytes(5 * shape[0] + 4)
+                + sums::scratch(len.div_ceil(line), line, line)
+                + tensors * sums::reading(dtype, len, line)
+        }
+        false => {
+            bytes(16 * tasks::workers(len * shape[0]).min(shape[0]))
+                + tensors * widening(dtype, len * shape[0], len)
+        }
     }
 }
 
 pub(super) fn forward(norm: &Norm, groups: usize, x: Tensor<1>) -> Raw {
-    let shape = x.shape();
+    let (shape, dtype) = (x.shape(), x.dtype());
     let (channels, per_sample) = (shape[1], shape.num_elements() / shape[0]);
-    let needs =
-        || Needs { scratch: scratch(&shape), ..Needs::rewriting(0, &shape, &[Access::Packed]) };
+    let needs = || Needs {
+        scratch: scratch(&shape, dtype, 1),
+        ..Needs::rewriting(0, &shape, &[Access::Packed])
+    };
     device::launch_one([x.into_dispatch()], needs, |[x]| {
         let weights = norm.values(channels);
-        let prepare = |_, x: &[f32]| {
+        let prepare = |_, x: Values| {
             let sample = Sample { x, channels, per_group: channels / groups };
             normalisation(&sample.statistics(norm.epsilon), &weights)
         };
@@ -137,15 +153,14 @@ pub(super) fn forward(norm: &Norm, groups: usize, x: Tensor<1>) -> Raw {
 
 /// The gradients of the input and of each weight.
 pub(super) fn backward(norm: &Norm, groups: usize, x: Tensor<1>, gradient: Tensor<1>) -> Vec<Raw> {
-    let shape = x.shape();
+    let (shape, dtype) = (x.shape(), x.dtype());
     let (channels, per_sample) = (shape[1], shape.num_elements() / shape[0]);
     let needs = || {
         let mut needs = Needs::rewriting(1, &shape, &[Access::Packed, Access::AsFirst]);
-        needs
-            .outputs
-            .extend(norm.weights.iter().map(|_| Output::new(&[channels], Storage::RowMajor)));
+        needs.outputs.extend(norm.weights.iter().map(|_| Output::floats(channels)));
         Needs {
-            scratch: scratch(&shape) + (shape[0] * 2 * channels * size_of::<f32>()) as u64,
+            scratch: scratch(&shape, dtype, 2)
+                + (shape[0] * 2 * channels * size_of::<f32>()) as u64,
             ..needs
         }
     };
@@ -156,9 +171,9 @@ pub(super) fn backward(norm: &Norm, groups: usize, x: Tensor<1>, gradient: Tenso
             let (x, weights) =
                 (Flat::stored(inputs.remove(0), Storage::ChannelsLast), norm.values(channels));
             let of_weights = vec![OnceLock::<[Vec<f32>; 2]>::new(); shape[0]];
-            let prepare = |start: usize, gradient: &[f32]| {
+            let prepare = |start: usize, gradient: Values| {
                 let sample = Sample {
-                    x: &x.values()[start..][..per_sample],
+                    x: x.all().at(start..start + per_sample),
                     channels,
                     per_group: channels / groups,
                 };
@@ -183,7 +198,7 @@ pub(super) fn backward(norm: &Norm, groups: usize, x: Tensor<1>, gradient: Tenso
             };
             let (gradient, sizes) = (x.alike(inputs.remove(0)), [per_sample, channels]);
             let of_x = rewrite(gradient, sizes, prepare, |(of, slope_level), start, gradient| {
-                of.backward(gradient, false, &x.values()[start..], slope_level)
+                x.read(start, gradient.len(), |x| of.backward(gradient, false, x, slope_level))
             });
             let total = |weight: usize| {
                 let sum = |c: usize| {

@@ -3,8 +3,8 @@
 mod groups;
 mod rows;
 
-use crate::cpu::{flat::Flat, halves, view::channels_last};
-use crate::raw::{Raw, any_rank, reshaped, widened};
+use crate::cpu::{flat::floats, halves, view::channels_last};
+use crate::raw::{Flow, Raw, any_rank, reshaped, widened};
 use crate::{device, formula, graph};
 use burn::nn::{GroupNorm, LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
@@ -91,13 +91,17 @@ impl Norm {
 
         let (len, is_grouped) = (shape.num_elements(), matches!(kind, Kind::Groups(_)));
         let rows = if is_grouped { shape[0] } else { len / channels };
-        let is_tuned = device::takes(&x) && (!is_grouped || groups::supports(&shape));
+        let is_tuned = device::takes(&x);
         let matrix = move |x: Tensor<1>| reshaped::<2>(x.into_dispatch(), &[rows, len / rows]);
-        let x = if is_tuned && is_grouped { channels_last(x) } else { x };
+        let by_channel = match kind {
+            Kind::Groups(groups) if is_tuned && groups::supports(&shape) => Some(groups),
+            _ => None,
+        };
+        let x = if by_channel.is_some() { channels_last(x) } else { x };
         let (kept, norm) = (is_tracked.then(|| x.clone()), Self { kind, weights, epsilon });
-        let y = match (is_tuned, kind) {
-            (true, Kind::Groups(groups)) => groups::forward(&norm, groups, x),
-            (true, _) => rows::forward(&norm, x),
+        let y = match by_channel {
+            Some(groups) => groups::forward(&norm, groups, x),
+            None if is_tuned => rows::forward(&norm, x),
             _ => reshaped::<1>(
                 norm.stock(matrix(x), &norm.weights, channels).into_dispatch(),
                 &shape,
@@ -106,11 +110,9 @@ impl Norm {
         };
         let backward = move |gradient| {
             let x = kept.expect("what is tracked keeps its input");
-            match (is_tuned, kind) {
-                (true, Kind::Groups(groups)) => {
-                    groups::backward(&norm, groups, x, gradient).into_iter().map(Some).collect()
-                }
-                (true, _) => rows::backward(&norm, x, gradient).into_iter().map(Some).collect(),
+            match by_channel {
+                Some(groups) => norm.typed(groups::backward(&norm, groups, x, gradient)),
+                None if is_tuned => norm.typed(rows::backward(&norm, x, gradient)),
                 _ => {
                     let stock = |x, weights: &[Tensor<1>]| norm.stock(x, weights, channels);
                     let mut flow =
@@ -124,21 +126,17 @@ impl Norm {
         graph::attach(sources, any_rank(y), backward).into_dispatch()
     }
 
-    /// With Burn's own ops or through `f32`, on a sample or a position in each row.
+    /// The CPU kernels give the weights' gradients in `f32`, after the input's.
+    fn typed(&self, mut gradients: Vec<Raw>) -> Flow {
+        let of_weights = gradients.split_off(1).into_iter().zip(&self.weights);
+        let of_weights =
+            of_weights.map(|(own, weight)| halves::cast(any_rank(own), weight.dtype()));
+        gradients.into_iter().chain(of_weights.map(Tensor::into_dispatch)).map(Some).collect()
+    }
+
+    /// With Burn's own ops, on a sample or a position in each row.
     fn stock(&self, x: Tensor<2>, weights: &[Tensor<1>], channels: usize) -> Tensor<2> {
         let (dims @ [rows, width], dtype) = (x.dims(), x.dtype());
-        if halves::takes(&x) {
-            let norm =
-                Self { weights: weights.iter().cloned().map(halves::widened).collect(), ..*self };
-            let x = halves::widened(x);
-            return match self.kind {
-                Kind::Groups(_) => {
-                    halves::cast(norm.forward(x.reshape([rows, channels, width / channels])), dtype)
-                        .reshape(dims)
-                }
-                _ => halves::cast(norm.forward(x), dtype),
-            };
-        }
         let groups = if let Kind::Groups(groups) = self.kind { groups } else { 1 };
         let mut x = widened(x).reshape([rows * groups, width / groups]);
         if self.kind != Kind::Rms {
@@ -155,7 +153,7 @@ impl Norm {
     /// The scale and the shift, on the CPU.
     fn values(&self, channels: usize) -> [Vec<f32>; 2] {
         [(0, 1.0), (1, 0.0)].map(|(at, neutral)| match self.weights.get(at) {
-            Some(weight) => Flat::row_major(weight.clone().into_dispatch()).values().to_vec(),
+            Some(weight) => floats(weight.clone()),
             None => vec![neutral; channels],
         })
     }

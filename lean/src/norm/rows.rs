@@ -1,43 +1,75 @@
-//! The CPU kernels of the norms over the last axis.
+//! The CPU kernels of the norms over the last axis, and of group norm on small samples.
 
 use super::{Kind, Norm};
 use crate::cpu::buffer::Buffer;
 use crate::cpu::flat::{Flat, PIECE};
-use crate::cpu::math::dot;
+use crate::cpu::math::{SUMMED, dot, sum};
 use crate::cpu::sums::{self, totals};
+use crate::cpu::values::widening;
 use crate::cpu::vector::{load, vectorized};
-use crate::device::{self, Access, Needs, Output, Storage};
+use crate::device::{self, Access, Needs, Output};
 use crate::raw::Raw;
 use burn::tensor::Tensor;
 use pulp::Simd;
 
+/// Each `row` of values is normalised on its own. The weights have a value for each place in a
+/// `period`, which is whole rows; `positions` neighbours share one.
+#[derive(Clone, Copy)]
+struct Sizes {
+    row: usize,
+    period: usize,
+    positions: usize,
+}
+
+impl Sizes {
+    fn new(kind: Kind, dims: &[usize]) -> Self {
+        let Kind::Groups(groups) = kind else {
+            let row = dims[dims.len() - 1];
+            return Self { row, period: row, positions: 1 };
+        };
+        let positions: usize = dims[2..].iter().product();
+        Self { row: dims[1] / groups * positions, period: dims[1] * positions, positions }
+    }
+
+    fn piece(self) -> usize {
+        PIECE.next_multiple_of(self.period)
+    }
+
+    fn weight_bytes(self) -> u64 {
+        (2 * self.period * size_of::<f32>()) as u64
+    }
+
+    /// Where in the period the row after the one `at` starts.
+    #[inline(always)]
+    fn next(self, at: usize) -> usize {
+        if at + self.row < self.period { at + self.row } else { 0 }
+    }
+}
+
 struct Rows {
+    sizes: Sizes,
     scale: Vec<f32>,
     shift: Vec<f32>,
     is_centred: bool,
     epsilon: f32,
 }
 
-/// Of values in pieces that are short enough for `f32` sums.
-const SUMMED: usize = 1 << 12;
-
-#[inline(always)]
-fn sum<S: Simd>(simd: S, row: &[f32]) -> f32 {
-    let mut total = 0.0;
-    for piece in row.chunks(SUMMED) {
-        let mut sum = simd.splat_f32s(0.0);
-        for values in piece.chunks(S::F32_LANES) {
-            sum = simd.add_f32s(sum, load(simd, values));
-        }
-        total += simd.reduce_sum_f32s(sum);
-    }
-    total
-}
-
 impl Rows {
-    fn new(norm: &Norm, width: usize) -> Self {
-        let [scale, shift] = norm.values(width);
-        Self { scale, shift, is_centred: norm.kind == Kind::Layer, epsilon: norm.epsilon as f32 }
+    fn new(norm: &Norm, sizes: Sizes) -> Self {
+        let spread = |values: Vec<f32>| match sizes.positions {
+            1 => values,
+            count => {
+                values.into_iter().flat_map(|value| std::iter::repeat_n(value, count)).collect()
+            }
+        };
+        let [scale, shift] = norm.values(sizes.period / sizes.positions).map(spread);
+        Self {
+            sizes,
+            scale,
+            shift,
+            is_centred: norm.kind != Kind::Rms,
+            epsilon: norm.epsilon as f32,
+        }
     }
 
     /// The mean, and one over the deviation.
@@ -62,37 +94,41 @@ impl Rows {
 
 vectorized! {
     fn normalise<'a, S>(simd, of: &'a Rows, rows: &'a mut [f32]) {
-        for row in rows.chunks_mut(of.scale.len()) {
+        let mut at = 0;
+        for row in rows.chunks_mut(of.sizes.row) {
             let (mean, inverse) = of.statistics(simd, row);
-            for ((value, scale), shift) in row.iter_mut().zip(&of.scale).zip(&of.shift) {
+            for ((value, scale), shift) in row.iter_mut().zip(&of.scale[at..]).zip(&of.shift[at..]) {
                 *value = (*value - mean) * inverse * scale + shift;
             }
+            at = of.sizes.next(at);
         }
     }
 }
 
 vectorized! {
     fn add_weight_gradients<'a, S>(simd, of: &'a Rows, x: &'a [f32], gradient: &'a [f32], sums: &'a mut [f32]) {
-        let (of_scale, of_shift) = sums.split_at_mut(of.scale.len());
-        for (x, gradient) in x.chunks(of.scale.len()).zip(gradient.chunks(of.scale.len())) {
+        let ((of_scale, of_shift), mut at) = (sums.split_at_mut(of.sizes.period), 0);
+        for (x, gradient) in x.chunks(of.sizes.row).zip(gradient.chunks(of.sizes.row)) {
             let (mean, inverse) = of.statistics(simd, x);
-            for (((of_scale, of_shift), x), gradient) in of_scale.iter_mut().zip(of_shift.iter_mut()).zip(x).zip(gradient) {
+            for (((of_scale, of_shift), x), gradient) in of_scale[at..].iter_mut().zip(&mut of_shift[at..]).zip(x).zip(gradient) {
                 *of_scale += (x - mean) * inverse * gradient;
                 *of_shift += gradient;
             }
+            at = of.sizes.next(at);
         }
     }
 }
 
 vectorized! {
     fn pass<'a, S>(simd, of: &'a Rows, x: &'a [f32], gradient: &'a mut [f32]) {
-        let width = of.scale.len();
+        let (width, mut at) = (of.sizes.row, 0);
         let mut normalised = [0.0; 256];
         for (gradient, x) in gradient.chunks_mut(width).zip(x.chunks(width)) {
             let (mean, inverse) = of.statistics(simd, x);
-            for (gradient, scale) in gradient.iter_mut().zip(&of.scale) {
+            for (gradient, scale) in gradient.iter_mut().zip(&of.scale[at..]) {
                 *gradient *= scale;
             }
+            at = of.sizes.next(at);
             let level = if of.is_centred { sum(simd, gradient) / width as f32 } else { 0.0 };
             let mut along = 0.0;
             for (x, gradient) in x.chunks(normalised.len()).zip(gradient.chunks(normalised.len())) {
@@ -109,48 +145,50 @@ vectorized! {
     }
 }
 
-fn weight_bytes(width: usize) -> u64 {
-    (2 * width * size_of::<f32>()) as u64
-}
-
 pub(super) fn forward(norm: &Norm, x: Tensor<1>) -> Raw {
-    let shape = x.shape();
-    let width = shape[shape.len() - 1];
+    let (shape, dtype) = (x.shape(), x.dtype());
+    let sizes = Sizes::new(norm.kind, &shape);
     let needs = || Needs {
-        scratch: weight_bytes(width),
+        scratch: sizes.weight_bytes() + widening(dtype, shape.num_elements(), sizes.piece()),
         ..Needs::rewriting(0, &shape, &[Access::RowMajor])
     };
     device::launch_one([x.into_dispatch()], needs, |[x]| {
-        let of = Rows::new(norm, width);
-        Flat::row_major(x).rewrite(PIECE.next_multiple_of(width), |_, rows| normalise(&of, rows))
+        let of = Rows::new(norm, sizes);
+        Flat::row_major(x).rewrite(sizes.piece(), |_, rows| normalise(&of, rows))
     })
 }
 
 /// The gradients of the input and of each weight.
 pub(super) fn backward(norm: &Norm, x: Tensor<1>, gradient: Tensor<1>) -> Vec<Raw> {
-    let shape = x.shape();
-    let width = shape[shape.len() - 1];
-    let count = shape.num_elements() / width;
+    let (shape, dtype, len) = (x.shape(), x.dtype(), x.shape().num_elements());
+    let sizes @ Sizes { period, positions, .. } = Sizes::new(norm.kind, &shape);
     let needs = || {
         let mut needs = Needs::rewriting(1, &shape, &[Access::RowMajor; 2]);
-        needs.outputs.extend(norm.weights.iter().map(|_| Output::new(&[width], Storage::RowMajor)));
+        needs.outputs.extend(norm.weights.iter().map(|_| Output::floats(period / positions)));
+        let summing =
+            sums::scratch(len / period, period, period) + 2 * sums::reading(dtype, len, period);
         Needs {
-            scratch_before: weight_bytes(width) + sums::scratch(count, width, width),
-            scratch: weight_bytes(width),
+            scratch_before: sizes.weight_bytes() + summing,
+            scratch: sizes.weight_bytes() + 2 * widening(dtype, len, sizes.piece()),
             ..needs
         }
     };
     device::launch_many(vec![x.into_dispatch(), gradient.into_dispatch()], needs, |mut inputs| {
-        let (of, x) = (Rows::new(norm, width), Flat::row_major(inputs.remove(0)));
-        let (gradient, x) = (x.alike(inputs.remove(0)), x.values());
-        let sums = totals(count, width, width, |rows, sums| {
-            let values = rows.start * width..rows.end * width;
-            add_weight_gradients(&of, &x[values.clone()], &gradient.values()[values], sums);
+        let (of, x) = (Rows::new(norm, sizes), Flat::row_major(inputs.remove(0)));
+        let gradient = x.alike(inputs.remove(0));
+        let sums = totals(len / period, period, period, |own, sums| {
+            let (start, len) = (own.start * period, own.len() * period);
+            x.read(start, len, |x| {
+                gradient.read(start, len, |gradient| add_weight_gradients(&of, x, gradient, sums))
+            });
         });
-        let vector = |sums: Vec<f64>| Buffer::vector(sums.into_iter()).into_dispatch();
+        let vector = |sums: Vec<f64>| {
+            Buffer::vector(sums.chunks(positions).map(|own| own.iter().sum())).into_dispatch()
+        };
         let of_weights = Vec::from_iter(sums.into_iter().take(norm.weights.len()).map(vector));
-        let of_x = gradient
-            .rewrite(PIECE.next_multiple_of(width), |start, rows| pass(&of, &x[start..], rows));
+        let of_x = gradient.rewrite(sizes.piece(), |start, rows| {
+            x.read(start, rows.len(), |x| pass(&of, x, rows))
+        });
         [of_x].into_iter().chain(of_weights).collect()
     })
 }

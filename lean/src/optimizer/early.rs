@@ -69,7 +69,7 @@ pub(super) fn absorb(rule: Rule, moments: Vec<Tensor<1>>, gradient: Tensor<1>) -
         (Tensor<1>, [f64; 3]),
         Tensor<1>,
     )| {
-        if device::takes(&moment) {
+        if device::takes_f32(&moment) {
             return rewritten(vec![moment, gradient], |moment, [gradient, _]| {
                 blend(moment, gradient, factors.map(|factor| factor as f32))
             });
@@ -81,7 +81,7 @@ pub(super) fn absorb(rule: Rule, moments: Vec<Tensor<1>>, gradient: Tensor<1>) -
 
 pub(super) fn finish(update: Update, weight: Tensor<1>, moments: &[Tensor<1>]) -> Tensor<1> {
     match update {
-        _ if device::takes(&weight) => rewritten(
+        _ if device::takes_f32(&weight) => rewritten(
             [weight].into_iter().chain(moments.iter().cloned()).collect(),
             |weight, moments| follow(update, weight, moments),
         ),

@@ -1,13 +1,13 @@
 //! Each kernel gives the sum of its piece's losses, and leaves `share` of their slopes in its place.
 
 use crate::cpu::buffer::Buffer;
-use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::flat::{Flat, PIECE, rewriting};
 use crate::cpu::halves;
 use crate::cpu::indices::Indices;
 use crate::cpu::math::{exp, polynomial};
 use crate::cpu::vector::{load, store, vectorized};
-use crate::device::{self, Access, Needs, Output, Storage};
-use crate::raw::{Raw, any_rank};
+use crate::device::{self, Access, Output, Storage};
+use crate::raw::Raw;
 use burn::tensor::{Int, Tensor};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -75,7 +75,7 @@ impl Loss {
     /// The gradient, and the loss. In halves the gradient is that of the sum, which does not
     /// underflow, over the [headroom](Self::headroom).
     pub fn of(self, x: Tensor<1>) -> [Raw; 2] {
-        let (shape, half) = (x.shape(), halves::takes(&x).then(|| x.dtype()));
+        let (shape, dtype, is_half) = (x.shape(), x.dtype(), halves::takes(&x));
         let headroom = self.headroom();
         let (target, labels) = match self {
             Self::Mean => (None, None),
@@ -83,16 +83,15 @@ impl Loss {
             Self::Logistic(labels) => (None, Some(labels)),
         };
         let inputs = Vec::from_iter([x].into_iter().chain(target).map(Tensor::into_dispatch));
-        let access =
-            if half.is_some() { [Access::RowMajor; 2] } else { [Access::Packed, Access::AsFirst] };
+        let access = [Access::Packed, Access::AsFirst];
         let (access, len) = (&access[..inputs.len()], shape.num_elements());
         let needs = || {
-            let mut needs = Needs::rewriting(0, &shape, access);
+            let mut needs = rewriting(0, &shape, access, dtype);
             needs.outputs.push(Output::new(&[1], Storage::RowMajor));
             needs
         };
         let kernel = |mut inputs: Vec<Raw>| {
-            let share = if half.is_some() { headroom } else { len as f32 }.recip();
+            let share = if is_half { headroom } else { len as f32 }.recip();
             let (has_target, labels) = (inputs.len() > 1, labels.map(Indices::of));
             let of_run = |start: usize, values: &mut [f32], targets: &[f32]| match &labels {
                 _ if has_target => squared(values, &targets[..values.len()], share),
@@ -121,37 +120,19 @@ impl Loss {
                     .sum();
                 sums[piece].store(sum.to_bits(), Relaxed);
             };
-            let gradient = if half.is_some() {
-                halves::rewrite_now(inputs, &of_piece)
-            } else {
-                let x = Flat::packed(inputs.remove(0));
-                let target = inputs.pop().map(|target| x.alike(target));
-                x.rewrite(PIECE, |start, values| {
-                    of_piece(
-                        start / PIECE,
-                        values,
-                        target.as_ref().map_or(&[], |own| &own.values()[start..]),
-                    )
-                })
-            };
+            let x = Flat::packed(inputs.remove(0));
+            let target = inputs.pop().map(|target| x.alike(target));
+            let gradient = x.rewrite(PIECE, |start, values| match &target {
+                Some(all) => {
+                    all.read(start, values.len(), |own| of_piece(start / PIECE, values, own))
+                }
+                None => of_piece(start / PIECE, values, &[]),
+            });
             let sum: f64 =
                 sums.into_iter().map(|bits| f64::from(f32::from_bits(bits.into_inner()))).sum();
             let loss = Buffer::vector([sum / len as f64].into_iter());
-            vec![gradient, half.into_iter().fold(loss, halves::cast).into_dispatch()]
+            vec![gradient, halves::cast(loss, dtype).into_dispatch()]
         };
         device::launch_many(inputs, needs, kernel).try_into().expect("it gives two tensors")
     }
-}
-
-/// What [`Loss::of`] gave for halves, as the mean's gradient times the one value of `factor`.
-pub(super) fn scaled_halves(slopes: Raw, headroom: f32, factor: Tensor<1>) -> Raw {
-    let shape = any_rank(slopes.clone()).shape();
-    let needs = || Needs::rewriting(0, &shape, &[Access::RowMajor]);
-    device::launch_one([slopes, factor.into_dispatch()], needs, |[slopes, factor]| {
-        let factor = Flat::row_major(halves::widened(any_rank(factor)).into_dispatch()).values()[0];
-        let share = headroom * factor / shape.num_elements() as f32;
-        halves::rewrite_now(vec![slopes], &|_, values, _| {
-            values.iter_mut().for_each(|value| *value *= share)
-        })
-    })
 }

@@ -3,9 +3,10 @@
 mod cpu;
 
 use crate::cpu::halves;
+use crate::device::{self, takes};
+use crate::graph;
 use crate::linear::scaled;
 use crate::raw::{any_rank, reshaped};
-use crate::{device, graph};
 use burn::nn::loss::BinaryCrossEntropyLossConfig;
 use burn::tensor::{Int, Tensor};
 use cpu::Loss;
@@ -83,16 +84,15 @@ fn burns_mean(x: Tensor<1>) -> Tensor<1> {
     .mean()
 }
 
-fn takes(x: &Tensor<1>) -> bool {
-    device::takes(x) || halves::takes(x)
-}
-
 fn tuned(x: Tensor<1>, loss: Loss) -> Tensor<1> {
     let ((x, source), headroom) = (graph::split(x), loss.headroom());
     let [gradient, value] = loss.of(x);
     graph::attach(vec![source], any_rank(value), move |factor| {
         vec![Some(match halves::takes(&factor) {
-            true => cpu::scaled_halves(gradient, headroom, factor),
+            true => {
+                let len = any_rank(gradient.clone()).shape().num_elements();
+                scaled(gradient, &(halves::widened(factor) * (f64::from(headroom) / len as f64)))
+            }
             false => scaled(gradient, &factor),
         })]
     })

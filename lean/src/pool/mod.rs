@@ -2,9 +2,8 @@
 
 mod cpu;
 
-use crate::cpu::view::channels_last;
 use crate::fused::{Fused, Window};
-use crate::raw::shaped;
+use crate::raw::{shaped, widened};
 use crate::shape::{of_rank, volume};
 use crate::{device, graph};
 use burn::tensor::Tensor;
@@ -83,7 +82,7 @@ pub fn avg_pool3d(
 
 /// The mean over all spatial axes: `[batch, channels, ..]` to `[batch, channels]`.
 ///
-/// It keeps and borrows nothing, and reads a channels-last tensor without rearranging it.
+/// It keeps and borrows nothing, and reads a row-major or channels-last tensor without rearranging it.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -100,12 +99,14 @@ pub fn global_avg_pool<const D: usize>(x: Tensor<D>) -> Tensor<2> {
     let positions = depth * height * width;
     let (x, source) = graph::split(x);
     let mean = match device::takes(&x) {
-        true => cpu::sample_means(channels_last(x)),
+        true => cpu::sample_means(x),
         false => x.reshape([batch, channels, positions]).mean_dim(2).reshape([batch, channels]),
     };
     graph::attach(vec![source], mean, move |gradient| {
-        let share =
-            (gradient / positions as f64).reshape(of_rank::<_, D>([batch, channels, 1, 1, 1]));
+        // The count may be beyond f16.
+        let dtype = gradient.dtype();
+        let share = (widened(gradient) / positions as f64).cast(dtype);
+        let share = share.reshape(of_rank::<_, D>([batch, channels, 1, 1, 1]));
         vec![Some(share.expand(dims).into_dispatch())]
     })
 }

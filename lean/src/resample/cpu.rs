@@ -2,12 +2,12 @@
 
 use super::table::{Map, Table};
 use crate::cpu::buffer::{Buffer, Unwritten};
-use crate::cpu::vector::{fill, load, vectorized};
+use crate::cpu::vector::{fill, load, padded, store, vectorized};
 use crate::cpu::{flat::Flat, tasks};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::raw::any_rank;
 use crate::shape::elements;
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use std::mem::MaybeUninit;
 
 #[derive(Clone, Copy)]
@@ -39,7 +39,11 @@ impl Pass {
     /// Floats of a blended line, with room for all channels.
     fn blend_len(&self, is_backward: bool) -> usize {
         let source = if is_backward { self.output } else { self.input };
-        if [self.sizes(0), self.sizes(1)] == [[1; 2]; 2] { 0 } else { source[1] * source[4] }
+        if [self.sizes(0), self.sizes(1)] == [[1; 2]; 2] {
+            0
+        } else {
+            padded(source[1] * source[4])
+        }
     }
 
     fn scratch(&self, is_backward: bool) -> usize {
@@ -49,8 +53,8 @@ impl Pass {
     }
 
     /// Whether its scratch is small beside the tensors. That also keeps a table's numbers within 32 bits.
-    pub fn pays(&self) -> bool {
-        let bytes = size_of::<f32>() * elements(self.input).min(elements(self.output));
+    pub fn pays(&self, dtype: DType) -> bool {
+        let bytes = dtype.size() * elements(self.input).min(elements(self.output));
         self.scratch(false).max(self.scratch(true)) <= (bytes / 4).clamp(1 << 19, 1 << 30)
     }
 
@@ -112,12 +116,29 @@ vectorized! {
     /// Writes the lines from `first` on.
     fn write<'a, S>(simd, lines: &'a Lines<'a>, first: usize, blend: &'a mut [f32], out: &'a mut [MaybeUninit<f32>]) {
         let (Lines { tables, from, to, depth, .. }, len) = (lines, lines.from[2] * lines.depth);
-        for (number, out) in (first..).zip(out.chunks_mut(to[2] * depth)) {
-            let volume = number / (to[0] * to[1]);
-            let ((planes, of_planes), (rows, of_rows)) = (tables[0].row(number / to[1] % to[0]), tables[1].row(number % to[1]));
+        // Counted along, since dividing would take longer than a short line does.
+        let mut next = [first / (to[0] * to[1]), first / to[1] % to[0], first % to[1]];
+        for out in out.chunks_mut(to[2] * depth) {
+            let [volume, plane, row] = next;
+            next = match (plane + 1 < to[0], row + 1 < to[1]) {
+                (_, true) => [volume, plane, row + 1],
+                (true, false) => [volume, plane + 1, 0],
+                (false, false) => [volume + 1, 0, 0],
+            };
+            let ((planes, of_planes), (rows, of_rows)) = (tables[0].row(plane), tables[1].row(row));
             let start = |plane: usize, row: usize| ((volume * from[0] + plane) * from[1] + row) * len;
             let (source, factor) = if let ([of_plane], [of_row]) = (of_planes, of_rows) {
                 (&lines.source[start(planes.start, rows.start)..], of_plane * of_row)
+            } else if let ([of_plane], [a, b]) = (of_planes, of_rows) {
+                // Whole vectors are read where the tensor goes on, and their spare lanes are not used.
+                let upper = &lines.source[start(planes.start, rows.start)..];
+                let lower = &upper[len..];
+                let (a, b) = (simd.splat_f32s(*a), simd.splat_f32s(*b));
+                for at in (0..len).step_by(S::F32_LANES) {
+                    let sum = simd.mul_add_e_f32s(a, load(simd, &upper[at..]), simd.mul_f32s(b, load(simd, &lower[at..])));
+                    store(simd, &mut blend[at..], sum);
+                }
+                (&*blend, *of_plane)
             } else {
                 blend[..len].fill(0.0);
                 for (plane, of_plane) in planes.zip(of_planes) {

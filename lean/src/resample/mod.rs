@@ -6,8 +6,10 @@ mod table;
 
 pub use table::Map;
 
+use crate::cpu::halves::{self, Planes, assembled, wide_part};
+use crate::device::{self, Storage};
+use crate::graph;
 use crate::shape::{three, volume};
-use crate::{device, graph};
 use burn::tensor::Tensor;
 use cpu::Pass;
 
@@ -22,11 +24,29 @@ pub fn resample(x: Tensor<1>, maps: &[Map], output: &[usize]) -> Result<Tensor<1
     if input == output && maps.iter().all(|map| map.keeps_its_size_as_is()) && device::takes(&x) {
         return Ok(x);
     }
-    if !device::takes(&x) || !pass.pays() {
+    if !device::takes(&x) || !pass.pays(x.dtype()) {
         return Err(x);
     }
     let (x, source) = graph::split(x);
-    Ok(graph::attach(vec![source], pass.run(x, output, false), move |gradient| {
-        vec![Some(pass.run(gradient, &input, true).into_dispatch())]
+    Ok(graph::attach(vec![source], run(pass, x, output, false), move |gradient| {
+        vec![Some(run(pass, gradient, &input, true).into_dispatch())]
     }))
+}
+
+/// Gives a tensor of the sizes `dims`.
+fn run(pass: Pass, x: Tensor<1>, dims: &[usize], is_backward: bool) -> Tensor<1> {
+    if !halves::takes(&x) {
+        return pass.run(x, dims, is_backward);
+    }
+    let given = x.shape();
+    let parts = device::rounds(&x.device(), Planes::new(&given, dims).of([&given, dims]));
+    let results = parts.map(|[own, of_result]| {
+        let (mut pass, dims) = (pass, Vec::from_iter(of_result.iter().map(ExactSizeIterator::len)));
+        pass.input[..2].copy_from_slice(&dims[..2]);
+        pass.output[..2].copy_from_slice(&dims[..2]);
+        (of_result, pass.run(wide_part(&x, &own, Storage::AsFirst), &dims, is_backward))
+    });
+    let y = assembled(dims, x.dtype(), results);
+    device::release(x.into_dispatch());
+    y
 }

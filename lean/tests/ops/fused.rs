@@ -139,7 +139,10 @@ fn the_last_nan_of_overlapping_windows_gets_the_gradient_with_any_channels() {
 #[test]
 fn the_global_average_of_a_large_sample_keeps_its_digits() {
     for_each_tuned_case(1, |_, device| {
-        let means = burn_lean::global_avg_pool(Tensor::<4>::full([1, 80, 400, 400], 0.1, device));
-        assert!(values(means).iter().all(|mean| (mean / 0.1 - 1.0).abs() < 1e-5));
+        let full = |dims| Tensor::<4>::full(dims, 0.1, device);
+        for x in [full([1, 80, 400, 400]), full([1, 400, 400, 80]).permute([0, 3, 1, 2])] {
+            let means = values(burn_lean::global_avg_pool(x));
+            assert!(means.iter().all(|mean| (mean / 0.1 - 1.0).abs() < 1e-5));
+        }
     });
 }

@@ -4,9 +4,10 @@ use crate::common::*;
 use burn::module::RunningState;
 use burn::nn::*;
 use burn::prelude::*;
-use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
+use burn::tensor::ops::{AvgPoolOptions, ConvOptions, ConvTransposeOptions, MaxPoolOptions};
 use burn::tensor::{Distribution, FloatDType, activation, module};
-use burn_lean::{Activation, Conv, Fused, Norm};
+use burn_lean::resample::{Map, resample};
+use burn_lean::{Activation, Conv, Fused, Norm, Projection, branches};
 
 /// `op` is given the inputs, and whether it is to use the library.
 #[track_caller]
@@ -30,66 +31,175 @@ fn assert_near(inputs: &[Tensor<1>], op: impl Fn(&[Tensor<1>], bool) -> Tensor<4
     }
 }
 
+/// Large enough to be taken in several parts.
+fn image(rng: &mut fastrand::Rng, channels: usize, device: &Device) -> Tensor<1> {
+    let (batch, height) = (if rng.bool() { 1 } else { rng.usize(2..20) }, rng.usize(9..300));
+    let width = (rng.usize(20_000..200_000) / (batch * channels * height)).max(9);
+    cast(normal([batch, channels, height, width], device))
+}
+
+/// The first of them, stored by rows or channels-last.
+fn input(given: &[Tensor<1>], is_by_channel: bool) -> Tensor<4> {
+    let x: Tensor<4> = cast(given[0].clone());
+    if !is_by_channel {
+        return x;
+    }
+    let turned = x.permute([0, 2, 3, 1]);
+    turned.clone().reshape([-1]).reshape(turned.dims()).permute([0, 3, 1, 2])
+}
+
 #[test]
 fn a_convolution_goes_through_f32_in_slices() {
-    for_each_tuned_case(16, |rng, device| {
+    for_each_tuned_case(60, |rng, device| {
         let ([from, to], groups) = ([(); 2].map(|()| rng.usize(1..5)), rng.usize(1..3));
-        let x = normal([rng.usize(1..4), groups * from, rng.usize(60..120), 90], device);
-        let ([stride, dilation], padding) =
-            ([(); 2].map(|()| [rng.usize(1..3), 1]), [rng.usize(..3), 1]);
-        let filter = normal([groups * to, from, 3, 3], device);
-        let inputs = [cast(x.clone()), cast(filter), normal([groups * to], device)];
+        let [kernel, stride, dilation] = [5, 5, 3].map(|end| [(); 2].map(|()| rng.usize(1..end)));
+        // Some slices then hold nothing but padding.
+        let padding = [if rng.u8(..4) == 0 { rng.usize(100..300) } else { rng.usize(..3) }, 1];
+        let (x, is_by_channel) = (image(rng, groups * from, device), rng.bool());
+        let filter = normal([groups * to, from, kernel[0], kernel[1]], device);
+        let inputs = [x.clone(), cast(filter), normal([groups * to], device)];
         assert_near(&inputs, |given, is_lean| {
             let (x, filter, bias) =
-                (cast(given[0].clone()), cast(given[1].clone()), given[2].clone());
+                (input(given, is_by_channel), cast(given[1].clone()), given[2].clone());
             let options = ConvOptions::new(stride, padding, dilation, groups);
-            if is_lean {
-                Conv::new().apply(x, filter, Some(bias), options)
-            } else {
-                module::conv2d(x, filter, Some(bias), options)
-            }
-        });
-        assert_near(
-            &[cast(x), cast(normal([groups * from, to, 3, 3], device))],
-            |given, is_lean| {
-                let [x, filter] = [0, 1].map(|at| cast(given[at].clone()));
-                let options = ConvTransposeOptions::new(stride, padding, [0, 0], dilation, groups);
-                if is_lean {
-                    Conv::new().apply_transposed(x, filter, None, options)
+            0.125
+                * if is_lean {
+                    Conv::new().apply(x, filter, Some(bias), options)
                 } else {
-                    module::conv_transpose2d(x, filter, None, options)
+                    module::conv2d(x, filter, Some(bias), options)
                 }
-            },
-        );
+        });
+        let filter = normal([groups * from, to, kernel[0], kernel[1]], device);
+        assert_near(&[x, cast(filter), normal([groups * to], device)], |given, is_lean| {
+            let (x, filter, bias) =
+                (input(given, is_by_channel), cast(given[1].clone()), given[2].clone());
+            let options =
+                ConvTransposeOptions::new(stride, [padding[0] % 3, 1], [0, 0], dilation, groups);
+            // Or the bias's gradient would be beyond f16.
+            0.125
+                * if is_lean {
+                    Conv::new().apply_transposed(x, filter, Some(bias), options)
+                } else {
+                    module::conv_transpose2d(x, filter, Some(bias), options)
+                }
+        });
     });
 }
 
 #[test]
+fn a_linear_layer_sums_in_f32() {
+    for_each_tuned_case(40, |rng, device| {
+        let mut sizes = [40, 900, 9000].map(|most| rng.usize(1..most) >> rng.usize(..3) | 1);
+        rng.shuffle(&mut sizes);
+        let ([rows, from, to], is_gated) = (sizes, rng.bool());
+        let weight = normal([from, to], device) / (from as f64).sqrt();
+        let inputs = [cast(normal([1, 1, rows, from], device)), cast(weight), normal([to], device)];
+        assert_near(&inputs, |given, is_lean| {
+            let layer =
+                Linear { weight: param(&cast(given[1].clone())), bias: Some(param(&given[2])) };
+            let (x, own) = (input(given, false), Projection::new(&layer));
+            match (is_lean, is_gated) {
+                (true, true) => own.forward_activated(x, Activation::Sigmoid),
+                (true, false) => own.forward(x),
+                (false, true) => activation::sigmoid(layer.forward(x)),
+                (false, false) => layer.forward(x),
+            }
+        });
+    });
+}
+
+#[test]
+fn pools_take_a_few_planes_at_a_time() {
+    for_each_tuned_case(24, |rng, device| {
+        let (count, is_by_channel) = (rng.usize(1..20), rng.bool());
+        let inputs = [image(rng, count, device), normal([count], device), normal([count], device)];
+        let kernel = [(); 2].map(|()| rng.usize(2..4));
+        let [stride, padding] = if rng.bool() { [kernel, [0; 2]] } else { [[2, 1], [1, 0]] };
+        let options = || MaxPoolOptions::new(kernel).with_stride(stride).with_padding(padding);
+        let pool = Fused::new().max_pool_with(kernel, stride, padding);
+        assert_near(&inputs[..1], |given, is_lean| match is_lean {
+            true => pool.forward(input(given, is_by_channel)),
+            false => module::max_pool2d(input(given, false), options()),
+        });
+        assert_near(&inputs, |given, is_lean| {
+            let (x, norm) = (input(given, is_by_channel), batch_norm(given));
+            match is_lean {
+                true => pool.norm(&norm).relu().forward(x),
+                false => activation::relu(module::max_pool2d(norm.forward(x), options())),
+            }
+        });
+        assert_near(&inputs[..1], |given, is_lean| {
+            let (x, options) = (input(given, is_by_channel), AvgPoolOptions::new(kernel));
+            let options =
+                options.with_stride(stride).with_padding(padding).with_count_include_pad(true);
+            let stock = module::avg_pool2d(x.clone(), options);
+            let maps = [0, 1].map(|at| Map::Average {
+                kernel: kernel[at],
+                stride: stride[at],
+                padding: padding[at],
+            });
+            if is_lean { cast(resample(cast(x), &maps, &stock.dims()).unwrap()) } else { stock }
+        });
+        assert_near(&inputs[..1], |given, is_lean| {
+            let x = input(given, is_by_channel) + 1.0;
+            let y = if is_lean {
+                burn_lean::global_avg_pool(x)
+            } else {
+                x.mean_dims(&[2, 3]).flatten(1, 3)
+            };
+            y.unsqueeze() * 1000.0
+        });
+    });
+}
+
+#[test]
+fn branches_keep_their_order_of_storage() {
+    for_each_tuned_case(12, |rng, device| {
+        let (count, orders, axis) = (rng.usize(1..20), [rng.bool(), rng.bool()], rng.usize(..4));
+        assert_near(&[image(rng, count, device)], |given, is_lean| {
+            let [a, b] = orders.map(|is_by_channel| input(given, is_by_channel));
+            let ranges = a.dims().map(|len| len / 3..len);
+            if !is_lean {
+                return Tensor::cat(vec![a.clone() + b * 2.0, a], axis).slice(ranges);
+            }
+            let [a, again] = branches::fork(cast(a));
+            let both = branches::concat(vec![branches::join(a, cast(b * 2.0)), again], axis);
+            cast(branches::crop(both.unwrap(), &ranges).unwrap())
+        });
+    });
+}
+
+fn batch_norm(given: &[Tensor<1>]) -> BatchNorm {
+    let mut norm = BatchNormConfig::new(given[1].dims()[0]).init(&given[0].device());
+    (norm.gamma, norm.beta) = (param(&given[1]), param(&given[2]));
+    [norm.running_mean, norm.running_var] =
+        [(); 2].map(|()| RunningState::new(given[1].ones_like().detach()));
+    norm
+}
+
+#[test]
 fn norms_and_activations_go_through_f32() {
-    for_each_tuned_case(8, |rng, device| {
-        let channels = 2 * rng.usize(1..20);
-        let x = normal([rng.usize(2..5), channels, rng.usize(4..200), channels], device);
+    for_each_tuned_case(12, |rng, device| {
+        let (channels, is_by_channel) = (2 * rng.usize(1..20), rng.bool());
+        let x = normal([rng.usize(2..5), channels, 4 << rng.usize(..9), channels], device);
         let inputs = [cast(x), normal([channels], device), normal([channels], device)];
-        let input = |given: &[Tensor<1>]| cast::<1, 4>(given[0].clone());
+        let input = |given: &[Tensor<1>]| input(given, is_by_channel);
         assert_near(&inputs[..1], |given, is_lean| {
             let x = input(given).swap_dims(1, 2);
             if is_lean { Activation::Gelu.forward(x) } else { activation::gelu(x) }
         });
-        assert_near(&inputs[..1], |given, is_lean| match is_lean {
-            true => Fused::new().max_pool([2, 2]).forward(input(given)),
-            false => module::max_pool2d(
-                input(given),
-                burn::tensor::ops::MaxPoolOptions::new([2, 2]).with_stride([2, 2]),
-            ),
+        assert_near(&inputs, |given, is_lean| {
+            let (x, norm) = (input(given), batch_norm(given));
+            match is_lean {
+                true => Fused::new().norm(&norm).activation(Activation::Silu).forward(x),
+                false => activation::silu(norm.forward(x)),
+            }
         });
         assert_near(&inputs, |given, is_lean| {
-            let mut norm = BatchNormConfig::new(channels).init(device);
-            (norm.gamma, norm.beta) = (param(&given[1]), param(&given[2]));
-            [norm.running_mean, norm.running_var] =
-                [(); 2].map(|()| RunningState::new(given[1].ones_like().detach()));
+            let (x, norm) = (input(given), batch_norm(given));
             match is_lean {
-                true => Fused::new().norm(&norm).activation(Activation::Silu).forward(input(given)),
-                false => activation::silu(norm.forward(input(given))),
+                true => Fused::new().norm(&norm).forward_adding(x.clone(), x),
+                false => norm.forward(x.clone()) + x,
             }
         });
         assert_near(&inputs, |given, is_lean| {
@@ -186,7 +296,7 @@ fn a_scaled_cross_entropy_keeps_small_probabilities_in_f16() {
         let is_near = |found: &f32, expected: f32| (found / expected - 1.0).abs() < 0.03;
 
         let (x, weight) = (full([rows, width], 1.0), full([width, classes], 0.0));
-        let head = burn_lean::Projection::new(&Linear { weight: param(&weight), bias: None });
+        let head = Projection::new(&Linear { weight: param(&weight), bias: None });
         let loss = head.cross_entropy(x, labels.clone());
         assert!(is_near(&values(loss.clone())[0], (classes as f32).ln()));
         let found = flat(&weight)(&(loss * scale).backward());

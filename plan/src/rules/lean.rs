@@ -30,16 +30,18 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
     }
     let (first, memory) = (&inputs[0], inputs[0].memory());
     drop(memory.allocate(needs.scratch_before));
-    let store = |Output { dims, storage, overwrites, only_rearranges }: &Output| {
+    let store = |Output { dims, storage, dtype, overwrites, only_rearranges }: &Output| {
         let is_by_channel = *storage == Storage::ChannelsLast
             || *storage == Storage::AsFirst && has_channels_last(first);
         let is_stored_so =
             if is_by_channel { first.is_channels_last() } else { first.layout.is_contiguous() };
+        let size = dtype.map_or(first.element_size, |dtype| dtype.size() as u64);
+        let typed = || Tensor { element_size: size, ..first.clone() };
         match overwrites.iter().map(|at| &inputs[*at]).find(|input| input.is_unique()) {
             Some(spare) => spare.clone(),
             None if *only_rearranges && is_stored_so => first.clone(),
-            None if is_by_channel => first.like_channels_last(dims),
-            None => first.like(dims),
+            None if is_by_channel => typed().like_channels_last(dims),
+            None => typed().like(dims),
         }
     };
     let outputs = needs.outputs.iter().map(store).collect();

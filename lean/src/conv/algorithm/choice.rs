@@ -15,7 +15,7 @@ impl Plan {
         let (element_size, workspace) = (dtype.size(), bytes / dtype.size());
         let algorithms = [Algorithm::Sliced; 3];
         let plan = Self { geometry, algorithms, workspace, element_size, is_tuned };
-        if is_on_cpu && element_size == 2 && widened::pays(&geometry) {
+        if is_on_cpu && element_size == 2 && !plan.is_long() && widened::pays(&plan.task()) {
             return plan.with(Algorithm::Widened);
         }
         if !plan.has_kernels() {

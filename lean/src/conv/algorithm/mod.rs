@@ -4,15 +4,13 @@ mod choice;
 mod widened;
 
 use super::geometry::{Geometry, Task};
-use super::sliced::{self, Native, Passes};
-use super::{cpu, long};
-use crate::channelwise::Channelwise;
-use crate::cpu::flat::{Flat, PIECE};
+use super::{cpu, long, sliced};
+use crate::channelwise::{Channelwise, piece};
+use crate::cpu::flat::{Flat, rewriting};
 use crate::cpu::{sums::channel_sums, view::channels_last};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::shape::{elements, of_rank};
 use burn::tensor::Tensor;
-use widened::Widened;
 
 /// From this many taps on, a 1D filter is handled as a product along its length. Burn's autotune
 /// launches about 22 kernels per tap for a weight gradient, and the CPU kernels copy whole filters.
@@ -53,7 +51,7 @@ impl Plan {
         let (geometry, workspace) = (&self.geometry, self.workspace);
         let elements = match self.algorithms[pass] {
             Algorithm::Sliced => sliced::scratch(&self.task()),
-            Algorithm::Widened => widened::scratch(&self.task()),
+            Algorithm::Widened => widened::scratch(&self.task(), pass),
             Algorithm::Long if self.is_tuned_long() && pass != 1 => 0,
             Algorithm::Long => long::scratch(&self.task()),
             Algorithm::Direct => cpu::direct::scratch(geometry, workspace, pass),
@@ -74,12 +72,12 @@ impl Plan {
     }
 
     fn task(&self) -> Task {
-        let task = Task { geometry: self.geometry, workspace: self.workspace };
-        if self.is_widened() { widened::narrower(task) } else { task }
+        Task { geometry: self.geometry, workspace: self.workspace }
     }
 
-    fn passes<const D: usize>(&self) -> &dyn Passes<D> {
-        if self.is_widened() { &Widened } else { &Native }
+    /// Whether the CPU's kernels do the work, in whatever type.
+    fn is_by_channel(&self) -> bool {
+        self.is_tuned || self.is_widened()
     }
 
     /// Runs the CPU kernel of a pass.
@@ -122,9 +120,8 @@ impl Plan {
         let Self { geometry, workspace, .. } = self;
         let tuned = [(x, Access::AnyLayout), (weight, Access::RowMajor)];
         match self.algorithms[0] {
-            Algorithm::Sliced | Algorithm::Widened => {
-                sliced::forward(&self.task(), self.passes(), x, weight, bias)
-            }
+            Algorithm::Sliced => sliced::forward(&self.task(), x, weight, bias),
+            Algorithm::Widened => widened::forward(&self.task(), x, weight, bias),
             Algorithm::Long if self.is_tuned_long() => {
                 let lines = [x, weight].map(|operand| (operand, Access::Lines));
                 self.launch(0, lines, || cpu::long::forward(geometry, x, weight, bias))
@@ -144,25 +141,26 @@ impl Plan {
 
     /// Lays the output's gradient out once for the passes that read it.
     pub fn prepare<const D: usize>(&self, gradient: Tensor<D>) -> Tensor<D> {
-        if self.is_tuned { channels_last(gradient) } else { gradient }
+        if self.is_by_channel() { channels_last(gradient) } else { gradient }
     }
 
     pub fn add_bias<const D: usize>(&self, y: Tensor<D>, bias: Tensor<1>) -> Tensor<D> {
-        if !self.is_tuned || self.algorithms[1] == Algorithm::Long {
+        if !self.is_by_channel() || self.algorithms[1] == Algorithm::Long {
             return y + bias.unsqueeze::<D>().swap_dims(1, D - 1);
         }
-        let (dims, inputs) = (y.dims(), [y.into_dispatch(), bias.into_dispatch()]);
-        let needs = || Needs::rewriting(0, &dims, &[Access::Packed]);
+        let (dims, dtype, inputs) =
+            (y.dims(), y.dtype(), [y.into_dispatch(), bias.into_dispatch()]);
+        let needs = || rewriting(0, &dims, &[Access::Packed], dtype);
         Tensor::from_dispatch(device::launch_one(inputs, needs, |[y, bias]| {
-            let bias = Flat::row_major(bias).values().to_vec();
+            let bias = Flat::row_major(bias).all().to_vec();
             let of = Channelwise::new([vec![0.0; dims[1]], vec![1.0; dims[1]], bias], None);
             Flat::stored(y, Storage::ChannelsLast)
-                .rewrite(PIECE.next_multiple_of(of.line()), |_, y| of.forward(y, &[]))
+                .rewrite(piece(dims[1]), |_, y| of.forward(y, &[]))
         }))
     }
 
     pub fn bias_gradient<const D: usize>(&self, gradient: &Tensor<D>) -> Tensor<1> {
-        if self.is_tuned {
+        if self.is_by_channel() {
             return channel_sums(gradient);
         }
         let others: Vec<usize> = (0..D).filter(|axis| *axis != 1).collect();
@@ -177,9 +175,8 @@ impl Plan {
         let Self { geometry, workspace, .. } = self;
         let tuned = [(weight, Access::RowMajor), (gradient, Access::AnyLayout)];
         match self.algorithms[1] {
-            Algorithm::Sliced | Algorithm::Widened => {
-                sliced::input_gradient(&self.task(), self.passes(), weight, gradient)
-            }
+            Algorithm::Sliced => sliced::input_gradient(&self.task(), weight, gradient),
+            Algorithm::Widened => widened::input_gradient(&self.task(), weight, gradient),
             Algorithm::Long => long::input_gradient(&self.task(), weight, gradient),
             Algorithm::Direct => self.launch(1, tuned, || {
                 cpu::direct::input_gradient(geometry, *workspace, weight, gradient)
@@ -204,9 +201,8 @@ impl Plan {
         let Self { geometry, workspace, .. } = self;
         let tuned = [x, gradient].map(|operand| (operand, Access::AnyLayout));
         match self.algorithms[2] {
-            Algorithm::Sliced | Algorithm::Widened => {
-                sliced::weight_gradient(&self.task(), self.passes(), x, gradient)
-            }
+            Algorithm::Sliced => sliced::weight_gradient(&self.task(), x, gradient),
+            Algorithm::Widened => widened::weight_gradient(&self.task(), x, gradient),
             Algorithm::Long if self.is_tuned_long() => {
                 self.launch(2, [(x, Access::Lines), tuned[1]], || {
                     cpu::long::weight_gradient(geometry, x, gradient)

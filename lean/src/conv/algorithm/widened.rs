@@ -1,72 +1,148 @@
 //! A convolution in half precision through the CPU's `f32` kernels, a slice at a time.
 
-use super::{LONG_FILTER, Plan};
-use crate::conv::geometry::{Geometry, Task};
-use crate::conv::sliced::{self, Passes, Piece};
-use crate::cpu::halves::{cast, widened};
-use crate::shape::elements;
+use super::Plan;
+use crate::branches::join;
+use crate::conv::geometry::{Axis, Geometry, Task};
+use crate::cpu::halves::{self, Ranges, assembled, cast, wide_part, widened};
+use crate::device::{self, Storage};
+use crate::raw::any_rank;
+use crate::shape::{elements, of_rank, pieces};
 use burn::tensor::{DType, Tensor};
+use std::ops::Range;
 
-/// What a slice takes with its copies in `f32`, over what the backend's own kernel would.
-const COPIES: usize = 5;
-/// Bytes. The slices are small already.
-const WORKSPACE: usize = 1 << 20;
-
-pub(super) struct Widened;
+/// Halves that take the room of one `f32`.
+const WIDER: usize = 2;
+/// The `f32` copies of the weight, or of its gradient, that a pass holds.
+const WEIGHTS: [usize; 3] = [1, 1, 2];
 
 fn activations(geometry: &Geometry) -> usize {
     elements(geometry.input()) + elements(geometry.output())
 }
 
-/// Each slice copies the whole weight.
-pub(super) fn pays(geometry: &Geometry) -> bool {
-    geometry.taps() < LONG_FILTER && 32 * elements(geometry.weight()) <= activations(geometry)
+/// Whether the weight's copies are small beside the workspace or the tensors.
+pub(super) fn pays(Task { geometry, workspace }: &Task) -> bool {
+    let copies = WIDER * WEIGHTS[2] * elements(geometry.weight());
+    copies <= (workspace / 4).max(activations(geometry) / 8)
 }
 
-/// With slices of at most an eighth of the tensors. Nothing is unfolded, so the room for that is added.
-pub(super) fn narrower(Task { geometry, workspace }: Task) -> Task {
-    let own = (workspace / COPIES).min((activations(&geometry) / 8).max(1 << 15));
-    let unfolded = elements(geometry.output()) / geometry.channels_out
-        * geometry.channels_in
-        * geometry.taps();
-    Task {
-        geometry,
-        workspace: (own as f64 * (1.0 + unfolded as f64 / activations(&geometry) as f64)) as usize,
+/// A convolution of its own, on boxes of the input and the output.
+struct Slice {
+    plan: Plan,
+    input: [Range<usize>; 5],
+    output: [Range<usize>; 5],
+}
+
+/// These outputs of an axis, and the inputs that they read.
+fn under_outputs(axis: Axis, outputs: Range<usize>) -> (Axis, [Range<usize>; 2]) {
+    let own = axis.only_outputs(&outputs);
+    let clamp = |position: isize| position.clamp(0, axis.input as isize) as usize;
+    match clamp(-own.padding)..clamp(own.reach() as isize - own.padding) {
+        // They read only padding, as they do if one input comes after all of it.
+        none if none.is_empty() => {
+            (Axis { input: 1, padding: own.reach() as isize, ..own }, [0..1, outputs])
+        }
+        inputs => {
+            let padding = own.padding + inputs.start as isize;
+            (Axis { input: inputs.len(), padding, ..own }, [inputs, outputs])
+        }
     }
 }
 
-pub(super) fn scratch(task: &Task) -> usize {
-    COPIES * (activations(&task.geometry) as f64 * sliced::largest_share(task)) as usize
+/// These inputs of an axis, and at least the outputs that read them.
+fn over_inputs(axis: Axis, inputs: Range<usize>) -> (Axis, [Range<usize>; 2]) {
+    let output = |position: isize| (position.max(0) as usize / axis.stride).min(axis.output - 1);
+    let [first, end] = [inputs.start, inputs.end].map(|at| at as isize + axis.padding);
+    let outputs = output(first + 1 - axis.span() as isize)..output(end - 1) + 1;
+    let own = axis.only_outputs(&outputs);
+    let padding = own.padding + inputs.start as isize;
+    (Axis { input: inputs.len(), padding, ..own }, [inputs, outputs])
 }
 
-fn plan(piece: &Piece) -> Plan {
-    Plan::by_shape(piece.own_geometry(), WORKSPACE, DType::F32, true)
+/// They cover the pass's result once: the input's gradient, or else the output.
+fn slices(
+    &Task { geometry, workspace }: &Task,
+    pass: usize,
+) -> impl Iterator<Item = Slice> + use<> {
+    let floats = halves::largest_part(activations(&geometry)).min(workspace / (2 * WIDER));
+    let bytes = (size_of::<f32>() * floats).max(1 << 20).min(workspace / 2);
+    let len =
+        move |at: usize| if pass == 1 { geometry.axes[at].input } else { geometry.axes[at].output };
+    let at = (geometry.first_axis..3).rev().max_by_key(|at| len(*at)).expect("there is an axis");
+    let (axis, sample) = (geometry.axes[at], activations(&geometry) / geometry.batch);
+    // A slice that is shorter than the filter would be mostly halo.
+    let rows = (floats / sample.div_ceil(len(at))).max(axis.span());
+    let rows = if floats >= sample { len(at) } else { rows };
+    pieces(geometry.batch, floats / sample).flat_map(move |samples| {
+        pieces(len(at), rows).map(move |rows| {
+            let mut own = Geometry { batch: samples.len(), ..geometry };
+            let [mut input, mut output] =
+                [geometry.input(), geometry.output()].map(|dims| dims.map(|len| 0..len));
+            (input[0], output[0]) = (samples.clone(), samples.clone());
+            (own.axes[at], [input[2 + at], output[2 + at]]) =
+                if pass == 1 { over_inputs(axis, rows) } else { under_outputs(axis, rows) };
+            Slice { plan: Plan::by_shape(own, bytes, DType::F32, true), input, output }
+        })
+    })
 }
 
-impl<const D: usize> Passes<D> for Widened {
-    fn forward(
-        &self,
-        piece: &Piece,
-        x: Tensor<D>,
-        weight: Tensor<D>,
-        bias: Option<Tensor<1>>,
-    ) -> Tensor<D> {
-        let dtype = x.dtype();
-        let y = plan(piece).forward(&widened(x), &widened(weight), bias.map(widened).as_ref());
-        cast(y, dtype)
+/// In halves. The first slice may lack a halo, and the second does not.
+pub(super) fn scratch(task: &Task, pass: usize) -> usize {
+    let of_slice = |Slice { plan, .. }| {
+        WIDER * activations(&plan.geometry) + plan.scratch(pass) / size_of::<u16>()
+    };
+    let weights = WIDER * WEIGHTS[pass] * elements(task.geometry.weight());
+    weights + slices(task, pass).take(2).map(of_slice).max().unwrap_or(0)
+}
+
+fn ranges<const D: usize>(all: &[Range<usize>; 5]) -> Ranges {
+    of_rank::<_, D>([0, 1, 2, 3, 4]).map(|axis| all[axis].clone()).into()
+}
+
+impl Slice {
+    fn input<const D: usize>(&self, x: &Tensor<D>) -> Tensor<D> {
+        wide_part(x, &ranges::<D>(&self.input), Storage::AsFirst)
     }
 
-    fn input_gradient(&self, piece: &Piece, weight: Tensor<D>, gradient: Tensor<D>) -> Tensor<D> {
-        let (plan, dtype) = (plan(piece), gradient.dtype());
-        let gradient = plan.prepare(widened(gradient));
-        let of_x = plan.input_gradient(&widened(weight), &gradient);
-        drop(gradient);
-        cast(of_x, dtype)
+    fn gradient<const D: usize>(&self, gradient: &Tensor<D>) -> Tensor<D> {
+        wide_part(gradient, &ranges::<D>(&self.output), Storage::ChannelsLast)
     }
+}
 
-    fn weight_gradient(&self, piece: &Piece, x: Tensor<D>, gradient: Tensor<D>) -> Tensor<D> {
-        let (plan, dtype) = (plan(piece), gradient.dtype());
-        let gradient = plan.prepare(widened(gradient));
-        cast(plan.weight_gradient(&widened(x), &gradient), dtype)
-    }
+pub(super) fn forward<const D: usize>(
+    task: &Task,
+    x: &Tensor<D>,
+    weight: &Tensor<D>,
+    bias: Option<&Tensor<1>>,
+) -> Tensor<D> {
+    let (weight, bias) = (widened(weight.clone()), bias.cloned().map(widened));
+    let parts = device::rounds(&x.device(), slices(task, 0)).map(|slice| {
+        (ranges::<D>(&slice.output), slice.plan.forward(&slice.input(x), &weight, bias.as_ref()))
+    });
+    assembled(&of_rank::<_, D>(task.geometry.output()), x.dtype(), parts)
+}
+
+pub(super) fn input_gradient<const D: usize>(
+    task: &Task,
+    weight: &Tensor<D>,
+    gradient: &Tensor<D>,
+) -> Tensor<D> {
+    let weight = widened(weight.clone());
+    let parts = device::rounds(&gradient.device(), slices(task, 1)).map(|slice| {
+        (ranges::<D>(&slice.input), slice.plan.input_gradient(&weight, &slice.gradient(gradient)))
+    });
+    assembled(&of_rank::<_, D>(task.geometry.input()), gradient.dtype(), parts)
+}
+
+pub(super) fn weight_gradient<const D: usize>(
+    task: &Task,
+    x: &Tensor<D>,
+    gradient: &Tensor<D>,
+) -> Tensor<D> {
+    let shares = device::rounds(&x.device(), slices(task, 2)).map(|slice| {
+        any_rank(
+            slice.plan.weight_gradient(&slice.input(x), &slice.gradient(gradient)).into_dispatch(),
+        )
+    });
+    let sum = shares.reduce(join).expect("there is a slice");
+    Tensor::from_dispatch(cast(sum, gradient.dtype()).into_dispatch())
 }

@@ -165,6 +165,10 @@ impl Grid {
         ]
     }
 
+    pub fn phase_count(&self) -> usize {
+        self.sweeps.iter().map(|sweep| sweep.phases().len()).product()
+    }
+
     pub fn is_strided(&self) -> bool {
         self.sweeps.iter().any(|sweep| sweep.step > 1 || sweep.every > 1)
     }

@@ -6,20 +6,23 @@
 mod kernels;
 mod lines;
 mod overlapping;
+mod parts;
 mod tiling;
 mod windows;
 
 use super::stage::{Stage, Statistics};
 use super::window::Window;
-use crate::channelwise::line;
+use crate::channelwise::{line, piece};
 use crate::cpu::buffer::Buffer;
-use crate::cpu::flat::Flat;
+use crate::cpu::flat::{Flat, floats};
+use crate::cpu::halves;
 use crate::cpu::sums::{self, moments};
-use crate::cpu::view::{Dense, View, channels_last};
+use crate::cpu::values::{Values, widening};
+use crate::cpu::view::channels_last;
 use crate::device::{self, Needs, Output, Storage};
 use crate::raw::{Flow, Raw, any_rank};
 use crate::shape::{elements, of_rank, volume};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use kernels::Affine;
 use lines::Lines;
 use overlapping::Pool;
@@ -43,10 +46,31 @@ fn pooling(window: &Window, input: [usize; 5]) -> Pooling {
     }
 }
 
-fn statistics(x: &View) -> [Tensor<1>; 2] {
-    let (values, channels) = (x.values(), x.dims[1]);
+/// The bytes that [`statistics`] borrows.
+fn summing(input: [usize; 5], dtype: DType) -> u64 {
+    let (len, channels) = (elements(input), input[1]);
+    sums::scratch(len / channels, channels, channels)
+        + sums::reading(dtype, len, channels)
+        + per_channel(1, channels)
+}
+
+/// [`statistics`] as a kernel of its own.
+fn batch_statistics<const D: usize>(x: &Tensor<D>) -> [Tensor<1>; 2] {
+    let input @ [_, channels, ..] = volume(&x.dims());
+    let needs = || Needs {
+        scratch_before: summing(input, x.dtype()),
+        outputs: vec![Output::floats(channels); 2],
+        ..Default::default()
+    };
+    let mut both = device::launch_many(vec![x.clone().into_dispatch()], needs, |mut inputs| {
+        statistics(by_channel(inputs.remove(0)).all(), channels).map(Tensor::into_dispatch).into()
+    });
+    [(); 2].map(|()| any_rank(both.remove(0)))
+}
+
+fn statistics(x: Values, channels: usize) -> [Tensor<1>; 2] {
     let rows = x.len() / channels;
-    let centre = sums::rough_means(&values[..x.len()], channels);
+    let centre = sums::rough_means(x, channels);
     let [sums, squares] = moments(x, &centre);
     let offset = |c: usize| sums[c] / rows as f64;
     // Not `max`, which would swallow a NaN.
@@ -71,7 +95,7 @@ fn affine(stage: &Stage, batch: &Statistics, channels: usize) -> (Affine, Vec<f3
         return (affine, Vec::new());
     };
     let [mean, variance, gamma, shift] =
-        [mean, variance, &norm.gamma, &norm.beta].map(|t| Dense::of(t.clone()).values().to_vec());
+        [mean, variance, &norm.gamma, &norm.beta].map(|t| floats(t.clone()));
     let inverse: Vec<f32> =
         variance.iter().map(|v| (f64::from(*v) + norm.epsilon).sqrt().recip() as f32).collect();
     (
@@ -98,28 +122,34 @@ pub(super) fn forward<const D: usize>(
     let input @ [_, channels, ..] = volume(&x.dims());
     let (dims, pooling): ([usize; D], _) =
         (of_rank(stage.window.output(input)), pooling(&stage.window, input));
+    if pooling != Pooling::None && halves::takes(&x) {
+        return parts::forward(stage, x);
+    }
+    let (dtype, tensors) = (x.dtype(), 1 + u64::from(residual.is_some()));
     let needs = || {
         let overwrites = Vec::from_iter((pooling == Pooling::None).then_some(0));
         let y = Output { overwrites, ..Output::new(&dims, Storage::ChannelsLast) };
         let count = if stage.uses_batch() { 2 } else { 0 };
-        let summing = sums::scratch(elements(input) / channels, channels, channels)
-            + per_channel(1, channels);
         Needs {
-            scratch_before: if stage.uses_batch() { summing } else { 0 }
+            scratch_before: if stage.uses_batch() { summing(input, dtype) } else { 0 }
                 .max(per_channel(6 + count, channels)),
-            scratch: per_channel(4, channels),
-            outputs: [vec![y], vec![Output::new(&[channels], Storage::RowMajor); count]].concat(),
+            scratch: per_channel(4, channels)
+                + tensors * widening(dtype, elements(input), piece(channels)),
+            outputs: [vec![y], vec![Output::floats(channels); count]].concat(),
             ..Default::default()
         }
     };
     let kernel = |mut inputs: Vec<Raw>| {
         let x = inputs.remove(0);
-        let batch = stage.uses_batch().then(|| statistics(&View::of(any_rank(x.clone()))));
+        let batch = stage.uses_batch().then(|| statistics(by_channel(x.clone()).all(), channels));
         let (affine, _inverse) = affine(stage, &batch, channels);
         let (window, relu) = (stage.window, stage.activation.is_some());
         let y = match pooling {
-            Pooling::None => Lines::new(affine, stage.activation)
-                .forward(by_channel(x), inputs.pop().map(by_channel)),
+            Pooling::None => {
+                let x = by_channel(x);
+                let residual = inputs.pop().map(|residual| x.alike(residual));
+                Lines::new(affine, stage.activation).forward(x, residual)
+            }
             Pooling::Tiling => Tiles::new(&window, input, &affine, relu)
                 .forward(&by_channel(x))
                 .into_raw(&dims, Storage::ChannelsLast),
@@ -137,7 +167,19 @@ pub(super) fn forward<const D: usize>(
     (Tensor::from_dispatch(outputs.remove(0)), batch.map(|batch| batch.map(Tensor::from_dispatch)))
 }
 
-/// Both tensors are channels-last.
+/// The gradient before the pool, and after the norm. Both tensors are in `f32`.
+fn routed<const D: usize>(stage: &Stage, x: Tensor<D>, batch: &Statistics, gradient: Raw) -> Raw {
+    let (dims, input) = (x.dims(), volume(&x.dims()));
+    let needs = || Output::new(&dims, Storage::ChannelsLast).into();
+    device::launch_one([x.into_dispatch(), gradient], needs, |both| {
+        let ([x, gradient], (affine, _)) = (both.map(by_channel), affine(stage, batch, input[1]));
+        let pool =
+            Pool { window: stage.window, input, affine: &affine, relu: stage.activation.is_some() };
+        pool.backward(x.values(), gradient.values()).into_raw(&dims, Storage::ChannelsLast)
+    })
+}
+
+/// Both tensors are channels-last, but for the input of a pool of halves with no norm.
 pub(super) fn backward<const D: usize>(
     stage: &Stage,
     x: Tensor<D>,
@@ -148,20 +190,12 @@ pub(super) fn backward<const D: usize>(
     let input @ [_, channels, ..] = volume(&dims);
     assert_eq!(volume(&gradient.dims()), stage.window.output(input));
     let pooling = pooling(&stage.window, input);
-    let mut gradient = gradient.into_dispatch();
+    if pooling != Pooling::None && halves::takes(&x) {
+        return parts::backward(stage, x, batch, gradient);
+    }
+    let (dtype, len, mut gradient) = (x.dtype(), elements(input), gradient.into_dispatch());
     if pooling == Pooling::Overlapping {
-        let needs = || Output::new(&dims, Storage::ChannelsLast).into();
-        gradient = device::launch_one([x.clone().into_dispatch(), gradient], needs, |both| {
-            let ([x, gradient], (affine, _)) =
-                (both.map(by_channel), affine(stage, &batch, channels));
-            let pool = Pool {
-                window: stage.window,
-                input,
-                affine: &affine,
-                relu: stage.activation.is_some(),
-            };
-            pool.backward(x.values(), gradient.values()).into_raw(&dims, Storage::ChannelsLast)
-        });
+        gradient = routed(stage, x.clone(), &batch, gradient);
         if stage.norm.is_none() {
             return vec![Some(gradient)];
         }
@@ -174,18 +208,16 @@ pub(super) fn backward<const D: usize>(
         );
         let summing = match pooling {
             Pooling::Tiling => tiling::scratch(&stage.window, input),
-            _ => sums::scratch(
-                elements(input).div_ceil(line(channels)),
-                line(channels),
-                line(channels),
-            ),
+            _ => {
+                sums::scratch(len.div_ceil(line(channels)), line(channels), line(channels))
+                    + 2 * sums::reading(dtype, len, line(channels))
+            }
         };
         Needs {
             scratch_before: per_channel(4, channels)
                 + if count > 0 { summing.max(per_channel(8, channels)) } else { 0 },
-            scratch: per_channel(6, channels),
-            outputs: [vec![of_input], vec![Output::new(&[channels], Storage::RowMajor); count]]
-                .concat(),
+            scratch: per_channel(6, channels) + 2 * widening(dtype, len, piece(channels)),
+            outputs: [vec![of_input], vec![Output::floats(channels); count]].concat(),
             ..Default::default()
         }
     };
@@ -204,9 +236,14 @@ pub(super) fn backward<const D: usize>(
         };
         [of_input].into_iter().chain(of_norm).collect()
     };
-    let flow = device::launch_many(vec![x.into_dispatch(), gradient], needs, kernel);
+    let mut flow =
+        device::launch_many(vec![x.into_dispatch(), gradient], needs, kernel).into_iter();
     batch.into_iter().flatten().for_each(|statistic| device::release(statistic.into_dispatch()));
-    flow.into_iter().map(Some).collect()
+    let (of_input, weights) =
+        (flow.next(), stage.norm.iter().flat_map(|norm| [&norm.gamma, &norm.beta]));
+    let of_weights =
+        flow.zip(weights).map(|(own, weight)| halves::cast(any_rank(own), weight.dtype()));
+    [of_input].into_iter().chain(of_weights.map(|own| Some(own.into_dispatch()))).collect()
 }
 
 /// Through the batch's statistics, every input also gets `slope · (x − mean) + level`. Gives those
@@ -219,9 +256,9 @@ fn through_norm(
 ) -> ([Vec<f32>; 2], Vec<Raw>) {
     let (rows, zeros) = ((elements(input) / input[1]) as f64, || vec![0.0; input[1]]);
     let Some(norm) = &stage.norm else { return ([zeros(), zeros()], Vec::new()) };
-    let ([plain, centred], gamma) = (sums(), Dense::of(norm.gamma.clone()));
+    let ([plain, centred], gamma) = (sums(), floats(norm.gamma.clone()));
     let spread = |sums: &[f64], power: i32| {
-        let each = sums.iter().zip(gamma.values()).zip(inverse);
+        let each = sums.iter().zip(&gamma).zip(inverse);
         let share = |((sum, gamma), inverse): ((&f64, &f32), &f32)| {
             (-sum / rows * f64::from(*gamma) * f64::from(*inverse).powi(power)) as f32
         };

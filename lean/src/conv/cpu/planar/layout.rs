@@ -58,8 +58,8 @@ fn plane_len(grid: &Grid, extent: [usize; 4]) -> usize {
     padded(grid.with_halo(extent).iter().product::<usize>() + LANES) | LANES
 }
 
-fn tiling(grid: &Grid, groups: Groups, phases: usize, room: usize, most: usize) -> Tiling {
-    let planes = groups.at_once() * (groups.inputs_at_once() * phases + groups.to);
+fn tiling(grid: &Grid, groups: Groups, room: usize, most: usize) -> Tiling {
+    let planes = groups.at_once() * (groups.inputs_at_once() * grid.phase_count() + groups.to);
     Tiling::capped(grid.counts(), grid.caps(256), most, |extent| {
         planes * plane_len(grid, extent) <= room
     })
@@ -67,8 +67,8 @@ fn tiling(grid: &Grid, groups: Groups, phases: usize, room: usize, most: usize) 
 
 /// One plane's floats over all tiles, whatever the threads. A wide halo leaves room for few positions,
 /// and is copied again for each tile.
-pub(super) fn gathered(grid: &Grid, groups: Groups, phases: usize) -> f64 {
-    let tiling = tiling(grid, groups, phases, CACHED, MOST_POSITIONS);
+pub(super) fn gathered(grid: &Grid, groups: Groups) -> f64 {
+    let tiling = tiling(grid, groups, CACHED, MOST_POSITIONS);
     tiling.count() as f64 * grid.with_halo(tiling.extent).iter().product::<usize>() as f64
 }
 
@@ -81,7 +81,7 @@ impl<'a> Layout<'a> {
             tasks::workers(positions * groups.count * (per_position + groups.from + groups.to));
         let room = CACHED.min(workspace / 2 / workers);
         let most = (positions / (4 * workers)).clamp(256, MOST_POSITIONS);
-        let tiling = tiling(grid, groups, phases.iter().map(Vec::len).product(), room, most);
+        let tiling = tiling(grid, groups, room, most);
         let (pitch, plane) =
             (dense_strides(grid.with_halo(tiling.extent), 1), plane_len(grid, tiling.extent));
         Self { grid, groups, workers, tiling, phases, pitch, plane }

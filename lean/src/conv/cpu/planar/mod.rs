@@ -199,12 +199,12 @@ pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
         let per_line = grid.with_halo(counts)[3].min(counts[3].next_multiple_of(lanes));
         let vectors = (lines * per_line).div_ceil(lanes) as f64;
         let terms = (count * from * grid.tap_count()) as f64;
-        let phases: usize = grid.sweeps.iter().map(|sweep| sweep.phases().len()).product();
+        let phases = grid.phase_count();
         let copies = count.div_ceil(groups.at_once()) * (from.div_ceil(CHANNELS) * phases + 1);
         let has_gaps = grid.tap_count() > 1 || grid.is_strided();
         let positions = (lines * counts[3]) as f64;
         // The price of a position covers a halo of its own size.
-        let inputs = positions.max(layout::gathered(grid, groups, phases) / 2.0);
+        let inputs = positions.max(layout::gathered(grid, groups) / 2.0);
         Work {
             products: vectors * terms * to as f64,
             vectors: vectors * terms * to.div_ceil(MOST_ROWS) as f64,

@@ -1,0 +1,170 @@
+//! Memory in `f32` or half precision, which a kernel reads and writes as `f32`, a piece at a time.
+
+use super::buffer::{Buffer, Unwritten};
+use super::convert::Half;
+use super::tasks::{self, Shared};
+use crate::device::Storage;
+use crate::raw::Raw;
+use burn::backend::{Flex, flex::FlexTensor};
+use burn::tensor::{DType, Tensor};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+/// The bytes that the threads borrow to see `len` values as `f32`, a `piece` each.
+pub(crate) fn widening(dtype: DType, len: usize, piece: usize) -> u64 {
+    let floats = (tasks::workers(len) * piece).min(len);
+    Half::of(dtype).map_or(0, |_| (floats * size_of::<f32>()) as u64)
+}
+
+pub(super) fn with_room<R>(len: usize, run: impl FnOnce(&mut [MaybeUninit<f32>]) -> R) -> R {
+    run(&mut Box::new_uninit_slice(len))
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Values<'a> {
+    Full(&'a [f32]),
+    Halves(Half, &'a [u16]),
+}
+
+impl<'a> Values<'a> {
+    /// From the first element to the end of the storage.
+    pub fn of(tensor: &'a FlexTensor) -> Self {
+        let start = tensor.layout().start_offset();
+        match Half::of(tensor.dtype()) {
+            Some(half) => Self::Halves(half, &bytemuck::cast_slice(tensor.bytes())[start..]),
+            None => Self::Full(&tensor.storage()[start..]),
+        }
+    }
+
+    pub fn len(self) -> usize {
+        match self {
+            Self::Full(values) => values.len(),
+            Self::Halves(_, bits) => bits.len(),
+        }
+    }
+
+    pub fn at(self, range: Range<usize>) -> Self {
+        match self {
+            Self::Full(values) => Self::Full(&values[range]),
+            Self::Halves(half, bits) => Self::Halves(half, &bits[range]),
+        }
+    }
+
+    /// Writes all of `room`, which is as long.
+    pub fn copy_to(self, room: &mut [MaybeUninit<f32>]) -> &mut [f32] {
+        match self {
+            Self::Full(values) => room.write_copy_of_slice(values),
+            Self::Halves(half, bits) => half.widen(bits, room),
+        }
+    }
+
+    /// Halves are copied for it, so the range should be short.
+    pub fn read<R>(self, range: Range<usize>, with: impl FnOnce(&[f32]) -> R) -> R {
+        match self.at(range) {
+            Self::Full(values) => with(values),
+            halves => with_room(halves.len(), |room| with(halves.copy_to(room))),
+        }
+    }
+
+    pub fn to_vec(self) -> Vec<f32> {
+        let mut wide = Vec::with_capacity(self.len());
+        self.copy_to(&mut wide.spare_capacity_mut()[..self.len()]);
+        // SAFETY: they have just been written.
+        unsafe { wide.set_len(self.len()) };
+        wide
+    }
+}
+
+/// An output that several threads write at once.
+#[derive(Clone, Copy)]
+pub(crate) enum Slots<'a> {
+    Full(Shared<'a, f32>),
+    Halves(Half, Shared<'a, u16>),
+}
+
+impl Slots<'_> {
+    /// # Safety
+    ///
+    /// No other thread may touch these places.
+    pub unsafe fn write(self, start: usize, values: &[f32]) {
+        match self {
+            Self::Full(all) => {
+                unsafe { all.part(start, values.len()) }.write_copy_of_slice(values);
+            }
+            Self::Halves(half, all) => {
+                half.narrow(values, unsafe { all.part(start, values.len()) })
+            }
+        }
+    }
+
+    /// Writes `values` from `start` on, as `change` leaves them.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may touch these places.
+    pub unsafe fn write_changed(
+        self,
+        start: usize,
+        values: Values,
+        change: impl FnOnce(&mut [f32]),
+    ) {
+        match self {
+            Self::Full(all) => change(values.copy_to(unsafe { all.part(start, values.len()) })),
+            Self::Halves(..) => with_room(values.len(), |room| {
+                let wide = values.copy_to(room);
+                change(wide);
+                unsafe { self.write(start, wide) }
+            }),
+        }
+    }
+}
+
+/// For a kernel's output of any of the three types.
+pub(crate) struct Room {
+    floats: Unwritten,
+    len: usize,
+    dtype: DType,
+}
+
+impl Room {
+    fn floats(len: usize, dtype: DType) -> usize {
+        len.div_ceil(size_of::<f32>() / dtype.size())
+    }
+
+    pub fn new(len: usize, dtype: DType) -> Self {
+        let mut floats = Unwritten::new(Self::floats(len, dtype));
+        // An odd count of halves leaves part of it unwritten.
+        floats.slots().last_mut().map(|last| last.write(0.0));
+        Self { floats, len, dtype }
+    }
+
+    pub fn zeroed(len: usize, dtype: DType) -> Self {
+        Self { floats: Buffer::zeroed(Self::floats(len, dtype)).into(), len, dtype }
+    }
+
+    pub fn slots(&mut self) -> Slots<'_> {
+        let floats = self.floats.slots();
+        let Some(half) = Half::of(self.dtype) else {
+            return Slots::Full(Shared::unwritten(floats));
+        };
+        // SAFETY: the floats have room for as many halves, and the stricter alignment.
+        let bits = unsafe { std::slice::from_raw_parts_mut(floats.as_mut_ptr().cast(), self.len) };
+        Slots::Halves(half, Shared::unwritten(bits))
+    }
+
+    /// # Safety
+    ///
+    /// Every element must have been written, unless it began as zeros.
+    pub unsafe fn into_flex(self, dims: &[usize], storage: Storage) -> FlexTensor {
+        assert_eq!(dims.iter().product::<usize>(), self.len);
+        unsafe { self.floats.written() }.into_flex(dims, storage, self.dtype)
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Self::into_flex`].
+    pub unsafe fn into_raw(self, dims: &[usize], storage: Storage) -> Raw {
+        Tensor::<1>::from_primitive::<Flex>(unsafe { self.into_flex(dims, storage) })
+            .into_dispatch()
+    }
+}
