@@ -10,6 +10,7 @@ use burn_lean::capture::map_weights;
 pub(crate) fn prepare(
     half: DType,
     rule: Autocast,
+    is_lean: bool,
     inputs: &mut Vec<Any>,
     weights: Option<&Weights>,
 ) -> Option<Weights> {
@@ -19,7 +20,11 @@ pub(crate) fn prepare(
         Autocast::Widest if weights.is_none() && inputs.iter().all(is_half) => half,
         _ => DType::F32,
     };
-    let cast = |x: Floats| if x.dtype() == dtype { x } else { x.cast(dtype) };
+    let cast = |x: Floats| match is_lean {
+        _ if x.dtype() == dtype => x,
+        true => burn_lean::branches::cast(x, dtype),
+        false => x.cast(dtype),
+    };
     *inputs = inputs
         .drain(..)
         .map(|input| if let Any::Float(x) = input { Any::Float(cast(x)) } else { input })

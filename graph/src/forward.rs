@@ -221,7 +221,13 @@ impl Walk {
                     });
                 }
                 let copies = style.autocast.and_then(|half| {
-                    autocast::prepare(half, node.op.traits().autocast, &mut inputs, weights)
+                    autocast::prepare(
+                        half,
+                        node.op.traits().autocast,
+                        style.lean.is_some(),
+                        &mut inputs,
+                        weights,
+                    )
                 });
                 let mut call = Call {
                     inputs,

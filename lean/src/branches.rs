@@ -2,12 +2,12 @@
 
 use crate::cpu::flat::{Flat, PIECE, nearest_storage, rewriting};
 use crate::cpu::view::{any_primitive, in_rows};
-use crate::cpu::{copy, values::Room, vector::vectorized};
+use crate::cpu::{copy, halves, values::Room, vector::vectorized};
 use crate::device::{self, Access, Output, Storage};
 use crate::graph;
 use crate::raw::{Flow, Raw, any_rank, part, reshaped};
 use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use std::ops::Range;
 
 /// The same values twice. On the CPU their gradients are added in the order that they are stored in,
@@ -136,6 +136,11 @@ pub fn reshape(x: Tensor<1>, dims: &[usize]) -> Tensor<1> {
     graph::attach(vec![source], reshaped(in_rows(x).into_dispatch(), dims), move |gradient| {
         vec![Some(reshaped::<1>(in_rows(gradient).into_dispatch(), &own).into_dispatch())]
     })
+}
+
+/// Burn's `cast`, which on the CPU keeps the order of storage.
+pub fn cast(x: Tensor<1>, dtype: DType) -> Tensor<1> {
+    if device::takes(&x) { halves::cast(x, dtype) } else { x.cast(dtype) }
 }
 
 /// A slice whose gradient keeps its order of storage. `Err` gives back what the CPU kernels do not take.

@@ -4,10 +4,11 @@ use super::convert::Half;
 use super::copy;
 use super::flat::{Flat, nearest_storage};
 use super::values::Room;
+use super::vector::LANES;
 use super::view::any_primitive;
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
-use crate::raw::{any_rank, part};
+use crate::raw::{Raw, any_rank, part};
 use crate::shape::pieces;
 use burn::tensor::{DType, Tensor};
 use std::ops::Range;
@@ -27,11 +28,15 @@ fn everything(dims: &[usize]) -> Ranges {
     dims.iter().map(|len| 0..*len).collect()
 }
 
+fn settled(storage: Storage, first: &Raw) -> Storage {
+    if storage == Storage::AsFirst { nearest_storage(first) } else { storage }
+}
+
 fn copied(x: Tensor<1>, ranges: &[Range<usize>], storage: Storage, dtype: DType) -> Tensor<1> {
     let dims = Vec::from_iter(ranges.iter().map(Range::len));
     let needs = || Output { dtype: Some(dtype), ..Output::new(&dims, storage) }.into();
     any_rank(device::launch_one([x.into_dispatch()], needs, |[x]| {
-        let storage = if storage == Storage::AsFirst { nearest_storage(&x) } else { storage };
+        let storage = settled(storage, &x);
         let mut room = Room::new(dims.iter().product(), dtype);
         let own = any_primitive(part(&x, ranges.iter().cloned()));
         copy::place(&own, room.slots(), (&dims, storage), &vec![0; dims.len()]);
@@ -89,21 +94,21 @@ pub(crate) fn put<const D: usize>(
     }))
 }
 
-/// A tensor of these sizes, from the `f32` results for boxes that cover it. It is stored as the first is.
+/// A tensor of these sizes and the type of `like`, from the `f32` results for boxes that cover it.
 pub(crate) fn assembled<const D: usize>(
-    dims: &[usize],
-    dtype: DType,
+    like: &Tensor<D>,
+    (dims, storage): (&[usize], Storage),
     mut parts: impl Iterator<Item = (Ranges, Tensor<D>)>,
 ) -> Tensor<D> {
     let (ranges, first) = parts.next().expect("there is a part");
     if ranges == everything(dims) {
-        return cast(first, dtype);
+        return cast(first, like.dtype());
     }
-    let needs = || Output { dtype: Some(dtype), ..Output::new(dims, Storage::AsFirst) }.into();
-    let zeros = device::launch_one([first.clone().into_dispatch()], needs, |[first]| {
+    let needs = || Output::new(dims, storage).into();
+    let zeros = device::launch_one([like.clone().into_dispatch()], needs, |[own]| {
         // SAFETY: it began as zeros.
         unsafe {
-            Room::zeroed(dims.iter().product(), dtype).into_raw(dims, nearest_storage(&first))
+            Room::zeroed(dims.iter().product(), like.dtype()).into_raw(dims, settled(storage, &own))
         }
     });
     let all = [(ranges, first)].into_iter().chain(parts);
@@ -123,16 +128,20 @@ pub(crate) struct Planes {
 }
 
 impl Planes {
-    pub fn new(input: &[usize], output: &[usize]) -> Self {
+    /// `setup` is what the op spends on each part whatever its size, in floats.
+    pub fn new(input: &[usize], output: &[usize], setup: usize) -> Self {
         let plane = |dims: &[usize]| dims[2..].iter().product::<usize>();
-        let plane = plane(input).max(plane(output));
-        let (sample, most) = (input[1] * plane, largest_part(input[0] * input[1] * plane));
-        // Some kernels give each thread a sample.
-        let wanted = (CACHED / sample).max(rayon::current_num_threads());
-        Self {
-            samples: (most / sample).min(wanted).clamp(1, input[0]),
-            channels: (most / plane).clamp(1, input[1]),
-        }
+        let (plane, batch, channels) = (plane(input).max(plane(output)), input[0], input[1]);
+        let most = largest_part(batch * channels * plane) / plane;
+        let whole_samples = most.min(CACHED.max(16 * setup) / plane) / channels;
+        // Some kernels give each thread a sample, and each lane a channel.
+        let for_threads = rayon::current_num_threads().min(most / channels.min(LANES));
+        let samples = whole_samples.max(for_threads).clamp(1, batch);
+        let channels = match (most / samples).clamp(1, channels) {
+            some if (LANES..channels).contains(&some) => some / LANES * LANES,
+            few_or_all => few_or_all,
+        };
+        Self { samples, channels }
     }
 
     /// The boxes in both tensors.

@@ -15,7 +15,8 @@ pub(crate) const TASK: usize = 1 << 15;
 const GROUPS: usize = 16;
 
 fn per_group(count: usize, per_item: usize) -> usize {
-    count.div_ceil(GROUPS).max(TASK.div_ceil(per_item))
+    // A group's sums can be as large as four of its items.
+    count.div_ceil(GROUPS).max(TASK.div_ceil(per_item)).max(count.div_ceil(2).min(8))
 }
 
 /// The bytes that [`totals`] borrows and returns.

@@ -203,7 +203,7 @@ impl<'a> Fused<'a> {
         if dtype == DType::F32 || self.window == Window::NONE || kept == 0 {
             return Footprint { kept, forward: 0, backward: 0 };
         }
-        let Planes { samples, channels } = Planes::new(&input, &input);
+        let Planes { samples, channels } = Planes::new(&input, &input, 0);
         let part =
             (samples * channels * input[2..].iter().product::<usize>() * size_of::<f32>()) as u64;
         Footprint { kept, forward: 2 * part, backward: 3 * part + self.norm.map_or(0, |_| kept) }

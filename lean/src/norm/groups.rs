@@ -18,7 +18,7 @@ use std::sync::OnceLock;
 /// Each sample is set up on its own, which a small one does not pay for.
 pub(super) fn supports(dims: &[usize]) -> bool {
     let positions: usize = dims[2..].iter().product();
-    dims.len() <= 5 && positions >= 16 && positions * dims[1] >= 2048
+    positions >= 16 && positions * dims[1] >= 2048
 }
 
 /// Whether the threads share each sample. It is too large for a cache anyway, and there may be only one.

@@ -3,6 +3,7 @@
 mod groups;
 mod rows;
 
+use crate::branches::reshape;
 use crate::cpu::{flat::floats, halves, view::channels_last};
 use crate::raw::{Flow, Raw, any_rank, reshaped, widened};
 use crate::{device, formula, graph};
@@ -73,7 +74,16 @@ impl Norm {
     }
 
     fn of_any_rank(self, x: Raw) -> Raw {
-        let (x, source) = graph::split(any_rank(x));
+        let x = any_rank(x);
+        // Channels-last is for up to five axes.
+        if let (Kind::Groups(_), dims @ [batch, channels, _, _, _, _, ..]) =
+            (self.kind, &x.shape()[..])
+        {
+            let merged = reshape(x, &[*batch, *channels, dims[2..].iter().product()]);
+            return reshape(any_rank(self.of_any_rank(merged.into_dispatch())), dims)
+                .into_dispatch();
+        }
+        let (x, source) = graph::split(x);
         let (shape, Self { kind, weights, epsilon }) = (x.shape(), self);
         let channels = match kind {
             Kind::Groups(groups) => shape.get(1).filter(|channels| channels.is_multiple_of(groups)),

@@ -3,7 +3,7 @@
 use super::table::{Map, Table};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::vector::{fill, load, padded, store, vectorized};
-use crate::cpu::{flat::Flat, tasks};
+use crate::cpu::{flat::Flat, halves::largest_part, tasks};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::raw::any_rank;
 use crate::shape::elements;
@@ -46,7 +46,7 @@ impl Pass {
         }
     }
 
-    fn scratch(&self, is_backward: bool) -> usize {
+    pub fn scratch(&self, is_backward: bool) -> usize {
         let tables = (0..3).map(|axis| Table::bytes(self.maps[axis], self.sizes(axis)));
         let tables = tables.map(|[own, transposed]| own + if is_backward { transposed } else { 0 });
         tables.sum::<usize>() + self.workers() * self.blend_len(is_backward) * size_of::<f32>()
@@ -55,7 +55,10 @@ impl Pass {
     /// Whether its scratch is small beside the tensors. That also keeps a table's numbers within 32 bits.
     pub fn pays(&self, dtype: DType) -> bool {
         let bytes = dtype.size() * elements(self.input).min(elements(self.output));
+        let len = elements(self.input).max(elements(self.output));
+        let is_plane_small = len / (self.input[0] * self.input[1]) <= 3 * largest_part(len);
         self.scratch(false).max(self.scratch(true)) <= (bytes / 4).clamp(1 << 19, 1 << 30)
+            && (dtype == DType::F32 || is_plane_small)
     }
 
     pub fn run(&self, x: Tensor<1>, dims: &[usize], is_backward: bool) -> Tensor<1> {

@@ -14,7 +14,7 @@ use burn::tensor::Tensor;
 use cpu::Pass;
 
 /// Maps each spatial axis of `x`, to give the shape `output`. `Err` gives back what the CPU kernels
-/// do not take, and a tensor that is small beside the tables that it would need.
+/// do not take, and a tensor that is small beside the tables or the `f32` planes that it would need.
 #[expect(clippy::result_large_err, reason = "both are a tensor")]
 pub fn resample(x: Tensor<1>, maps: &[Map], output: &[usize]) -> Result<Tensor<1>, Tensor<1>> {
     let input = x.shape().to_vec();
@@ -39,14 +39,15 @@ fn run(pass: Pass, x: Tensor<1>, dims: &[usize], is_backward: bool) -> Tensor<1>
         return pass.run(x, dims, is_backward);
     }
     let given = x.shape();
-    let parts = device::rounds(&x.device(), Planes::new(&given, dims).of([&given, dims]));
+    let planes = Planes::new(&given, dims, pass.scratch(is_backward) / size_of::<f32>());
+    let parts = device::rounds(&x.device(), planes.of([&given, dims]));
     let results = parts.map(|[own, of_result]| {
         let (mut pass, dims) = (pass, Vec::from_iter(of_result.iter().map(ExactSizeIterator::len)));
         pass.input[..2].copy_from_slice(&dims[..2]);
         pass.output[..2].copy_from_slice(&dims[..2]);
         (of_result, pass.run(wide_part(&x, &own, Storage::AsFirst), &dims, is_backward))
     });
-    let y = assembled(dims, x.dtype(), results);
+    let y = assembled(&x, (dims, Storage::AsFirst), results);
     device::release(x.into_dispatch());
     y
 }

@@ -83,6 +83,19 @@ fn the_threads_share_a_large_samples_group_norm() {
 }
 
 #[test]
+fn a_group_norm_takes_six_axes() {
+    for_each_tuned_case(4, |rng, device| {
+        let x = leaf([2, 6, rng.usize(1..9), 5, rng.usize(1..9), 7], device);
+        let norm = GroupNormConfig::new(3, 6).init(device);
+        assert_same(
+            &[flat(&x)],
+            || Norm::group(&norm).forward(x.clone()),
+            || norm.forward(x.clone()),
+        );
+    });
+}
+
+#[test]
 fn a_head_with_its_loss_is_burns_two() {
     for_each_case(40, |rng, device| {
         // The last is cut into several rounds.

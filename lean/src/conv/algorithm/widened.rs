@@ -70,7 +70,11 @@ fn slices(
     let at = (geometry.first_axis..3).rev().max_by_key(|at| len(*at)).expect("there is an axis");
     let (axis, sample) = (geometry.axes[at], activations(&geometry) / geometry.batch);
     // A slice that is shorter than the filter would be mostly halo.
-    let rows = (floats / sample.div_ceil(len(at))).max(axis.span());
+    let rows = (floats / sample.div_ceil(len(at))).max(if pass == 1 {
+        axis.span()
+    } else {
+        axis.span().div_ceil(axis.stride)
+    });
     let rows = if floats >= sample { len(at) } else { rows };
     pieces(geometry.batch, floats / sample).flat_map(move |samples| {
         pieces(len(at), rows).map(move |rows| {
@@ -85,13 +89,18 @@ fn slices(
     })
 }
 
-/// In halves. The first slice may lack a halo, and the second does not.
+/// In halves. Later samples are sliced as the first is.
 pub(super) fn scratch(task: &Task, pass: usize) -> usize {
     let of_slice = |Slice { plan, .. }| {
         WIDER * activations(&plan.geometry) + plan.scratch(pass) / size_of::<u16>()
     };
     let weights = WIDER * WEIGHTS[pass] * elements(task.geometry.weight());
-    weights + slices(task, pass).take(2).map(of_slice).max().unwrap_or(0)
+    weights
+        + slices(task, pass)
+            .take_while(|slice| slice.input[0].start == 0)
+            .map(of_slice)
+            .max()
+            .unwrap_or(0)
 }
 
 fn ranges<const D: usize>(all: &[Range<usize>; 5]) -> Ranges {
@@ -118,7 +127,7 @@ pub(super) fn forward<const D: usize>(
     let parts = device::rounds(&x.device(), slices(task, 0)).map(|slice| {
         (ranges::<D>(&slice.output), slice.plan.forward(&slice.input(x), &weight, bias.as_ref()))
     });
-    assembled(&of_rank::<_, D>(task.geometry.output()), x.dtype(), parts)
+    assembled(x, (&of_rank::<_, D>(task.geometry.output()), Storage::ChannelsLast), parts)
 }
 
 pub(super) fn input_gradient<const D: usize>(
@@ -130,7 +139,7 @@ pub(super) fn input_gradient<const D: usize>(
     let parts = device::rounds(&gradient.device(), slices(task, 1)).map(|slice| {
         (ranges::<D>(&slice.input), slice.plan.input_gradient(&weight, &slice.gradient(gradient)))
     });
-    assembled(&of_rank::<_, D>(task.geometry.input()), gradient.dtype(), parts)
+    assembled(gradient, (&of_rank::<_, D>(task.geometry.input()), Storage::ChannelsLast), parts)
 }
 
 pub(super) fn weight_gradient<const D: usize>(
@@ -145,4 +154,18 @@ pub(super) fn weight_gradient<const D: usize>(
     });
     let sum = shares.reduce(join).expect("there is a slice");
     Tensor::from_dispatch(cast(sum, gradient.dtype()).into_dispatch())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use burn::tensor::ops::ConvOptions;
+
+    #[test]
+    fn patches_of_a_large_image_stay_within_the_workspace() {
+        let options = ConvOptions::new([32; 2], [0; 2], [1; 2], 1);
+        let geometry = Geometry::new(&[1, 3, 4096, 4096], &[64, 3, 32, 32], &options);
+        let task = Task { geometry, workspace: 8 << 20 };
+        assert!(pays(&task) && (0..3).all(|pass| scratch(&task, pass) <= task.workspace));
+    }
 }

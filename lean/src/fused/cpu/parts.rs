@@ -23,11 +23,11 @@ pub(super) fn forward<const D: usize>(stage: &Stage, x: Tensor<D>) -> (Tensor<D>
     let batch = stage.uses_batch().then(|| batch_statistics(&x));
     let (input, stage) = (x.dims(), fixed(stage, &batch));
     let output: [usize; D] = of_rank(stage.window.output(volume(&input)));
-    let parts = device::rounds(&x.device(), Planes::new(&input, &output).of([&input, &output]));
+    let parts = device::rounds(&x.device(), Planes::new(&input, &output, 0).of([&input, &output]));
     let pooled = parts.map(|[own, of_output]| {
         (of_output, super::forward(&stage.of_channels(&own[1]), wide(&x, &own), None).0)
     });
-    let y = assembled(&output, x.dtype(), pooled);
+    let y = assembled(&x, (&output, Storage::ChannelsLast), pooled);
     device::release(x.into_dispatch());
     (y, batch)
 }
@@ -39,7 +39,7 @@ pub(super) fn backward<const D: usize>(
     gradient: Tensor<D>,
 ) -> Flow {
     let (input, output) = (x.dims(), gradient.dims());
-    let parts = device::rounds(&x.device(), Planes::new(&input, &output).of([&input, &output]));
+    let parts = device::rounds(&x.device(), Planes::new(&input, &output, 0).of([&input, &output]));
     let tensor = |raw: Raw| Tensor::<D>::from_dispatch(raw);
     if stage.norm.is_none() {
         // Each part of the input is overwritten by its own gradient.
@@ -56,8 +56,8 @@ pub(super) fn backward<const D: usize>(
         let found = routed(&whole.of_channels(&own[1]), x, &None, gradient);
         (own, tensor(found))
     });
-    let before_pool = assembled(&input, x.dtype(), before_pool);
+    let before_pool = assembled(&x, (&input, Storage::ChannelsLast), before_pool);
     device::release(gradient.into_dispatch());
     let norm = Stage { norm: stage.norm.clone(), window: Window::NONE, activation: None };
-    super::backward(&norm, x, batch, crate::cpu::view::channels_last(before_pool))
+    super::backward(&norm, x, batch, before_pool)
 }
