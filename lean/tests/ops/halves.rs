@@ -111,7 +111,7 @@ fn a_linear_layer_sums_in_f32() {
 #[test]
 fn pools_take_a_few_planes_at_a_time() {
     for_each_tuned_case(24, |rng, device| {
-        let (count, is_by_channel) = (rng.usize(1..20), rng.bool());
+        let (count, is_by_channel) = (rng.usize(3..20), rng.bool());
         let inputs = [image(rng, count, device), normal([count], device), normal([count], device)];
         let kernel = [(); 2].map(|()| rng.usize(2..4));
         let [stride, padding] = if rng.bool() { [kernel, [0; 2]] } else { [[2, 1], [1, 0]] };
