@@ -122,18 +122,41 @@ impl Activation {
     }
 }
 
+/// Gives ReLU a loop of its own, since choosing the activation takes as long as it does.
+macro_rules! unswitched {
+    ($activation:ident, $work:block) => {
+        if $activation == Activation::Relu {
+            let $activation = Activation::Relu;
+            $work
+        } else $work
+    };
+}
+
 vectorized! {
     pub(crate) fn apply<'a, S>(simd, activation: Activation, values: &'a mut [f32]) {
-        for values in values.chunks_mut(S::F32_LANES) {
-            store(simd, values, activation.value(simd, load(simd, values)));
+        let (whole, rest) = S::as_mut_simd_f32s(values);
+        unswitched!(activation, {
+            for values in whole {
+                *values = activation.value(simd, *values);
+            }
+        });
+        if !rest.is_empty() {
+            store(simd, rest, activation.value(simd, load(simd, rest)));
         }
     }
 }
 
 vectorized! {
     fn pass<'a, S>(simd, activation: Activation, kept: &'a [f32], gradient: &'a mut [f32]) {
-        for (gradient, kept) in gradient.chunks_mut(S::F32_LANES).zip(kept.chunks(S::F32_LANES)) {
-            store(simd, gradient, activation.passed_by_kept(simd, load(simd, kept), load(simd, gradient)));
+        let (kept, last) = S::as_simd_f32s(&kept[..gradient.len()]);
+        let (whole, rest) = S::as_mut_simd_f32s(gradient);
+        unswitched!(activation, {
+            for (gradient, kept) in whole.iter_mut().zip(kept) {
+                *gradient = activation.passed_by_kept(simd, *kept, *gradient);
+            }
+        });
+        if !rest.is_empty() {
+            store(simd, rest, activation.passed_by_kept(simd, load(simd, last), load(simd, rest)));
         }
     }
 }

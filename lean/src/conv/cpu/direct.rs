@@ -17,6 +17,8 @@ use std::ops::Range;
 
 /// Floats of a tile's input, and of a block of weights, that a core's own cache holds together.
 const CACHED: usize = 96 << 10;
+/// Floats of inputs and outputs that stay in the first-level cache beside a few weights.
+const NEAREST: usize = 3 << 10;
 
 /// How a correlation from `from` channels to `to` channels uses the workspace.
 struct Blocking {
@@ -138,7 +140,8 @@ impl Correlation<'_> {
 
         // With few weights the memory is the limit, and a few rows at a time go through it in order.
         let weights = tables.segments.len() * len * self.to.len();
-        let at_once = if weights <= CACHED / 4 { 24 } else { usize::MAX };
+        let few = (NEAREST / (self.from.len() + self.to.len())).next_multiple_of(24).max(24);
+        let at_once = if weights <= CACHED / 4 { few } else { usize::MAX };
         let blocks = pieces(tables.left_rows.len(), at_once);
         for (rows, (to, weights)) in
             blocks.flat_map(|rows| std::iter::repeat(rows).zip(panels.clone()))
