@@ -1,6 +1,7 @@
 //! Layer, RMS and group norm, which keep only their input.
 
 mod groups;
+mod long;
 mod rows;
 
 use crate::branches::reshape;
@@ -107,10 +108,12 @@ impl Norm {
             Kind::Groups(groups) if is_tuned && groups::supports(&shape) => Some(groups),
             _ => None,
         };
+        let is_long = is_tuned && long::supports(kind, &shape);
         let x = if by_channel.is_some() { channels_last(x) } else { x };
         let (kept, norm) = (is_tracked.then(|| x.clone()), Self { kind, weights, epsilon });
         let y = match by_channel {
             Some(groups) => groups::forward(&norm, groups, x),
+            None if is_long => long::forward(&norm, x),
             None if is_tuned => rows::forward(&norm, x),
             _ => reshaped::<1>(
                 norm.stock(matrix(x), &norm.weights, channels).into_dispatch(),
@@ -122,6 +125,7 @@ impl Norm {
             let x = kept.expect("what is tracked keeps its input");
             match by_channel {
                 Some(groups) => norm.typed(groups::backward(&norm, groups, x, gradient)),
+                None if is_long => norm.typed(long::backward(&norm, x, gradient)),
                 None if is_tuned => norm.typed(rows::backward(&norm, x, gradient)),
                 _ => {
                     let stock = |x, weights: &[Tensor<1>]| norm.stock(x, weights, channels);
@@ -136,7 +140,7 @@ impl Norm {
         graph::attach(sources, any_rank(y), backward).into_dispatch()
     }
 
-    /// The CPU kernels give the weights' gradients in `f32`, after the input's.
+    /// A CPU kernel may give the weights' gradients in `f32`, after the input's.
     fn typed(&self, mut gradients: Vec<Raw>) -> Flow {
         let of_weights = gradients.split_off(1).into_iter().zip(&self.weights);
         let of_weights =

@@ -83,6 +83,30 @@ fn the_threads_share_a_large_samples_group_norm() {
 }
 
 #[test]
+fn the_threads_share_a_long_rows_norm() {
+    for_each_tuned_case(4, |rng, device| {
+        let len = (1 << 16) + rng.usize(..5000);
+        let x = leaf([rng.usize(1..5), len], device);
+        let [scale, shift] = [(); 2].map(|()| leaf([len], device));
+        let leaves = [flat(&x), flat(&scale), flat(&shift)];
+        // Each block of a row has its own mean, and the gradient's mean and slope are not near 0.
+        let ramp = Tensor::<1, Int>::arange(0..len as i64, device).float() * 1e-4;
+        let input = || x.clone() + ramp.clone().unsqueeze();
+        let loss = |y: Tensor<2>| (y + 1.0).square().mean_dim(1) * len as f32;
+        let mut norm = LayerNormConfig::new(len).with_epsilon(0.01).init(device);
+        let own = Norm::plain_layer(0.01);
+        assert_same(&leaves[..1], || own.forward(input()), || norm.forward(input()));
+        (norm.gamma, norm.beta) = (param(&scale), Some(param(&shift)));
+        let own = || Norm::layer(&norm, 0.01).forward(input());
+        assert_same(&leaves, own, || norm.forward(input()));
+        assert_same(&leaves, || loss(own()), || loss(norm.forward(input())));
+        let norm = RmsNorm { gamma: param(&scale), epsilon: 0.01 };
+        let own = || Norm::rms(&norm).forward(input());
+        assert_same(&leaves[..2], || loss(own()), || loss(norm.forward(input())));
+    });
+}
+
+#[test]
 fn a_group_norm_takes_six_axes() {
     for_each_tuned_case(4, |rng, device| {
         let x = leaf([2, 6, rng.usize(1..9), 5, rng.usize(1..9), 7], device);
