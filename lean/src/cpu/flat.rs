@@ -4,7 +4,7 @@ use super::buffer::Unwritten;
 use super::convert::Half;
 use super::copy;
 use super::tasks::{self, Shared};
-use super::values::{Room, Slots, Values, widening, with_room};
+use super::values::{Room, Slots, Values, widening};
 use super::view::{any_primitive, by_channel, is_channels_last, row_major};
 use crate::device::{Access, Needs, Storage};
 use crate::raw::Raw;
@@ -92,7 +92,7 @@ impl Flat {
         if self.is_unique() {
             let both = Shared::new(&mut self.tensor.storage_mut::<f32>()[start..][..len]);
             write(both, both);
-            return Tensor::<1>::from_primitive::<Flex>(self.tensor).into_dispatch();
+            return self.into_raw();
         }
         let mut room = Unwritten::new(len);
         write(Shared::read_only(self.values()), room.shared());
@@ -125,17 +125,8 @@ impl Flat {
         }
         let slots = self.slots();
         // SAFETY: each task has its own pieces of a tensor, which is initialised.
-        each(&|start, len| unsafe {
-            match slots {
-                Slots::Full(all) => change(start, all.part(start, len).assume_init_mut()),
-                Slots::Halves(half, all) => with_room(len, |room| {
-                    let wide = half.widen(all.part(start, len).assume_init_ref(), room);
-                    change(start, wide);
-                    slots.write(start, wide);
-                }),
-            }
-        });
-        Tensor::<1>::from_primitive::<Flex>(self.tensor).into_dispatch()
+        each(&|start, len| unsafe { slots.change(start, len, |own| change(start, own)) });
+        self.into_raw()
     }
 
     /// Writes `part` over the box that starts at `corner`. That is in place unless something else holds the tensor.
@@ -145,10 +136,15 @@ impl Flat {
         }
         let (dims, storage) = (self.tensor.layout().shape().clone(), self.storage);
         copy::place(part, self.slots(), (&dims, storage), corner);
+        self.into_raw()
+    }
+
+    pub fn into_raw(self) -> Raw {
         Tensor::<1>::from_primitive::<Flex>(self.tensor).into_dispatch()
     }
 
-    fn slots(&mut self) -> Slots<'_> {
+    /// Copies it first if something else holds it.
+    pub fn slots(&mut self) -> Slots<'_> {
         let start = self.tensor.layout().start_offset();
         let own = start..start + self.len();
         let (half, bits): (_, &mut [u16]) = match Half::of(self.dtype()) {

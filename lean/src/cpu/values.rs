@@ -58,6 +58,15 @@ impl<'a> Values<'a> {
         }
     }
 
+    /// As they are, or widened at the start of `room`.
+    #[inline(always)]
+    pub fn wide(self, room: &'a mut [MaybeUninit<f32>]) -> &'a [f32] {
+        match self {
+            Self::Full(values) => values,
+            Self::Halves(half, bits) => half.widen(bits, &mut room[..bits.len()]),
+        }
+    }
+
     /// Halves are copied for it, so the range should be short.
     pub fn read<R>(self, range: Range<usize>, with: impl FnOnce(&[f32]) -> R) -> R {
         match self.at(range) {
@@ -94,6 +103,22 @@ impl Slots<'_> {
             Self::Halves(half, all) => {
                 half.narrow(values, unsafe { all.part(start, values.len()) })
             }
+        }
+    }
+
+    /// Lets `change` rewrite so many values from `start` on.
+    ///
+    /// # Safety
+    ///
+    /// They must have been written, and no other thread may touch them.
+    pub unsafe fn change(self, start: usize, len: usize, change: impl FnOnce(&mut [f32])) {
+        match self {
+            Self::Full(all) => change(unsafe { all.part(start, len).assume_init_mut() }),
+            Self::Halves(half, all) => with_room(len, |room| {
+                let wide = half.widen(unsafe { all.part(start, len).assume_init_ref() }, room);
+                change(wide);
+                unsafe { self.write(start, wide) }
+            }),
         }
     }
 

@@ -40,6 +40,13 @@ pub(super) fn row_major(tensor: FlexTensor) -> FlexTensor {
     }
 }
 
+/// Copies it unless its last axis is a stretch of memory, and no stride is negative.
+pub(crate) fn with_lines(tensor: FlexTensor) -> FlexTensor {
+    let (dims, strides) = (tensor.layout().shape(), tensor.layout().strides());
+    let has_lines = strides.last() == Some(&1) || dims.last() == Some(&1);
+    if has_lines && strides.iter().all(|stride| *stride >= 0) { tensor } else { row_major(tensor) }
+}
+
 /// The elements of a tensor in row-major order, copied only if they are not.
 pub(crate) struct Dense(FlexTensor);
 
@@ -50,22 +57,8 @@ impl Dense {
     }
 
     pub fn values(&self) -> &[f32] {
-        &self.0.storage()[self.range()]
-    }
-
-    /// Copies first if the storage is shared.
-    pub fn values_mut(&mut self) -> &mut [f32] {
-        let range = self.range();
-        &mut self.0.storage_mut()[range]
-    }
-
-    pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
-        Tensor::from_primitive::<Flex>(self.0)
-    }
-
-    fn range(&self) -> Range<usize> {
         let layout = self.0.layout();
-        layout.start_offset()..layout.start_offset() + layout.num_elements()
+        &self.0.storage()[layout.start_offset()..][..layout.num_elements()]
     }
 }
 
@@ -84,20 +77,12 @@ impl View {
 
     /// Copies it unless its last axis is a stretch of memory.
     pub fn of_lines<const D: usize>(tensor: Tensor<D>) -> Self {
-        let view = Self::of(tensor);
-        if view.strides[4] == 1 || view.dims[4] == 1 {
-            return view;
-        }
-        Self::of(Dense::of(view.into_tensor::<D>()).into_tensor::<D>())
+        Self::of(Tensor::<D>::from_primitive::<Flex>(with_lines(primitive(tensor))))
     }
 
     /// From the first element on.
     pub fn values(&self) -> &[f32] {
         &self.tensor.storage()[self.tensor.layout().start_offset()..]
-    }
-
-    pub fn into_tensor<const D: usize>(self) -> Tensor<D> {
-        Tensor::from_primitive::<Flex>(self.tensor)
     }
 
     pub fn is_channels_last(&self) -> bool {

@@ -26,7 +26,7 @@ impl Operand<'_> {
         self.stored[axis ^ usize::from(self.is_transposed)]
     }
 
-    fn block<'r>(
+    pub fn block<'r>(
         self,
         mut ranges: [&Range<usize>; 2],
         room: &'r mut [MaybeUninit<f32>],

@@ -1,19 +1,25 @@
 //! An optimizer's whole step in one pass over the weight and its state.
 
-use super::rule::Update;
+use super::rule::{Update, least_root};
+use crate::cpu::flat::{Flat, PIECE};
+use crate::cpu::math::clamp;
+use crate::cpu::tasks;
+use crate::cpu::values::{Room, widening};
 use crate::cpu::vector::{load, store, vectorized};
-use crate::cpu::{buffer::Buffer, tasks, view::Dense};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::raw::{Raw, any_rank};
-use burn::tensor::Tensor;
+use crate::shape::pieces;
+use burn::tensor::{DType, Tensor};
 
 const CHUNK: usize = 1 << 15;
 
 /// In one allocation, where Burn's takes two.
 pub(super) fn zeros_like(tensor: &Tensor<1>) -> Tensor<1> {
-    let dims = tensor.dims();
+    let (dims, dtype) = (tensor.dims(), tensor.dtype());
     let needs = || Output::new(&dims, Storage::RowMajor).into();
-    device::launch(tensor.clone(), needs, |_| Buffer::zeroed(dims[0]).into_row_major(dims))
+    // SAFETY: it begins as zeros.
+    let zeros = |_| unsafe { Room::zeroed(dims[0], dtype).into_raw(&dims, Storage::RowMajor) };
+    any_rank(device::launch_one([tensor.clone().into_dispatch()], needs, zeros))
 }
 
 pub(super) fn apply(
@@ -23,45 +29,48 @@ pub(super) fn apply(
     gradient: Tensor<1>,
 ) -> Vec<Tensor<1>> {
     let (dims, count) = (tensors[0].dims(), tensors.len());
+    let scratch = (count as u64 + 1) * widening(gradient.dtype(), gradient.dims()[0], PIECE);
     let in_place = |at| Output { overwrites: vec![at], ..Output::new(&dims, Storage::RowMajor) };
     let needs = || Needs {
         access: vec![Access::RowMajor; count + 1],
+        scratch,
         outputs: (0..count).map(in_place).collect(),
         ..Default::default()
     };
-    let kernel = |mut inputs: Vec<Raw>| {
-        let gradient = any_rank(inputs.remove(count));
-        let updated = step(update, inputs.into_iter().map(any_rank).collect(), offset, gradient);
-        updated.into_iter().map(Tensor::into_dispatch).collect()
+    let kernel = |inputs: Vec<Raw>| {
+        let mut tensors = Vec::from_iter(inputs.into_iter().map(Flat::row_major));
+        let gradient = tensors.remove(count);
+        step(update, &mut tensors, offset, &gradient);
+        tensors.into_iter().map(Flat::into_raw).collect()
     };
     let inputs = tensors.into_iter().chain([gradient]).map(Tensor::into_dispatch).collect();
     device::launch_many(inputs, needs, kernel).into_iter().map(any_rank).collect()
 }
 
-fn step(
-    update: Update,
-    tensors: Vec<Tensor<1>>,
-    offset: usize,
-    gradient: Tensor<1>,
-) -> Vec<Tensor<1>> {
-    let (gradient, mut tensors) =
-        (Dense::of(gradient), tensors.into_iter().map(Dense::of).collect::<Vec<_>>());
-    let gradient = gradient.values();
-    let mut chunks: Vec<_> = tensors
-        .iter_mut()
-        .map(|tensor| tensor.values_mut()[offset..][..gradient.len()].chunks_mut(CHUNK))
-        .collect();
-    let tasks = gradient.chunks(CHUNK).map(|gradient| {
-        let mut next = chunks.iter_mut().flat_map(Iterator::next);
-        (gradient, [(); 3].map(|()| next.next().unwrap_or_default()))
+fn step(update: Update, tensors: &mut [Flat], offset: usize, gradient: &Flat) {
+    let dtype = gradient.dtype();
+    assert!(tensors.iter().all(|own| own.dtype() == dtype), "tensors of one op must share a type");
+    let (root, piece) = (least_root(dtype), if dtype == DType::F32 { CHUNK } else { PIECE });
+    let slots = Vec::from_iter(tensors.iter_mut().map(Flat::slots));
+    tasks::each(gradient.len(), pieces(gradient.len(), piece), |own| {
+        let with = |at: usize, change: &mut dyn FnMut(&mut [f32])| match slots.get(at) {
+            // SAFETY: each task has its own piece of tensors, which are initialised.
+            Some(slots) => unsafe { slots.change(offset + own.start, own.len(), change) },
+            None => change(&mut []),
+        };
+        gradient.read(own.start, own.len(), |gradient| {
+            with(0, &mut |weight| {
+                with(1, &mut |first| {
+                    with(2, &mut |second| of_chunk(update, root, gradient, [weight, first, second]))
+                })
+            })
+        });
     });
-    tasks::each(gradient.len(), tasks, |(gradient, state)| of_chunk(update, gradient, state));
-    tensors.into_iter().map(Dense::into_tensor).collect()
 }
 
 vectorized! {
-    /// Moments that the rule does not have are empty.
-    fn of_chunk<'a, S>(simd, update: Update, gradient: &'a [f32], state: [&'a mut [f32]; 3]) {
+    /// Moments that the rule does not have are empty. With a `least_root`, the second is stored as its root.
+    fn of_chunk<'a, S>(simd, update: Update, least_root: Option<f32>, gradient: &'a [f32], state: [&'a mut [f32]; 3]) {
         let [weight, first, second] = state;
         match update {
             Update::Sgd { rate, .. } if first.is_empty() => {
@@ -84,8 +93,15 @@ vectorized! {
                     let g = load(simd, &gradient[at..]);
                     let m = simd.mul_add_e_f32s(keep_first, load(simd, &first[at..]), simd.mul_f32s(take_first, g));
                     let squared = simd.mul_f32s(take_second, simd.mul_f32s(g, g));
-                    let v = simd.mul_add_e_f32s(keep_second, load(simd, &second[at..]), squared);
-                    let direction = simd.div_f32s(m, simd.add_f32s(simd.sqrt_f32s(v), epsilon));
+                    let old = load(simd, &second[at..]);
+                    let old = if least_root.is_some() { simd.mul_f32s(old, old) } else { old };
+                    let v = simd.mul_add_e_f32s(keep_second, old, squared);
+                    let root = simd.sqrt_f32s(v);
+                    let direction = simd.div_f32s(m, simd.add_f32s(root, epsilon));
+                    let v = match least_root {
+                        Some(least) => clamp(simd, root, least, f32::INFINITY),
+                        None => v,
+                    };
                     let w = simd.mul_add_e_f32s(rate, direction, simd.mul_f32s(shrink, load(simd, &weight[at..])));
                     store(simd, &mut first[at..], m);
                     store(simd, &mut second[at..], v);

@@ -149,7 +149,7 @@ impl Optimizer {
         let dtype = DType::from(device.settings().float_dtype);
         let elements: usize = weights.iter().sum();
         let largest = weights.iter().copied().max().unwrap_or(0);
-        let block = if dtype == DType::F32 && device::is_tuned(device, dtype) {
+        let block = if device::is_tuned(device, dtype) {
             0
         } else {
             block_len(device, dtype, largest).min(largest)

@@ -120,7 +120,7 @@ impl burn::optim::Optimizer for InPlace {
 }
 
 fn zeros_like(weight: &Tensor<1>) -> Tensor<1> {
-    if device::takes_f32(weight) { cpu::zeros_like(weight) } else { weight.zeros_like() }
+    if device::takes(weight) { cpu::zeros_like(weight) } else { weight.zeros_like() }
 }
 
 /// Updates the weight and its moments, in that order in `tensors`, from `offset` on.
@@ -130,7 +130,7 @@ fn apply(
     offset: usize,
     gradient: Tensor<1>,
 ) -> Vec<Tensor<1>> {
-    match device::takes_f32(&gradient) {
+    match device::takes(&gradient) {
         true => cpu::apply(update, tensors, offset, gradient),
         false => update.in_blocks(tensors, offset, gradient),
     }

@@ -1,6 +1,6 @@
 //! An update on any backend: Burn's own ops, on a block of the weight at a time.
 
-use super::rule::Update;
+use super::rule::{Update, least_root};
 use crate::device::default_workspace;
 use burn::tensor::{DType, Device, Tensor};
 
@@ -44,19 +44,15 @@ impl Update {
         tensors
     }
 
-    /// Epsilon and a squared gradient are 0 in `f16`. So half precision computes in `f32`, and
-    /// stores the root of Adam's second moment, which has the gradient's own range.
     fn of_block(self, tensors: Vec<Tensor<1>>, gradient: Tensor<1>) -> Vec<Tensor<1>> {
         let dtype = gradient.dtype();
-        if dtype.size() >= size_of::<f32>() || matches!(self, Self::Sgd { .. }) {
+        let (Self::Adam { .. }, Some(least)) = (self, least_root(dtype)) else {
             return self.arithmetic(tensors, gradient);
-        }
+        };
         let mut wide: Vec<_> = tensors.into_iter().map(|tensor| tensor.cast(DType::F32)).collect();
         let second = wide.pop().map(|root| root.square());
         wide.extend(second);
         let mut wide = self.arithmetic(wide, gradient.cast(DType::F32));
-        // A root that rounds to 0 beside a first moment that does not would make a huge step.
-        let least = if dtype == DType::F16 { 2f32.powi(-24) } else { 0.0 };
         let root = wide.pop().map(|second| second.sqrt().clamp_min(least));
         wide.into_iter().chain(root).map(|tensor| tensor.cast(dtype)).collect()
     }

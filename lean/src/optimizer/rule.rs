@@ -1,5 +1,7 @@
 //! The mathematics of each optimizer.
 
+use burn::tensor::DType;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Rule {
     Sgd { momentum: f64 },
@@ -35,4 +37,12 @@ impl Rule {
             }
         }
     }
+}
+
+/// Epsilon and a squared gradient are 0 in `f16`. So half precision computes in `f32`, and stores
+/// the root of Adam's second moment, which has the gradient's own range. This is the least that it
+/// stores: a root that rounds to 0 beside a first moment that does not would make a huge step.
+pub(super) fn least_root(dtype: DType) -> Option<f32> {
+    let least = if dtype == DType::F16 { 2f32.powi(-24) } else { 0.0 };
+    (dtype.size() < size_of::<f32>()).then_some(least)
 }

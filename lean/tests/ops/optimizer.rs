@@ -66,6 +66,38 @@ fn three_steps_match_burns() {
 }
 
 #[test]
+fn steps_in_halves_follow_those_in_f32() {
+    use burn::tensor::FloatDType;
+    for_each_tuned_case(6, |rng, device| {
+        let (len, rule) = (rng.usize(1..200_000), rng.usize(..3));
+        // Their squares are 0 in `f16`.
+        let size = if rule == 2 { 1e-4 } else { 1.0 };
+        let (start, gradients) =
+            (normal([len], device), [(); 3].map(|()| normal([len], device) * size));
+        for (half, share) in [(FloatDType::F16, 4e-3), (FloatDType::BF16, 3e-2)] {
+            let [found, expected] = [half, FloatDType::F32].map(|dtype| {
+                let rounded = |x: &Tensor<1>| x.clone().cast(half).cast(dtype).detach();
+                let mut optimizer = match rule {
+                    0 => Optimizer::sgd(0.0),
+                    1 => Optimizer::sgd(0.9),
+                    _ => Optimizer::adamw(0.1).with_betas(0.5, 0.6),
+                };
+                let first = param(&rounded(&start).require_grad());
+                let before = values(first.val());
+                let last = gradients.iter().fold(first.clone(), |weight, gradient| {
+                    let found =
+                        burn_lean::backward((weight.val() * rounded(gradient)).sum(), &weight);
+                    optimizer.step(0.5, weight, found)
+                });
+                assert_eq!((last.val().dtype(), values(first.val())), (dtype.into(), before));
+                values(last.val())
+            });
+            assert_within(share, &found, &expected, &format!("rule {rule} in {half:?}"));
+        }
+    });
+}
+
+#[test]
 fn a_zero_or_tiny_gradient_is_no_nan_in_half_precision() {
     use burn::module::Param;
     use burn::tensor::FloatDType;
