@@ -1,13 +1,14 @@
 //! An embedding whose gradient is kept as the rows that it has.
 
-use crate::cpu::{buffer::Buffer, flat::Flat, indices::Indices, tasks, view::in_rows};
+use crate::cpu::buffer::{Buffer, Unwritten};
+use crate::cpu::{flat::Flat, halves, indices::Indices, tasks, view::in_rows};
 use crate::deferral::{self, Factored};
 use crate::device::{self, Access, Needs, Output, Storage};
 use crate::graph;
 use crate::raw::{Raw, any_rank, reshaped};
 use crate::shape::pieces;
 use burn::nn::Embedding;
-use burn::tensor::{IndexingUpdateOp, Int, Tensor};
+use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor};
 use std::ops::Range;
 
 /// On the CPU, a block that stays in cache until the optimizer has read it.
@@ -45,9 +46,10 @@ struct Rows {
 }
 
 impl Rows {
+    /// On the CPU it is in `f32`, whatever the gradient's type.
     fn of_block(&self, block: Range<usize>) -> Tensor<2> {
         let (gradient, [_, width]) = (self.gradient.clone(), self.gradient.dims());
-        if !device::takes_f32(&gradient) {
+        if !device::takes(&gradient) {
             // Tokens outside the block go to a row before it and one after it.
             let margin = usize::from(block.len() < self.count);
             let places = (self.tokens.clone() - (block.start as i64 - margin as i64))
@@ -62,7 +64,7 @@ impl Rows {
         let dims = [block.len(), width];
         let needs = || Needs {
             access: vec![Access::RowMajor],
-            ..Output::new(&dims, Storage::RowMajor).into()
+            ..Output { dtype: Some(DType::F32), ..Output::new(&dims, Storage::RowMajor) }.into()
         };
         Tensor::from_dispatch(device::launch_one(
             [gradient.into_dispatch()],
@@ -72,19 +74,18 @@ impl Rows {
                 let (gradient, mut sums) =
                     (Flat::row_major(gradient), Buffer::zeroed(block.len() * width));
                 // Each thread has some of the table's rows, and goes through all the tokens.
-                let work = gradient.values().len() / self.count.div_ceil(block.len());
+                let work = gradient.len() / self.count.div_ceil(block.len());
                 let share = block.len().div_ceil(tasks::workers(work));
                 let shares = block.clone().step_by(share).zip(sums.chunks_mut(share * width));
                 tasks::each(work, shares, |(first, sums)| {
                     let own = first..first + sums.len() / width;
-                    let rows = tokens
-                        .all()
-                        .map(|token| token as usize)
-                        .zip(gradient.values().chunks(width));
+                    let (all, mut room) = (gradient.all(), Unwritten::new(width));
+                    let rows =
+                        tokens.all().map(|token| token as usize).zip(pieces(all.len(), width));
                     for (token, row) in rows.filter(|(token, _)| own.contains(token)) {
                         sums[(token - first) * width..]
                             .iter_mut()
-                            .zip(row)
+                            .zip(all.at(row).wide(room.slots()))
                             .for_each(|(sum, value)| *sum += value);
                     }
                 });
@@ -92,18 +93,27 @@ impl Rows {
             },
         ))
     }
+
+    fn ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        // Each block goes through all the tokens, so their number is bounded.
+        let most = if device::takes(&self.gradient) { 128 } else { 16 };
+        let size = (CACHED_BLOCK / self.gradient.dims()[1].max(1)).max(self.count.div_ceil(most));
+        device::rounds(&self.gradient.device(), pieces(self.count, size))
+    }
 }
 
 impl Factored for Rows {
     fn whole(&self) -> Raw {
-        self.of_block(0..self.count).into_dispatch()
+        if !halves::takes(&self.gradient) {
+            return self.of_block(0..self.count).into_dispatch();
+        }
+        let dims @ [_, width] = [self.count, self.gradient.dims()[1]];
+        let parts = self.ranges().map(|rows| (vec![rows.clone(), 0..width], self.of_block(rows)));
+        halves::assembled(&self.gradient, (&dims, Storage::RowMajor), parts).into_dispatch()
     }
 
     fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_> {
-        // Each block goes through all the tokens, so their number is bounded.
-        let most = if device::takes_f32(&self.gradient) { 128 } else { 16 };
-        let size = (CACHED_BLOCK / self.gradient.dims()[1].max(1)).max(self.count.div_ceil(most));
-        let blocks = device::rounds(&self.gradient.device(), pieces(self.count, size));
-        Box::new(blocks.map(|block| self.of_block(block).reshape([-1])))
+        let typed = |rows| halves::cast(self.of_block(rows), self.gradient.dtype());
+        Box::new(self.ranges().map(move |rows| typed(rows).reshape([-1])))
     }
 }

@@ -7,7 +7,7 @@ use common::Sandbox;
 const MIB: f64 = 1048576.0;
 
 /// One for each kind of net that is easy to get wrong.
-const NETS: [&str; 15] = [
+const NETS: [&str; 17] = [
     "input = [2, 2048]\noptimizer = 'adamw'\nlayers = [{ op = 'linear', out = 2048 }]",
     "input = [1, 1, 4000000]\nloss = 'mean'\noptimizer = 'sgd'\nlayers = [{ op = 'conv1d', out = 1, kernel = 3 }]",
     "input = [2, 9]\nlayers = [{ op = 'embedding', count = 30000, out = 256 }]",
@@ -21,6 +21,8 @@ const NETS: [&str; 15] = [
     "input = [10, 1, 72051]\ndtype = 'bf16'\nlayers = [{ op = 'sigmoid' }, { op = 'max_pool1d', kernel = 2, stride = 1 }, { op = 'batch_norm' }]",
     "input = [1, 12, 400, 500]\ndtype = 'f16'\nlayers = [{ op = 'conv2d', out = 16, kernel = 3 }, { op = 'batch_norm' }, { op = 'max_pool2d', kernel = 2 }, { op = 'upsample', scale = 2 }]",
     "input = [3000, 900]\ndtype = 'f16'\nlayers = [{ op = 'linear', out = 1200 }, { op = 'layer_norm' }, { op = 'linear', out = 5 }]",
+    "input = [1, 8, 400, 400]\ndtype = 'f16'\nlayers = [{ op = 'conv2d', out = 8, kernel = 3 }, { op = 'layer_norm', axes = 3 }]",
+    "input = [4, 700]\ndtype = 'bf16'\nlayers = [{ op = 'embedding', count = 30000, out = 256, name = 't' }, { op = 'attention', with = ['t', 't'], heads = 4 }]",
     "input = [2, 500000]\nlayers = [{ op = 'batch_norm' }]",
     "input = [64, 4096]\nlayers = [{ op = 'layer_norm' }, { op = 'tanh' }]\n[loop]\nmode = 'forward'\nsteps = 12",
 ];

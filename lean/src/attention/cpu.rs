@@ -1,51 +1,24 @@
 //! Attention on the micro-kernel. A task has one head of keys, and takes its queries in blocks whose
 //! whole rows of scores stay in cache. So the backward pass needs nothing that the forward pass found.
 
+use super::heads::Heads;
 use super::{Backward, Sizes};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::math::{Mask, dot, exponentiate};
-use crate::cpu::matrix::{Matrix, Packed, Target, packed_len};
+use crate::cpu::matrix::{Matrix, Packed, packed_len};
 use crate::cpu::product::Onto;
-use crate::cpu::tasks::{self, Shared};
+use crate::cpu::tasks;
+use crate::cpu::values::Room;
 use crate::cpu::vector::{LANES, padded, vectorized};
-use crate::cpu::view::View;
 use crate::device::{self, Access, Needs, Output, Storage};
-use crate::raw::{Raw, any_rank};
+use crate::raw::Raw;
 use crate::shape::pieces;
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// Scores in a block, unless that would leave it too few queries.
 const CACHED: usize = 96 << 10;
-
-/// A tensor whose last axis is a stretch of memory, with the strides of batch, heads and tokens.
-struct Heads {
-    view: View,
-    strides: [usize; 3],
-    dims: [usize; 4],
-}
-
-impl Heads {
-    fn new(raw: Raw, dims: [usize; 4], is_joined: bool) -> Self {
-        let view = View::of_lines(any_rank(raw));
-        let [batch, second, _, third, _] = view.strides;
-        let strides = if is_joined { [batch, dims[3], second] } else { [batch, second, third] };
-        Self {
-            view,
-            strides: std::array::from_fn(|axis| if dims[axis] == 1 { 0 } else { strides[axis] }),
-            dims,
-        }
-    }
-
-    fn from(&self, place: [usize; 3]) -> &[f32] {
-        &self.view.values()[(0..3).map(|axis| place[axis] * self.strides[axis]).sum()..]
-    }
-
-    fn matrix(&self, sample: usize, head: usize) -> Matrix<'_> {
-        Matrix::new(self.from([sample, head, 0]), [self.dims[2], self.dims[3]], self.strides[2])
-    }
-}
 
 /// The queries, the keys, the values, and in the backward pass the output's gradient.
 struct Pass {
@@ -61,6 +34,12 @@ struct Block {
     head: usize,
     rows: Range<usize>,
     seen: usize,
+}
+
+impl Block {
+    fn start(&self) -> [usize; 3] {
+        [self.sample, self.head, self.rows.start]
+    }
 }
 
 impl Sizes {
@@ -81,19 +60,29 @@ impl Sizes {
     }
 
     /// The floats of a worker's buffers, in the order in which the passes name them.
-    fn lens(&self, is_backward: bool) -> [usize; 8] {
+    fn lens(&self, is_backward: bool) -> [usize; 9] {
         let (seen, rows, [of_keys, of_values]) = (self.tokens[1], self.rows_at_once(), self.widths);
         let (scores, turned_keys) = (rows * self.step(), packed_len([of_keys, seen]));
         if !is_backward {
-            return [scores, turned_keys, packed_len([seen, of_values]), 0, 0, 0, 0, 0];
+            let values = packed_len([seen, of_values]);
+            return [scores, turned_keys, values, rows * of_values, 0, 0, 0, 0, 0];
         }
         let block = packed_len([rows, of_keys.max(of_values)]);
         let [turned_values, keys] = [[of_values, seen], [seen, of_keys]].map(packed_len);
-        [scores, turned_keys, turned_values, keys, scores, block, seen * of_keys, seen * of_values]
+        let found = [rows * of_keys, seen * of_keys, seen * of_values];
+        [scores, turned_keys, turned_values, keys, scores, block, found[0], found[1], found[2]]
     }
 
-    fn needs(&self, outputs: Range<usize>, inputs: usize) -> Needs {
-        let floats: usize = self.lens(outputs.start == 0).iter().sum();
+    /// The same for widened halves: a head's keys or values, a block's queries, and their gradient.
+    fn wide_lens(&self, dtype: DType) -> [usize; 3] {
+        let (rows, [of_keys, of_values]) = (self.rows_at_once(), self.widths);
+        let lens = [self.tokens[1] * of_keys.max(of_values), rows * of_keys, rows * of_values];
+        if dtype == DType::F32 { [0; 3] } else { lens }
+    }
+
+    fn needs(&self, dtype: DType, outputs: Range<usize>, inputs: usize) -> Needs {
+        let floats: usize =
+            self.lens(outputs.start == 0).into_iter().chain(self.wide_lens(dtype)).sum();
         Needs {
             access: vec![Access::Lines; inputs],
             scratch: (self.workers() * floats * size_of::<f32>()) as u64,
@@ -104,35 +93,12 @@ impl Sizes {
             ..Default::default()
         }
     }
-
-    /// One head of a row-major tensor, which is numbered as in `by_head`.
-    fn target<'a>(
-        &self,
-        values: Shared<'a>,
-        which: usize,
-        sample: usize,
-        head: usize,
-    ) -> Target<'a> {
-        let [_, heads, tokens, width] = self.by_head()[which];
-        let (per_head, step) =
-            if self.is_joined { (width, heads * width) } else { (tokens * width, width) };
-        Target { values, start: sample * heads * tokens * width + head * per_head, step }
-    }
-
-    fn room(&self, which: usize) -> Unwritten {
-        Unwritten::new(
-            self.by_head()[which]
-                .into_iter()
-                .try_fold(1usize, usize::checked_mul)
-                .expect("capacity overflow"),
-        )
-    }
 }
 
 vectorized! {
     /// Turns a block's products into its weights.
     fn softmax<'a, S>(simd, pass: &'a Pass, block: &'a Block, scores: &'a mut [f32]) {
-        let scale = pass.sizes.scale as f32;
+        let (scale, mut room) = (pass.sizes.scale as f32, [MaybeUninit::uninit(); 256]);
         for (query, row) in block.rows.clone().zip(scores.chunks_mut(pass.sizes.step())) {
             let (row, later) = row[..block.seen].split_at_mut(if pass.sizes.is_causal { query + 1 } else { block.seen });
             later.fill(0.0);
@@ -142,11 +108,14 @@ vectorized! {
             for term in &pass.terms {
                 let values = term.from([block.sample, block.head, query]);
                 if term.dims[3] == 1 {
-                    row.iter_mut().for_each(|score| *score += values[0]);
+                    let value = values.at(0..1).wide(&mut room)[0];
+                    row.iter_mut().for_each(|score| *score += value);
                     continue;
                 }
-                for (score, value) in row.iter_mut().zip(values) {
-                    *score += value;
+                for own in pieces(row.len(), room.len()) {
+                    for (score, value) in row[own.start..].iter_mut().zip(values.at(own).wide(&mut room)) {
+                        *score += value;
+                    }
                 }
             }
             let inverse = exponentiate(simd, row).1.clamp(f32::MIN_POSITIVE, f32::INFINITY).recip();
@@ -191,20 +160,36 @@ impl Pass {
             .into_iter()
             .zip(sizes.by_head())
             .map(|(raw, dims)| Heads::new(raw, dims, sizes.is_joined));
-        Self { sizes, inputs: inputs.collect(), terms, mask }
+        let pass = Self { sizes, inputs: inputs.collect(), terms, mask };
+        let is_alike = |input: &Heads| input.dtype() == pass.dtype();
+        assert!(pass.inputs.iter().all(is_alike), "tensors of one op must share a type");
+        pass
+    }
+
+    fn dtype(&self) -> DType {
+        self.inputs[0].dtype()
+    }
+
+    /// For a tensor that is numbered as in `by_head`.
+    fn room(&self, which: usize) -> Room {
+        let len = self.sizes.by_head()[which].into_iter().try_fold(1usize, usize::checked_mul);
+        Room::new(len.expect("capacity overflow"), self.dtype())
     }
 
     /// Runs `task` for each sample and each head of keys.
-    fn each_head(&self, task: impl Fn(&mut [Buffer; 8], usize, usize) + Sync) {
+    fn each_head(&self, task: impl Fn(&mut [Buffer; 9], &mut [Unwritten; 3], [usize; 2]) + Sync) {
         let (sizes, shared) = (&self.sizes, self.sizes.heads[1]);
-        let buffers = |_| sizes.lens(self.inputs.len() > 3).map(Buffer::scratch);
+        let buffers = |_| {
+            let wide = sizes.wide_lens(self.dtype()).map(Unwritten::new);
+            (sizes.lens(self.inputs.len() > 3).map(Buffer::scratch), wide)
+        };
         let mut scratch = Vec::from_iter((0..sizes.workers()).map(buffers));
-        tasks::with_scratch(&mut scratch, 0..sizes.batch * shared, |scratch, at| {
-            task(scratch, at / shared, at % shared)
+        tasks::with_scratch(&mut scratch, 0..sizes.batch * shared, |(buffers, wide), at| {
+            task(buffers, wide, [at / shared, at % shared])
         });
     }
 
-    fn blocks(&self, sample: usize, shared: usize) -> impl Iterator<Item = Block> {
+    fn blocks(&self, [sample, shared]: [usize; 2]) -> impl Iterator<Item = Block> {
         let Sizes { heads, tokens, is_causal, .. } = self.sizes;
         let (group, at_once) = (heads[0] / heads[1], self.sizes.rows_at_once());
         (shared * group..(shared + 1) * group).flat_map(move |head| {
@@ -217,18 +202,16 @@ impl Pass {
         })
     }
 
-    fn of_block(&self, which: usize, block: &Block) -> Matrix<'_> {
-        self.inputs[which].matrix(block.sample, block.head).of_rows(&block.rows)
+    fn of_block<'a>(&'a self, which: usize, block: &Block, room: &'a mut Unwritten) -> Matrix<'a> {
+        self.inputs[which].matrix([block.sample, block.head], &block.rows, room)
     }
 
-    fn weigh(&self, block: &Block, turned_keys: &Packed, scores: &mut [f32]) {
-        turned_keys.write(
-            self.of_block(0, block),
-            block.seen,
-            Onto::Zero,
-            scores,
-            self.sizes.step(),
-        );
+    fn of_head<'a>(&'a self, which: usize, own: [usize; 2], room: &'a mut Unwritten) -> Matrix<'a> {
+        self.inputs[which].matrix(own, &(0..self.sizes.tokens[1]), room)
+    }
+
+    fn weigh(&self, block: &Block, queries: Matrix, turned_keys: &Packed, scores: &mut [f32]) {
+        turned_keys.write(queries, block.seen, Onto::Zero, scores, self.sizes.step());
         softmax(self, block, scores);
     }
 
@@ -237,94 +220,74 @@ impl Pass {
     }
 
     fn forward(&self) -> Raw {
-        let (sizes, mut y) = (&self.sizes, self.sizes.room(3));
-        let out = y.shared();
-        self.each_head(|[scores, turned_keys, values, ..], sample, shared| {
-            let turned_keys =
-                self.inputs[1].matrix(sample, shared).transposed().packed(turned_keys);
-            let values = self.inputs[2].matrix(sample, shared).packed(values);
-            for block in self.blocks(sample, shared) {
-                self.weigh(&block, &turned_keys, scores);
+        let (sizes, width, mut y) = (&self.sizes, self.sizes.widths[1], self.room(3));
+        let out = y.slots();
+        self.each_head(|[scores, turned_keys, values, sums, ..], [wide, queries, _], own| {
+            let turned_keys = self.of_head(1, own, wide).transposed().packed(turned_keys);
+            let values = self.of_head(2, own, wide).packed(values);
+            for block in self.blocks(own) {
+                self.weigh(&block, self.of_block(0, &block, queries), &turned_keys, scores);
                 drop_out(self, &block, scores);
-                let target = sizes.target(out, 3, sample, block.head).at(block.rows.start, 0);
+                let sums = &mut sums[..block.rows.len() * width];
+                values.write(self.scores(&block, scores), width, Onto::Zero, sums, width);
                 // SAFETY: each task has its own heads.
-                unsafe {
-                    values.multiply(
-                        self.scores(&block, scores),
-                        &mut [],
-                        sizes.widths[1],
-                        Onto::Zero,
-                        target,
-                    )
-                };
+                unsafe { sizes.write(out, 3, block.start(), sums) };
             }
         });
         // SAFETY: the blocks cover it.
-        unsafe { y.written() }.into_raw(&sizes.dims()[3], Storage::RowMajor)
+        unsafe { y.into_raw(&sizes.dims()[3], Storage::RowMajor) }
     }
 
     fn backward(&self) -> Vec<Raw> {
         let (sizes, [key_width, value_width]) = (&self.sizes, self.sizes.widths);
-        let mut found = [0, 1, 2].map(|which| sizes.room(which));
-        let out = found.each_mut().map(Unwritten::shared);
-        self.each_head(
-            |[weights, turned_keys, turned_values, keys, of_scores, room, of_keys, of_values],
-             sample,
-             shared| {
-                let [own_keys, own_values] =
-                    [1, 2].map(|which| self.inputs[which].matrix(sample, shared));
-                let (turned_keys, keys) =
-                    (own_keys.transposed().packed(turned_keys), own_keys.packed(keys));
-                let turned_values = own_values.transposed().packed(turned_values);
-                of_keys.fill(0.0);
-                of_values.fill(0.0);
-                for block in self.blocks(sample, shared) {
-                    let gradient = self.of_block(3, &block);
-                    self.weigh(&block, &turned_keys, weights);
-                    turned_values.write(gradient, block.seen, Onto::Zero, of_scores, sizes.step());
-                    drop_out(self, &block, of_scores);
-                    through_softmax(sizes, &block, weights, of_scores);
-                    drop_out(self, &block, weights);
-                    let [weights, of_scores] =
-                        [&*weights, &*of_scores].map(|values| self.scores(&block, values));
-                    gradient.packed(room).write(
-                        weights.transposed(),
-                        value_width,
+        let mut found = [0, 1, 2].map(|which| self.room(which));
+        let out = found.each_mut().map(Room::slots);
+        self.each_head(|buffers, [wide, queries, gradient], own @ [sample, shared]| {
+            let [weights, turned_keys, turned_values, keys, of_scores, room, of_inputs @ ..] =
+                buffers;
+            let [of_queries, of_keys, of_values] = of_inputs;
+            let own_keys = self.of_head(1, own, wide);
+            let (turned_keys, keys) =
+                (own_keys.transposed().packed(turned_keys), own_keys.packed(keys));
+            let turned_values = self.of_head(2, own, wide).transposed().packed(turned_values);
+            of_keys.fill(0.0);
+            of_values.fill(0.0);
+            for block in self.blocks(own) {
+                let (queries, gradient) =
+                    (self.of_block(0, &block, queries), self.of_block(3, &block, gradient));
+                self.weigh(&block, queries, &turned_keys, weights);
+                turned_values.write(gradient, block.seen, Onto::Zero, of_scores, sizes.step());
+                drop_out(self, &block, of_scores);
+                through_softmax(sizes, &block, weights, of_scores);
+                drop_out(self, &block, weights);
+                let [weights, of_scores] =
+                    [&*weights, &*of_scores].map(|values| self.scores(&block, values));
+                for (factor, scores, sums, width) in [
+                    (gradient, weights, &mut *of_values, value_width),
+                    (queries, of_scores, &mut *of_keys, key_width),
+                ] {
+                    factor.packed(room).write(
+                        scores.transposed(),
+                        width,
                         Onto::Output,
-                        of_values,
-                        value_width,
+                        sums,
+                        width,
                     );
-                    self.of_block(0, &block).packed(room).write(
-                        of_scores.transposed(),
-                        key_width,
-                        Onto::Output,
-                        of_keys,
-                        key_width,
-                    );
-                    let target =
-                        sizes.target(out[0], 0, sample, block.head).at(block.rows.start, 0);
-                    // SAFETY: each task has its own heads.
-                    unsafe { keys.multiply(of_scores, &mut [], key_width, Onto::Zero, target) };
                 }
-                for (which, sums, width) in
-                    [(1, &*of_keys, key_width), (2, &*of_values, value_width)]
-                {
-                    let target = sizes.target(out[which], which, sample, shared);
-                    for (token, row) in sums.chunks(width).enumerate() {
-                        // SAFETY: each task has its own heads.
-                        let slots: &mut [MaybeUninit<f32>] =
-                            unsafe { target.values.part(target.at(token, 0).start, width) };
-                        slots.write_copy_of_slice(row);
-                    }
-                }
-            },
-        );
+                let of_queries = &mut of_queries[..block.rows.len() * key_width];
+                keys.write(of_scores, key_width, Onto::Zero, of_queries, key_width);
+                // SAFETY: each task has its own heads.
+                unsafe { sizes.write(out[0], 0, block.start(), of_queries) };
+            }
+            for (which, sums) in [(1, of_keys), (2, of_values)] {
+                // SAFETY: each task has its own heads.
+                unsafe { sizes.write(out[which], which, [sample, shared, 0], sums) };
+            }
+        });
         // SAFETY: the tasks cover all three.
-        found
-            .into_iter()
-            .zip(sizes.dims())
-            .map(|(room, dims)| unsafe { room.written() }.into_raw(&dims, Storage::RowMajor))
-            .collect()
+        let written =
+            |(room, dims): (Room, Vec<_>)| unsafe { room.into_raw(&dims, Storage::RowMajor) };
+        found.into_iter().zip(sizes.dims()).map(written).collect()
     }
 }
 
@@ -335,16 +298,16 @@ pub(super) fn forward(
 ) -> (Raw, Backward) {
     let mask = (sizes.dropout > 0.0)
         .then(|| Mask { seed: device::draw_seed(&inputs[0].device()), rate: sizes.dropout });
-    let inputs = inputs.into_iter().map(Tensor::into_dispatch);
+    let (dtype, inputs) = (inputs[0].dtype(), inputs.into_iter().map(Tensor::into_dispatch));
     let mut all = Vec::from_iter(inputs.chain(terms.into_iter().map(Tensor::into_dispatch)));
     let count = all.len();
     let kernel = |inputs| vec![Pass::new(sizes, mask, inputs, 3).forward()];
-    let y = device::launch_many(all.clone(), || sizes.needs(3..4, count), kernel).remove(0);
+    let y = device::launch_many(all.clone(), || sizes.needs(dtype, 3..4, count), kernel).remove(0);
     let backward = move |gradient: Tensor<1>| {
         all.insert(3, gradient.into_dispatch());
         device::launch_many(
             all,
-            || sizes.needs(0..3, count + 1),
+            || sizes.needs(dtype, 0..3, count + 1),
             |inputs| Pass::new(sizes, mask, inputs, 4).backward(),
         )
     };

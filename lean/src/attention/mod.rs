@@ -1,6 +1,7 @@
 //! Attention that holds the scores of a few queries at a time, forward and backward.
 
 mod cpu;
+mod heads;
 mod portable;
 
 use crate::raw::{Raw, any_rank};
@@ -185,7 +186,8 @@ impl Attention {
         });
         // Both are added to the scores.
         let terms = Vec::from_iter(bias.into_iter().chain(hiding));
-        let (y, backward) = match device::takes_f32(&inputs[0]) && !wants_bias {
+        let is_tuned = device::takes(&inputs[0]) && terms.iter().all(device::takes);
+        let (y, backward) = match is_tuned && !wants_bias {
             true => cpu::forward(sizes, inputs, terms),
             false => portable::forward(sizes, inputs, terms, wants_bias),
         };

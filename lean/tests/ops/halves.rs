@@ -7,7 +7,7 @@ use burn::prelude::*;
 use burn::tensor::ops::{AvgPoolOptions, ConvOptions, ConvTransposeOptions, MaxPoolOptions};
 use burn::tensor::{Distribution, FloatDType, activation, module};
 use burn_lean::resample::{Map, resample};
-use burn_lean::{Activation, Conv, Fused, Norm, Projection, branches};
+use burn_lean::{Activation, Attention, Conv, Fused, Norm, Projection, branches};
 
 /// `op` is given the inputs, and whether it is to use the library.
 #[track_caller]
@@ -175,6 +175,63 @@ fn batch_norm(given: &[Tensor<1>]) -> BatchNorm {
     [norm.running_mean, norm.running_var] =
         [(); 2].map(|()| RunningState::new(given[1].ones_like().detach()));
     norm
+}
+
+#[test]
+fn attention_goes_through_f32_a_head_at_a_time() {
+    for_each_tuned_case(24, |rng, device| {
+        let [batch, shared, group, width, of_values, tokens] =
+            [1..3, 1..4, 1..3, 1..40, 1..40, 2..300].map(|range| rng.usize(range));
+        let (heads, is_joined) = (shared * group, rng.bool());
+        let inputs = [[heads, width], [shared, width], [shared, of_values]]
+            .map(|[heads, width]| cast(normal([batch, heads, tokens, width], device)));
+        let dims = [batch, heads, tokens, tokens].map(|size| if rng.bool() { size } else { 1 });
+        let bias = normal(dims, device).cast(FloatDType::BF16).cast(FloatDType::F32);
+        let (is_causal, is_bias_wide) = (rng.bool(), rng.bool());
+        // In `f32`, the library's is tested against Burn's.
+        assert_near(&inputs, |given, _| {
+            let [q, k, v]: [Tensor<4>; 3] = [0, 1, 2].map(|at| cast(given[at].clone()));
+            let bias = if is_bias_wide { bias.clone() } else { bias.clone().cast(q.dtype()) };
+            let own = Attention::new().bias(bias);
+            let own = if is_causal { own.causal() } else { own };
+            if !is_joined {
+                return own.forward(q, k, v);
+            }
+            let [q, k, v] = [q, k, v].map(|x| x.swap_dims(1, 2).flatten(2, 3));
+            own.forward_joined(heads, q, k, v).unsqueeze()
+        });
+    });
+}
+
+#[test]
+fn an_embeddings_gradient_is_summed_in_f32() {
+    for_each_tuned_case(6, |rng, device| {
+        // Many tokens meet in a small table's rows, and a large one has several blocks.
+        let count = if rng.bool() { rng.usize(1..4) } else { rng.usize(20_000..30_000) };
+        let table = cast(normal([count, rng.usize(20..40)], device));
+        let tokens =
+            Tensor::<2, Int>::random([2, 4000], Distribution::Uniform(0.0, count as f64), device);
+        assert_near(&[table], |given, is_lean| {
+            let table = Embedding { weight: param(&cast(given[0].clone())) };
+            match is_lean {
+                true => burn_lean::embedding(&table, tokens.clone()).unsqueeze(),
+                false => table.forward(tokens.clone()).unsqueeze(),
+            }
+        });
+    });
+}
+
+#[test]
+fn a_long_rows_norm_goes_through_f32() {
+    for_each_tuned_case(3, |rng, device| {
+        let len = (1 << 16) + rng.usize(..5000);
+        let x = normal([rng.usize(1..4), 1, 1, len], device) + 2.0;
+        assert_near(&[cast(x), normal([len], device), normal([len], device)], |given, is_lean| {
+            let (x, mut norm) = (input(given, false), LayerNormConfig::new(len).init(device));
+            (norm.gamma, norm.beta) = (param(&given[1]), Some(param(&given[2])));
+            if is_lean { Norm::layer(&norm, 1e-5).forward(x) } else { norm.forward(x) }
+        });
+    });
 }
 
 #[test]
