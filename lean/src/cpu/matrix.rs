@@ -4,6 +4,7 @@ use super::buffer::{Buffer, Unwritten};
 use super::copy::{self, Axis};
 use super::product::{Onto, PANEL, Product};
 use super::tasks::{self, Shared};
+use super::thin;
 use super::vector::{LANES, lanes, padded, prefetch};
 use crate::shape::pieces;
 use std::mem::MaybeUninit;
@@ -22,10 +23,10 @@ const PARTS: usize = 8;
 /// Either its rows or its columns are stretches of memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
-    values: &'a [f32],
+    pub(super) values: &'a [f32],
     pub rows: usize,
     pub columns: usize,
-    steps: [usize; 2],
+    pub(super) steps: [usize; 2],
 }
 
 impl<'a> Matrix<'a> {
@@ -51,7 +52,7 @@ impl<'a> Matrix<'a> {
         Self { values: &self.values[rows.start * self.steps[0]..], rows: rows.len(), ..self }
     }
 
-    fn of_columns(self, columns: &Range<usize>) -> Self {
+    pub fn of_columns(self, columns: &Range<usize>) -> Self {
         self.transposed().of_rows(columns).transposed()
     }
 
@@ -315,6 +316,14 @@ pub(crate) unsafe fn multiply(
             let (values, onto) = parts[part.start / blocking.per_part];
             let left = left.of_rows(&rows).of_columns(&part);
             let right = right.of_columns(&own).of_rows(&part);
+            if thin::takes(left, columns) {
+                let finish = finish.filter(|_| part.len() == terms);
+                // SAFETY: with so few columns, each task has whole rows of its own.
+                return unsafe {
+                    let out = values.part(rows.start * columns, rows.len() * columns);
+                    thin::multiply([left, right], onto, finish, [room, strips], out)
+                };
+            }
             let target = Target::new(values, columns).at(rows.start, own.start);
             for terms in pieces(part.len(), blocking.terms) {
                 let onto = if terms.start == 0 { onto.from(own.start) } else { Onto::Output };

@@ -15,6 +15,7 @@ pub(crate) mod product;
 pub(crate) mod spare;
 pub(crate) mod sums;
 pub(crate) mod tasks;
+mod thin;
 pub(crate) mod values;
 pub(crate) mod vector;
 pub(crate) mod view;

@@ -1,4 +1,4 @@
-//! The one micro-kernel behind every convolution and linear layer: a matrix product whose left rows lie anywhere.
+//! The micro-kernel behind convolutions and linear layers: a matrix product whose left rows lie anywhere.
 //!
 //! Rows may overlap, as a convolution's windows do, which a GEMM library could take only after
 //! unfolding them. Invariant: `multiply` checks the farthest element that each pointer

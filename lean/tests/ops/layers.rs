@@ -42,6 +42,30 @@ fn a_linear_layer_is_burns() {
 }
 
 #[test]
+fn a_linear_layer_with_a_narrow_side_is_burns() {
+    for_each_tuned_case(160, |rng, device| {
+        // Beyond a block of rows, and summed in parts.
+        let [rows, wide] = match rng.u8(..4) {
+            0 => [rng.usize(1500..9000), rng.usize(1..12)],
+            1 => [rng.usize(1..12), rng.usize(1500..9000)],
+            2 => [rng.usize(1..40), rng.usize(1..6)],
+            _ => [size(rng, 400), size(rng, 400)],
+        };
+        let narrow = rng.usize(1..5);
+        let [inputs, outputs] = if rng.u8(..3) == 0 { [narrow, wide] } else { [wide, narrow] };
+        let (x, weight) = (leaf([rows, inputs], device), leaf([inputs, outputs], device));
+        let (bias, has_bias) = (leaf([outputs], device), rng.bool());
+        let layer = layer(&weight, has_bias.then_some(&bias));
+        let input = || x.clone() * (inputs as f64).powf(-0.5);
+        assert_same(
+            &[flat(&x), flat(&weight), flat(&bias)][..2 + usize::from(has_bias)],
+            || Projection::new(&layer).forward_activated(input(), Activation::Tanh),
+            || layer.forward(input()).tanh(),
+        );
+    });
+}
+
+#[test]
 fn an_activation_folds_into_a_linear_layer() {
     for_each_case(48, |rng, device| {
         // The last is summed in parts.
@@ -124,7 +148,7 @@ fn a_head_with_its_loss_is_burns_two() {
     for_each_case(40, |rng, device| {
         // The last is cut into several rounds.
         let [rows, width, classes] = if rng.u8(..8) == 0 {
-            [300, 5, 30_000]
+            [300, rng.usize(3..6), 30_000]
         } else {
             [size(rng, 200), size(rng, 100), size(rng, 900)]
         };
