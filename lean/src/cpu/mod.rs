@@ -2,6 +2,7 @@
 //! that a vector register holds neighbouring channels. Vector instructions are chosen at run time.
 //! All arithmetic is in `f32`: halves are widened a piece at a time.
 
+pub(crate) mod blocks;
 pub(crate) mod buffer;
 mod convert;
 pub(crate) mod copy;

@@ -1,7 +1,8 @@
 //! Matrix products of halves. Each block is widened as it is used, and the sums are in `f32`.
 
+use super::blocks::Blocking;
 use super::buffer::{Buffer, Unwritten};
-use super::matrix::{Blocking, Finish, Matrix, ROWS, Target};
+use super::matrix::{Finish, Matrix, ROWS, Target};
 use super::product::Onto;
 use super::tasks::{self, Shared};
 use super::values::{Room, Slots, Values};

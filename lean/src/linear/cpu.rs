@@ -2,11 +2,12 @@
 
 use super::Operand;
 use crate::activation::{Activation, apply};
+use crate::cpu::blocks;
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::flat::{Flat, PIECE, floats, rewriting};
 use crate::cpu::indices::Indices;
 use crate::cpu::math::exponentiate;
-use crate::cpu::matrix::{self, Matrix};
+use crate::cpu::matrix::Matrix;
 use crate::cpu::product::Onto;
 use crate::cpu::vector::vectorized;
 use crate::cpu::{tasks, widening};
@@ -36,7 +37,7 @@ pub(super) fn product(
     let needs = || Needs {
         access: vec![Access::RowMajor; 2],
         scratch: match dtype {
-            DType::F32 => matrix::scratch(sizes),
+            DType::F32 => blocks::scratch(sizes),
             _ => widening::scratch(sizes) + bias.as_ref().map_or(0, |_| 4 * columns as u64),
         },
         ..Output::new(&[rows, columns], Storage::RowMajor).into()
@@ -64,7 +65,7 @@ pub(super) fn product(
                 Matrix::dense(flat.values(), dims).transposed_if(is_transposed)
             });
             let bias = bias.clone().map(|bias| Flat::row_major(bias.into_dispatch()));
-            matrix::product(left, right, bias.as_ref().map(Flat::values), finish)
+            blocks::product(left, right, bias.as_ref().map(Flat::values), finish)
                 .into_raw(&dims, Storage::RowMajor)
         },
     ))
@@ -165,7 +166,7 @@ pub(super) fn head(
             access: vec![Access::RowMajor; 2],
             scratch: (rows_at_once * classes * size_of::<f32>()) as u64
                 + count as u64 * Losses::BYTES_PER_ROW
-                + products.map(matrix::scratch).into_iter().max().unwrap_or(0),
+                + products.map(blocks::scratch).into_iter().max().unwrap_or(0),
             outputs: [&[1][..]]
                 .into_iter()
                 .chain(gradients)
@@ -192,7 +193,7 @@ pub(super) fn head(
             let (x, slots) = (x.of_rows(&rows), &mut room.slots()[..rows.len() * classes]);
             // SAFETY: a product onto zeros or a row writes all of its output.
             let logits = unsafe {
-                matrix::multiply(x, weight, bias, None, slots);
+                blocks::multiply(x, weight, bias, None, slots);
                 slots.assume_init_mut()
             };
             let piece = PIECE.next_multiple_of(classes);
@@ -203,14 +204,14 @@ pub(super) fn head(
             if let Some(of_x) = &mut of_x {
                 let own = &mut of_x.slots()[rows.start * width..rows.end * width];
                 // SAFETY: nothing is added to the output.
-                unsafe { matrix::multiply(gradient, weight.transposed(), Onto::Zero, None, own) };
+                unsafe { blocks::multiply(gradient, weight.transposed(), Onto::Zero, None, own) };
             }
             if let Some(of_weight) = &mut of_weight {
                 let (left, right) = if is_transposed { (gradient, x) } else { (x, gradient) };
                 let onto = if rows.start == 0 { Onto::Zero } else { Onto::Output };
                 // SAFETY: the first rows have written it.
                 unsafe {
-                    matrix::multiply(left.transposed(), right, onto, None, of_weight.slots())
+                    blocks::multiply(left.transposed(), right, onto, None, of_weight.slots())
                 };
             }
             if let Some(sums) = &mut of_bias {
