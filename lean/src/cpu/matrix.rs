@@ -44,7 +44,7 @@ impl<'a> Matrix<'a> {
         Self { values: &self.values[rows.start * self.steps[0]..], rows: rows.len(), ..self }
     }
 
-    pub fn of_columns(self, columns: &Range<usize>) -> Self {
+    pub(super) fn of_columns(self, columns: &Range<usize>) -> Self {
         self.transposed().of_rows(columns).transposed()
     }
 

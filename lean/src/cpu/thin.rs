@@ -1,6 +1,7 @@
 //! Matrix products of a few columns, which would leave most of the micro-kernel's lanes empty.
 //! Their vectors run along the terms or the rows instead.
 
+use super::copy::{self, Axis};
 use super::matrix::{Finish, Matrix};
 use super::product::Onto;
 use super::vector::{load, store, vectorized};
@@ -28,7 +29,7 @@ fn has_short_rows(left: Matrix) -> bool {
     left.columns <= FEW_TERMS && left.steps == [left.columns, 1]
 }
 
-/// Writes all of the row-major `out`. `rooms` are for pieces of the right and the left operand.
+/// Writes all of the row-major `out`. `of_right` and `of_left` are room for pieces of the operands.
 ///
 /// # Safety
 ///
@@ -77,10 +78,8 @@ fn in_rows<'a>(matrix: Matrix<'a>, room: &'a mut [f32]) -> &'a [f32] {
         return &values[..rows * columns];
     }
     let room = &mut room[..rows * columns];
-    for (row, targets) in room.chunks_mut(columns).enumerate() {
-        let values = &values[row * steps[0]..];
-        targets.iter_mut().enumerate().for_each(|(at, target)| *target = values[at * steps[1]]);
-    }
+    let down = Axis { len: rows, from: steps[0], to: columns };
+    copy::plane(values, room, down, Axis { len: columns, from: steps[1], to: 1 });
     room
 }
 
@@ -131,6 +130,7 @@ fn short_rows<const TERMS: usize, const COLUMNS: usize>(
     }
 }
 
+/// Unlike a `math::dot` for each column, it loads a row once and its sums do not wait for each other.
 #[inline(always)]
 fn along_terms<S: Simd, const COLUMNS: usize>(
     simd: S,
