@@ -9,6 +9,7 @@ mod device;
 mod faults;
 mod memory;
 mod nvml;
+mod nvrtc;
 mod work;
 
 use std::ffi::c_char;

@@ -22,13 +22,18 @@ fn capacity() -> usize {
     setting("MIB", 12 << 10) << 20
 }
 
+/// What the driver's context takes from the card before anything is allocated.
+fn context() -> usize {
+    capacity().min(setting("CONTEXT_MIB", 300) << 20)
+}
+
 pub fn used() -> usize {
-    CARD.lock().unwrap().used
+    context() + CARD.lock().unwrap().used
 }
 
 unsafe fn allocate(address: *mut usize, size: usize) -> Code {
     let card = &mut *CARD.lock().unwrap();
-    if size > capacity() - card.used {
+    if size > capacity() - context() - card.used {
         return OUT_OF_MEMORY;
     }
     let start = card.next;
@@ -76,7 +81,7 @@ unsafe extern "C" {
     fn free_on_host(block: *mut u8);
 }
 
-exports!(cuMemcpyHtoDAsync_v2 cuMemcpyDtoDAsync_v2);
+exports!(cuMemcpyHtoDAsync_v2 cuMemcpyDtoDAsync_v2 cuDeviceGetDefaultMemPool cuMemPoolSetAttribute);
 
 exports! {
     fn cuDeviceTotalMem_v2(total: *mut usize) { put(total, capacity()) }
