@@ -10,6 +10,7 @@
 //! | activations of a net that sees a huge batch | [`chunked`] |
 //! | a convolution's scratch | [`Conv`] |
 //! | gradients and the optimizer's temporaries | [`backward`], [`Optimizer`], [`embedding()`] |
+//! | half-empty pages on a CUDA card | [`allocator`] |
 //!
 //! Everything runs on every backend; enable this crate's `cuda` or `wgpu` feature with Burn's.
 //! On the CPU, tuned kernels take over. The outputs of those for images have the usual shape but are stored
@@ -17,6 +18,7 @@
 #![warn(missing_docs)]
 
 mod activation;
+pub mod allocator;
 mod attention;
 #[doc(hidden)]
 pub mod branches;
@@ -44,11 +46,14 @@ pub mod resample;
 mod shape;
 
 pub use activation::Activation;
-pub use attention::Attention;
+pub use attention::{Attention, DropoutRate};
 pub use conv::{Conv, ConvLayer, conv};
 /// For burn-repro's `plan`, and not part of the stable interface.
 #[doc(hidden)]
 pub use device::capture;
+/// For burn-repro's `--memory-limit`, and not part of the stable interface.
+#[doc(hidden)]
+pub use device::{gpu_workspace, imitate_buffer_limit};
 pub use dropout::dropout;
 pub use embedding::embedding;
 pub use footprint::Footprint;

@@ -118,6 +118,8 @@ vectorized! {
                     }
                 }
             }
+            let (earlier, row) = row.split_at_mut(pass.sizes.window.map_or(0, |keys| (query + 1).saturating_sub(keys)));
+            earlier.fill(0.0);
             let inverse = exponentiate(simd, row).1.clamp(f32::MIN_POSITIVE, f32::INFINITY).recip();
             for weight in row {
                 *weight *= inverse;

@@ -6,6 +6,7 @@ mod portable;
 
 use crate::raw::{Raw, any_rank};
 use crate::{device, graph};
+use burn::nn::Dropout;
 use burn::tensor::{Bool, Tensor};
 
 /// Scaled dot-product attention that keeps only its inputs, so its memory is linear in the tokens.
@@ -15,16 +16,36 @@ use burn::tensor::{Bool, Tensor};
 ///
 /// let device = Device::flex().autodiff();
 /// let [q, k, v] = [8, 2, 2].map(|heads| Tensor::<4>::random([1, heads, 5, 16], Distribution::Default, &device));
-/// let y = burn_lean::Attention::new().causal().dropout(0.1).forward(q.require_grad(), k, v);
+/// let dropout = burn::nn::DropoutConfig::new(0.1).init();
+/// let y = burn_lean::Attention::new().causal().dropout(&dropout).forward(q.require_grad(), k, v);
 /// assert_eq!(y.dims(), [1, 8, 5, 16]);
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Attention {
     is_causal: bool,
+    window: Option<usize>,
     scale: Option<f64>,
     dropout: f64,
     hidden: Option<Tensor<4, Bool>>,
     bias: Option<Tensor<4>>,
+}
+
+/// What [`Attention::dropout`] takes: a model's `Dropout` module, or a fixed rate.
+pub trait DropoutRate {
+    /// The share of the weights to drop in this call.
+    fn rate(self) -> f64;
+}
+
+impl DropoutRate for f64 {
+    fn rate(self) -> f64 {
+        self
+    }
+}
+
+impl DropoutRate for &Dropout {
+    fn rate(self) -> f64 {
+        if self.training.is_enabled() { self.prob } else { 0.0 }
+    }
 }
 
 /// One call, checked and off the graph.
@@ -39,6 +60,8 @@ struct Sizes {
     /// The heads lie side by side on the last of three axes.
     is_joined: bool,
     is_causal: bool,
+    /// How many keys a causal query sees, where that is not all the earlier ones.
+    window: Option<usize>,
     scale: f64,
     dropout: f64,
 }
@@ -70,14 +93,21 @@ impl Attention {
         Self { is_causal: true, ..self }
     }
 
+    /// Sliding-window attention: it is causal, and each query sees only the latest `keys` keys,
+    /// its own included.
+    pub fn window(self, keys: usize) -> Self {
+        Self { window: Some(keys), ..self.causal() }
+    }
+
     /// Multiplies the scores by this.
     pub fn scale(self, scale: f64) -> Self {
         Self { scale: Some(scale), ..self }
     }
 
-    /// Drops this share of the weights, on an autodiff device.
-    pub fn dropout(self, rate: f64) -> Self {
-        Self { dropout: rate, ..self }
+    /// Drops a share of the weights, on an autodiff device. Given the model's `Dropout` module, it
+    /// stops when that is frozen, as Burn's own attention does.
+    pub fn dropout(self, dropout: impl DropoutRate) -> Self {
+        Self { dropout: dropout.rate(), ..self }
     }
 
     /// Hides the scores where `mask` is true. Its axes of size 1 are broadcast, so do not expand it.
@@ -97,7 +127,7 @@ impl Attention {
     ///
     /// # Panics
     ///
-    /// If the shapes do not fit each other, an axis is empty, the dropout is not from 0 to below 1,
+    /// If the shapes do not fit each other, an axis is empty, the window is 0, the dropout is not from 0 to below 1,
     /// or the tensors differ in type or device.
     pub fn forward(self, queries: Tensor<4>, keys: Tensor<4>, values: Tensor<4>) -> Tensor<4> {
         let ([batch, heads, tokens, width], [_, shared, seen, of_values]) =
@@ -144,6 +174,7 @@ impl Attention {
             widths,
             is_joined: false,
             is_causal: self.is_causal,
+            window: self.window.filter(|keys| *keys < tokens[1]),
             scale,
             dropout: self.dropout,
         }
@@ -162,6 +193,7 @@ impl Attention {
             !self.is_causal || tokens[0] == tokens[1],
             "causal attention needs as many keys as queries"
         );
+        assert!(self.window != Some(0), "a window must hold at least one key");
         assert!((0.0..1.0).contains(&self.dropout), "a dropout must be from 0 to below 1");
         let scores = [batch, heads[0], tokens[0], tokens[1]];
         for dims in self.hidden.iter().map(Tensor::dims).chain(self.bias.iter().map(Tensor::dims)) {

@@ -103,6 +103,13 @@ impl Blocks {
             let later = later.unsqueeze::<4>().expand(scores.dims());
             scores = scores.mask_fill(later, f32::NEG_INFINITY);
         }
+        if let Some(keys) = self.sizes.window {
+            let oldest = rows.start as i64 + 1 - keys as i64;
+            let earlier =
+                Tensor::<2, Bool>::triu_mask([rows.len(), tokens[1]], oldest, &scores.device());
+            let earlier = earlier.unsqueeze::<4>().expand(scores.dims());
+            scores = scores.mask_fill(earlier, f32::NEG_INFINITY);
+        }
         let highest = scores.clone().max_dim(3).clamp_min(f32::MIN);
         let powers = (scores - highest).exp();
         let sums = powers.clone().sum_dim(3).clamp_min(f32::MIN_POSITIVE);

@@ -59,7 +59,7 @@ pub struct Conv {
 }
 
 impl Conv {
-    /// Chooses by shape, within 16 MiB on the CPU and an eighth of the largest buffer on a GPU.
+    /// Chooses by shape, within 16 MiB on the CPU and up to 512 MiB on a GPU.
     pub fn new() -> Self {
         Self::default()
     }

@@ -1,6 +1,7 @@
 //! Runs the backend's own convolution on slices whose unfolded matrix would fit the workspace.
 
 use super::geometry::{Axis, Geometry, Task};
+use crate::device;
 use crate::raw::shaped;
 use crate::shape::{elements, of_rank, pieces};
 use burn::backend::{Dispatch, ops::ModuleOps};
@@ -243,7 +244,7 @@ pub(super) fn forward<const D: usize>(
     let dims: [usize; D] = of_rank(task.geometry.output());
     let mut whole = None;
     let empty = || Tensor::empty(dims, (&x.device(), x.dtype()));
-    for (piece, ranges) in slices::<D>(task) {
+    for (piece, ranges) in device::rounds(&x.device(), slices::<D>(task)) {
         let output = piece.forward(piece.input(x), weight.clone(), bias.cloned());
         if output.dims() == dims {
             return output;
@@ -262,7 +263,8 @@ pub(super) fn input_gradient<const D: usize>(
     let add = |total, (piece, ranges): (Piece, _)| {
         Some(piece.add_input_gradient(total, dims, weight.clone(), part(gradient, ranges)))
     };
-    slices::<D>(task).fold(None, add).expect("a convolution has at least one output")
+    let slices = device::rounds(&gradient.device(), slices::<D>(task));
+    slices.fold(None, add).expect("a convolution has at least one output")
 }
 
 pub(super) fn weight_gradient<const D: usize>(
@@ -272,5 +274,6 @@ pub(super) fn weight_gradient<const D: usize>(
 ) -> Tensor<D> {
     let share =
         |(piece, ranges): (Piece, _)| piece.weight_gradient(piece.input(x), part(gradient, ranges));
-    slices::<D>(task).map(share).reduce(Tensor::add).expect("a convolution has at least one output")
+    let slices = device::rounds(&x.device(), slices::<D>(task));
+    slices.map(share).reduce(Tensor::add).expect("a convolution has at least one output")
 }

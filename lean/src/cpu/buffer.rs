@@ -65,6 +65,9 @@ impl Unwritten {
     }
 
     pub fn slots(&mut self) -> &mut [MaybeUninit<f32>] {
+        // Safe code may write `MaybeUninit::uninit()` into them, so the block must not be reused as
+        // an initialised one until `written` has vouched for it.
+        self.is_initialised = false;
         // SAFETY: by the invariant.
         unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) }
     }
@@ -198,5 +201,19 @@ impl AllocationController for Buffer {
     fn memory(&self, _: AccessPolicy) -> Result<&[MaybeUninit<u8>], AccessError> {
         // SAFETY: by the invariant.
         Ok(unsafe { std::slice::from_raw_parts(self.0.start.cast(), size_of_val(&**self)) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_whose_slots_were_handed_out_is_not_reused_as_initialised() {
+        let (_reusing, len) = (spare::reusing(), 1 << 16);
+        let mut room = Unwritten::from(Buffer::scratch(len));
+        room.slots().fill(MaybeUninit::new(7.0));
+        drop(room);
+        assert!(Buffer::scratch(len).iter().all(|value| *value == 0.0));
     }
 }

@@ -68,9 +68,14 @@ pub(crate) unsafe fn write_first<S: Simd>(simd: S, target: *mut f32, len: usize,
 
 /// Defines a function whose body is compiled for each instruction set, with `simd` in scope.
 macro_rules! vectorized {
-    ($(#[$meta:meta])* $vis:vis fn $name:ident<$life:lifetime, $s:ident>($simd:ident, $($arg:ident: $ty:ty),* $(,)?) $(-> $out:ty)? $body:block) => {
-        $(#[$meta])*
-        $vis fn $name<$life>($($arg: $ty),*) $(-> $out)? {
+    ($(#[$meta:meta])* $vis:vis fn $($rest:tt)*) => {
+        vectorized!(@function [$(#[$meta])* $vis] $($rest)*);
+    };
+    ($(#[$meta:meta])* $vis:vis unsafe fn $($rest:tt)*) => {
+        vectorized!(@function [$(#[$meta])* $vis unsafe] $($rest)*);
+    };
+    (@function [$($head:tt)*] $name:ident<$life:lifetime, $s:ident>($simd:ident, $($arg:ident: $ty:ty),* $(,)?) $(-> $out:ty)? $body:block) => {
+        $($head)* fn $name<$life>($($arg: $ty),*) $(-> $out)? {
             struct Call<$life> { $($arg: $ty),* }
             impl<$life> pulp::WithSimd for Call<$life> {
                 type Output = vectorized!(@output $($out)?);

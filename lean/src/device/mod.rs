@@ -3,9 +3,13 @@
 
 mod autodiff;
 pub mod capture;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+mod gpu;
 mod needs;
 
 pub(crate) use autodiff::{Found, autodiff, inner};
+pub use gpu::{gpu_workspace, imitate_buffer_limit};
 pub(crate) use needs::{Access, Needs, Output, Storage};
 
 use crate::raw::{Raw, any_rank};
@@ -47,7 +51,7 @@ pub(crate) fn default_workspace(device: &Device) -> usize {
         DispatchDevice::Cube(gpu) => Some(gpu.client().properties().memory.max_page_size),
         _ => None,
     };
-    largest_buffer.map_or(16 << 20, |bytes| (bytes / 8).min(512 << 20) as usize)
+    largest_buffer.map_or(16 << 20, |bytes| gpu_workspace(bytes) as usize)
 }
 
 /// Runs a CPU kernel, or records what it needs.

@@ -1,5 +1,6 @@
 //! A backward pass that leaves large weight gradients to the optimizer, as their two factors.
 
+use super::pending::{NOT_READABLE, PendingStep};
 use crate::deferral::{self, Factored, Slot};
 use crate::device::Found;
 use crate::graph;
@@ -23,6 +24,8 @@ pub struct Gradients {
     pub(super) deferred: HashMap<ParamId, Box<dyn Factored>>,
     /// The weights whose gradients are in their moments already.
     pub(super) absorbed: HashSet<ParamId>,
+    /// Set if they come from `Optimizer::backward`.
+    pub(super) pending: Option<PendingStep>,
 }
 
 /// Backpropagates `loss`, but for the last stretch to each large [`conv`](crate::conv()) weight and
@@ -75,8 +78,12 @@ pub(super) fn watching(
 
 impl Gradients {
     /// Computes every gradient in full, to inspect or clip them, or for one of Burn's optimizers.
-    /// Those that [`Optimizer::backward`](crate::Optimizer::backward) has taken in are gone.
+    ///
+    /// # Panics
+    ///
+    /// If they come from [`Optimizer::backward`](crate::Optimizer::backward), which has taken them in.
     pub fn to_params(&self, module: &impl Module) -> GradientsParams {
+        assert!(self.pending.is_none(), "{NOT_READABLE}");
         struct Complete<'a>(&'a Gradients, GradientsParams);
         impl ModuleVisitor for Complete<'_> {
             fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {

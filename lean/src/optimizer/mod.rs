@@ -4,6 +4,8 @@ mod arrivals;
 mod cpu;
 mod early;
 mod gradients;
+mod paths;
+mod pending;
 mod per_tensor;
 mod portable;
 mod rule;
@@ -17,6 +19,8 @@ use crate::footprint::Footprint;
 use crate::raw::Raw;
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
+use paths::Paths;
+use pending::PendingStep;
 use per_tensor::{Parts, State};
 use portable::{BLOCK_COPIES, block_len};
 use rule::Rule;
@@ -48,12 +52,20 @@ pub struct Optimizer {
     states: HashMap<ParamId, State>,
     /// For the weights that [`Self::backward`] has watched, whether several gradients came in one pass.
     is_shared: HashMap<ParamId, bool>,
+    /// Between [`Self::backward`] and its step.
+    pending: Option<PendingStep>,
+    paths: Paths,
 }
 
 impl Optimizer {
     /// SGD. With a `momentum` of 0 it keeps no state.
     pub fn sgd(momentum: f64) -> Self {
-        Self { rule: Rule::Sgd { momentum }, states: HashMap::new(), is_shared: HashMap::new() }
+        Self::new(Rule::Sgd { momentum })
+    }
+
+    fn new(rule: Rule) -> Self {
+        let (states, is_shared, pending, paths) = Default::default();
+        Self { rule, states, is_shared, pending, paths }
     }
 
     /// Adam, with betas of 0.9 and 0.999 and an epsilon of 1e-8.
@@ -63,8 +75,7 @@ impl Optimizer {
 
     /// Adam with decoupled weight decay.
     pub fn adamw(weight_decay: f64) -> Self {
-        let rule = Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay };
-        Self { rule, states: HashMap::new(), is_shared: HashMap::new() }
+        Self::new(Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay })
     }
 
     /// Sets Adam's decay rates. SGD has none, and says so on standard error.
@@ -95,7 +106,8 @@ impl Optimizer {
     /// gives a large weight its only gradient, that goes into the weight's moments at once, and
     /// [`Self::step`] needs only those. The first pass finds out which weights are shared.
     ///
-    /// So a step must follow each call, and there is no clipping or accumulating between the two.
+    /// The call is therefore the first half of a step, and its result has to go to [`Self::step`].
+    /// To clip, accumulate or discard gradients, take them from [`backward`](crate::backward).
     ///
     /// ```
     /// use burn::{nn::LinearConfig, prelude::*};
@@ -111,9 +123,16 @@ impl Optimizer {
     ///
     /// # Panics
     ///
-    /// If a weight that was not shared in the first pass is in a later one.
+    /// If the previous call's gradients have not gone to [`Self::step`], or if a weight that was not
+    /// shared in the first pass is in a later one.
     pub fn backward(&mut self, loss: Tensor<1>, module: &impl Module) -> Gradients {
-        arrivals::backward(self, loss, module)
+        assert!(self.pending.is_none(), "{}", pending::NO_STEP_FOLLOWED);
+        self.paths.meet(module, &mut self.states);
+        let mut gradients = arrivals::backward(self, loss, module);
+        // Without moments there is nothing to take a gradient in.
+        self.pending = (self.rule.moments() > 0).then(|| PendingStep::of(module));
+        gradients.pending = self.pending.clone();
+        gradients
     }
 
     /// Updates every weight that has a gradient, from [`backward`](crate::backward) or from Burn's
@@ -121,9 +140,13 @@ impl Optimizer {
     ///
     /// # Panics
     ///
-    /// If a gradient has another shape than its weight, or a weight has changed its size since the last step.
+    /// - If a gradient has another shape than its weight, or a weight has changed its size since the last step.
+    /// - After [`Self::backward`], if the gradients or the module are not those of that call.
+    /// - After [`Self::load`], if the saved state belongs to none of the module's weights.
     pub fn step<M: Module>(&mut self, rate: f64, module: M, gradients: impl Into<Gradients>) -> M {
         let gradients = gradients.into();
+        pending::check(self.pending.take(), gradients.pending.as_ref(), &module);
+        self.paths.meet(&module, &mut self.states);
         module.map(&mut Step { optimizer: self, rate, gradients, updated: HashMap::new() })
     }
 

@@ -120,7 +120,11 @@ impl burn::optim::Optimizer for InPlace {
 }
 
 fn zeros_like(weight: &Tensor<1>) -> Tensor<1> {
-    if device::takes(weight) { cpu::zeros_like(weight) } else { weight.zeros_like() }
+    if device::takes(weight) {
+        return cpu::zeros_like(weight);
+    }
+    // A moment lives as long as the training, and would pin any page that it lay in.
+    crate::allocator::with_exact_sizes(&weight.device(), || weight.zeros_like())
 }
 
 /// Updates the weight and its moments, in that order in `tensors`, from `offset` on.

@@ -1,20 +1,27 @@
 //! An optimizer's state in the file of Burn's `ModuleOptimizer`, so that either loads the other's.
 
 use super::Optimizer;
+use super::paths::Paths;
 use super::per_tensor::State;
 use burn::module::ParamId;
 use burn::optim::{RecordState, StateSink, StateSource};
 use burn::store::RecordError;
 use burn::tensor::{Device, TensorData};
 use burn_pack::{Reader, Scalar, Writer};
+use std::collections::HashSet;
 use std::path::Path;
 
 /// Burn wants to know it, and the state is flat.
 const RANK: &str = "__rank";
 
+/// Where the file's metadata has a weight's path in its module.
+fn name_key(id: ParamId) -> String {
+    format!("{}.__name", id.val())
+}
+
 impl Optimizer {
-    /// Writes the moments and the number of steps. Save the model beside it: its record holds the
-    /// ids by which weights find their state again.
+    /// Writes the moments and the number of steps. A weight finds its state again by the id that
+    /// Burn's records keep or, when the model is loaded from another format, by its name.
     ///
     /// ```
     /// let folder = tempfile::tempdir()?;
@@ -24,6 +31,13 @@ impl Optimizer {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), RecordError> {
+        if self.pending.is_some() {
+            return Err(RecordError::Validation(
+                "the state is half updated between `Optimizer::backward` and `Optimizer::step`; \
+                 save it after the step"
+                    .to_owned(),
+            ));
+        }
         let (mut tensors, mut scalars) = (Vec::new(), Vec::new());
         for (id, state) in &self.states {
             let (prefix, mut sink) = (id.val().to_string(), StateSink::default());
@@ -38,6 +52,9 @@ impl Optimizer {
         let writer = scalars
             .iter()
             .fold(Writer::new(tensors), |writer, (key, value)| writer.with_scalar(key, *value));
+        let named = self.states.keys().filter_map(|id| Some((id, self.paths.by_id.get(id)?)));
+        let writer =
+            named.fold(writer, |writer, (id, name)| writer.with_metadata(&name_key(*id), name));
         Ok(writer.write_to_file(path)?)
     }
 
@@ -47,6 +64,10 @@ impl Optimizer {
         let reader = Reader::from_file(path)?;
         let id_of = |key: &String| key.strip_suffix(RANK)?.strip_suffix('.')?.parse::<u64>().ok();
         let ids = Vec::from_iter(reader.scalars().keys().filter_map(id_of));
+        let unclaimed = HashSet::from_iter(ids.iter().map(|id| ParamId::from(*id)));
+        let name = |id: &ParamId| Some((*id, reader.metadata().get(&name_key(*id))?.clone()));
+        self.paths = Paths { by_id: unclaimed.iter().filter_map(name).collect(), unclaimed };
+        self.pending = None;
         let (mut source, mut moments) = (StateSource::new(reader.scalars().clone()), 0);
         for tensor in reader.into_tensors()? {
             let (name, dtype, shape, _, bytes) = tensor.into_parts()?;

@@ -100,3 +100,33 @@ fn keys_of_another_width_are_refused() {
     let [q, k] = [8, 6].map(|width| Tensor::<4>::ones([1, 2, 3, width], &cpu()));
     Attention::new().forward(q, k.clone(), k);
 }
+
+#[test]
+fn a_window_is_a_mask_of_the_older_keys() {
+    for_each_case(40, |rng, device| {
+        let (tokens, window) = (rng.usize(1..130), rng.usize(1..70));
+        let inputs = [4, 2, 2].map(|heads| normal([2, heads, tokens, 8], device));
+        let is_hidden = |at: usize| !(0..window).contains(&(at / tokens).wrapping_sub(at % tokens));
+        let hidden = Vec::from_iter((0..tokens * tokens).map(is_hidden));
+        let mask = Tensor::from_data(TensorData::new(hidden, [1, 1, tokens, tokens]), device);
+        let [found, expected] =
+            [Attention::new().window(window), Attention::new().mask(mask)].map(|attention| {
+                let [q, k, v] = inputs.clone().map(|x| x.detach().require_grad());
+                let y = attention.forward(q.clone(), k.clone(), v.clone());
+                let gradients = weighted_sum(y.clone()).backward();
+                [values(y), [q, k, v].map(|x| values(x.grad(&gradients).unwrap())).concat()]
+            });
+        assert_close(&found[0], &expected[0], "output");
+        assert_close(&found[1], &expected[1], "gradients");
+    });
+}
+
+#[test]
+fn a_frozen_dropout_module_drops_nothing() {
+    for_each_case(1, |_, device| {
+        let (x, dropout) = (normal([1, 2, 9, 8], device), nn::DropoutConfig::new(0.5).init());
+        let run = |attention: Attention| values(attention.forward(x.clone(), x.clone(), x.clone()));
+        assert_ne!(run(Attention::new().dropout(&dropout)), run(Attention::new()));
+        assert_eq!(run(Attention::new().dropout(&dropout.freeze())), run(Attention::new()));
+    });
+}

@@ -1,6 +1,7 @@
 use burn::module::{Param, ParamId};
 use burn::prelude::*;
 use burn::tensor::{Distribution, FloatDType, Gradients};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 fn chosen(name: &str) -> String {
@@ -140,4 +141,12 @@ pub fn for_each_tuned_case(cases: u64, check: impl Fn(&mut fastrand::Rng, &Devic
 
 pub fn cast<const D: usize, const E: usize>(x: Tensor<D>) -> Tensor<E> {
     Tensor::from_dispatch(x.into_dispatch())
+}
+
+#[track_caller]
+pub fn assert_refused<T>(cause: &str, call: impl FnOnce() -> T) {
+    let panic = catch_unwind(AssertUnwindSafe(call)).err().expect("it was accepted");
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let message = text.or(panic.downcast_ref::<&str>().copied()).expect("it has no message");
+    assert!(message.contains(cause), "{message}");
 }

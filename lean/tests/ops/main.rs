@@ -11,5 +11,6 @@ mod halves;
 mod layers;
 mod layouts;
 mod optimizer;
+mod optimizer_sequences;
 mod recompute;
 mod refusals;

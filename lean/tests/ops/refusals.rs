@@ -1,6 +1,6 @@
 //! Tensors that do not fit are refused at each kernel's entry, by name.
 
-use crate::common::cpu;
+use crate::common::{assert_refused, cpu};
 use burn::module::{Param, RunningState};
 use burn::nn::{BatchNorm, BatchNormConfig, LinearConfig};
 use burn::optim::GradientsParams;
@@ -8,17 +8,9 @@ use burn::prelude::*;
 use burn::tensor::FloatDType;
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
 use burn_lean::{Conv, Fused, Optimizer};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 fn ones<const D: usize>(dims: [usize; D]) -> Tensor<D> {
     Tensor::ones(dims, (&cpu(), burn::tensor::DType::F32))
-}
-
-#[track_caller]
-fn assert_refused<T>(cause: &str, call: impl FnOnce() -> T) {
-    let panic = catch_unwind(AssertUnwindSafe(call)).err().expect("it was accepted");
-    let message = panic.downcast_ref::<String>().expect("it has no message of ours");
-    assert!(message.contains(cause), "{message}");
 }
 
 #[test]

@@ -176,7 +176,8 @@ fn run(
             (grid, &tile),
             step,
             strides,
-            |run, at| correlate(run, rows, target, start + at),
+            // SAFETY: each task has its own tile and channels of the output.
+            |run, at| unsafe { correlate(run, rows, target, start + at) },
         );
     });
 }

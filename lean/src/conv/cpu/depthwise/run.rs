@@ -161,8 +161,12 @@ macro_rules! each_vector {
 }
 
 vectorized! {
-    /// `rows` are the weights and the bias. No other thread may touch the run's channels in `target`.
-    pub(super) fn correlate<'a, S>(simd, run: &'a Run<'a>, rows: [&'a [f32]; 2], target: Shared<'a>, start: usize) {
+    /// `rows` are the weights and the bias.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may touch the run's channels in `target` during the call.
+    pub(super) unsafe fn correlate<'a, S>(simd, run: &'a Run<'a>, rows: [&'a [f32]; 2], target: Shared<'a>, start: usize) {
         assert!(padded(run.channels) <= rows[1].len());
         let (out, mut at) = (target.pointer(start, run.check(rows[0])), 0);
         while at < run.count {
