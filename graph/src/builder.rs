@@ -198,6 +198,7 @@ impl Builder {
         let (is_shared, weights_of) = (keys.flag("shared"), weights_of.or(keys.text(&["weights"])));
         // A batch norm has taken `frozen` for its statistics.
         let is_frozen = keys.flag("trainable").map(|is| !is).or(keys.flag("frozen"));
+        let is_outside_autocast = keys.flag("autocast") == Some(false);
         keys.finish().map_err(|(_, cause)| cause)?;
         if self.graph.nodes.len() + repeat > MAX_LAYERS {
             return Err(format!("a net may have at most {MAX_LAYERS} layers after repeats"));
@@ -227,7 +228,12 @@ impl Builder {
             );
             self.check_kinds(&node, place)?;
             let known = self.graph.weights.len();
-            let node = self.graph.push(Node { like: like.clone(), weights, ..node })?;
+            let node = self.graph.push(Node {
+                like: like.clone(),
+                weights,
+                is_outside_autocast,
+                ..node
+            })?;
             (outputs, latest) = (node.outputs.clone(), node.weights);
             let content = Content::Node(self.graph.nodes.len() - 1);
             self.scope().outline.parts.push(Part { entry: entry.clone(), content });

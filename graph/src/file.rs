@@ -15,7 +15,8 @@ use toml::{Spanned, Table, Value};
 
 const MAX_INPUTS: usize = 1000;
 /// Read by the scenario around the network.
-const SCENARIO_KEYS: [&str; 6] = ["title", "reported", "problem", "against", "sizes", "quick"];
+const SCENARIO_KEYS: [&str; 7] =
+    ["title", "reported", "problem", "against", "sizes", "quick", "limits"];
 const TOP_KEYS: [&str; 9] = [
     "input",
     "layers",
@@ -192,6 +193,9 @@ impl File {
                 "`autocast` keeps the weights in f32, so leave `dtype` out".to_owned(),
             );
         }
+        // Weights that are set to half precision leave nothing to mix.
+        let dtype = sizes.dtype().unwrap_or(dtype);
+        let autocast = autocast.filter(|_| dtype == Precision::F32);
         let (below, is_frozen) = (top.size(&["input_below"]), top.flag("frozen").unwrap_or(false));
         let class_axis = top.read(&["class_axis"], "1, or -1 for the last axis", |keys, value| {
             keys.integer(value, -1).filter(|axis| axis.abs() == 1)
@@ -270,7 +274,13 @@ impl File {
     /// The same net at these sizes, with no sizes, blocks or repeats.
     pub fn unfold(&self, sizes: &Settings) -> Result<Flat, String> {
         let mut top = self.top.clone();
-        top.retain(|key, _| !["layers", "loop", "sizes", "quick", "against"].contains(&key));
+        top.retain(|key, _| {
+            !["layers", "loop", "sizes", "quick", "limits", "against"].contains(&key)
+        });
+        if let Some(dtype) = sizes.dtype() {
+            top.insert("dtype".into(), dtype.to_string().into());
+            top.retain(|key, _| key != "autocast" || dtype == Precision::F32);
+        }
         if let Some(data) = top.get_mut("data") {
             *data = evaluated(data, sizes);
         }

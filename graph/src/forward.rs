@@ -223,7 +223,7 @@ impl Walk {
                 let copies = style.autocast.and_then(|half| {
                     autocast::prepare(
                         half,
-                        node.op.traits().autocast,
+                        node.autocast(),
                         style.lean.is_some(),
                         &mut inputs,
                         weights,

@@ -1,6 +1,6 @@
 //! Nodes in the order in which they run, and the type of every tensor between them.
 
-use crate::op::{Lean, Op, Operand, Part, WeightSpec};
+use crate::op::{Autocast, Lean, Op, Operand, Part, Source, WeightSpec};
 use crate::types::{MAX_RANK, Shape, Type, require, show};
 use crate::weights::Network;
 use burn::module::Module;
@@ -24,11 +24,29 @@ pub struct Node {
     pub weights: Option<usize>,
     /// Its own name, or its number in the file and its op.
     pub name: String,
+    /// It computes in `f32` even under mixed precision.
+    pub is_outside_autocast: bool,
 }
 
 impl Node {
     pub fn new(op: Arc<dyn Op>, inputs: Vec<Value>, name: String) -> Self {
-        Self { op, inputs, like: Vec::new(), outputs: 0..0, weights: None, name }
+        let (like, outputs, weights, is_outside_autocast) = Default::default();
+        Self { op, inputs, like, outputs, weights, name, is_outside_autocast }
+    }
+
+    /// The type that it computes in under mixed precision.
+    pub fn autocast(&self) -> Autocast {
+        if self.is_outside_autocast { Autocast::Full } else { self.op.traits().autocast }
+    }
+
+    /// Its Python expression.
+    pub(crate) fn pytorch(&self, mut call: Source) -> String {
+        if !self.is_outside_autocast || call.inputs.is_empty() {
+            return self.op.pytorch(&call);
+        }
+        let own = Vec::from_iter((0..call.inputs.len()).map(|at| format!("full[{at}]")));
+        let given = std::mem::replace(&mut call.inputs, own).join(", ");
+        format!("without_autocast(lambda *full: {}, {given})", self.op.pytorch(&call))
     }
 }
 

@@ -1,5 +1,6 @@
 """What a generated network builds on."""
 
+from collections.abc import Callable
 from functools import partial  # noqa: F401
 
 import torch
@@ -46,6 +47,7 @@ def attention(
     is_causal: bool,
     scale: float | None,
     dropout: float,
+    window: int | None = None,
 ) -> Tensor:
     if heads:
         width = q.shape[2] // heads
@@ -55,8 +57,10 @@ def attention(
             for x, n in ((q, heads), (k, shared), (v, shared))
         )
     mask = None if mask is None else mask != 0
-    if is_causal and (mask is not None or bias is not None):
+    window = window if window and window < k.shape[2] else None
+    if is_causal and (mask is not None or bias is not None or window):
         past = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+        past = past.triu(1 - window) if window else past
         mask, is_causal = past if mask is None else mask & past, False
     if bias is not None:
         bias = bias.to(q.dtype)
@@ -66,6 +70,12 @@ def attention(
         q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
     )
     return y.transpose(1, 2).flatten(2) if heads else y
+
+
+def without_autocast(layer: "Callable[..., object]", *inputs: Tensor) -> object:
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        halves = (torch.float16, torch.bfloat16)
+        return layer(*(x.float() if x.dtype in halves else x for x in inputs))
 
 
 def recurrent(layer: nn.RNNBase, x: Tensor, *state: Tensor) -> tuple[Tensor, Tensor]:

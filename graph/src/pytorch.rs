@@ -103,11 +103,7 @@ impl Script<'_> {
             let outputs = list(&Vec::from_iter(node.outputs.clone()));
             self.line(
                 2,
-                &format!(
-                    "{outputs} = {}  # {}",
-                    node.op.pytorch(&call),
-                    node.name.escape_default()
-                ),
+                &format!("{outputs} = {}  # {}", node.pytorch(call), node.name.escape_default()),
             );
             self.release(node.inputs.iter().copied().chain(node.outputs.clone()), at + 1);
         }

@@ -58,7 +58,7 @@ pub struct Knob {
 }
 
 impl Knob {
-    const WORKSPACE: &str = "workspace_kib";
+    pub const WORKSPACE: &str = "workspace_kib";
 
     /// The scratch that each convolution may borrow.
     pub fn workspace() -> Self {

@@ -57,6 +57,11 @@ pub trait Model: Send + Sync {
         Precision::F32
     }
 
+    /// Whether [`Model::precision`] follows [`Settings::dtype`].
+    fn takes_dtype(&self) -> bool {
+        false
+    }
+
     fn knobs(&self, _settings: &Settings) -> Vec<Knob> {
         Vec::new()
     }
@@ -66,7 +71,7 @@ pub trait Model: Send + Sync {
         false
     }
 
-    /// Why this job would never finish on a GPU build with autotune, if that is so.
+    /// Why autotune would never finish this job's convolutions, if that is so. They then run untuned.
     fn defeats_autotune(&self, _job: &Job) -> Option<String> {
         None
     }

@@ -24,6 +24,15 @@ pub enum Rule {
 }
 
 impl Rule {
+    /// How many tensors of a weight's size its state has.
+    pub(crate) fn moments(self) -> usize {
+        match self {
+            Self::Sgd => 0,
+            Self::Momentum => 1,
+            Self::Adam | Self::AdamW => 2,
+        }
+    }
+
     /// Its stock optimizer as an expression of Rust.
     pub fn rust(self) -> String {
         let config = match self {
@@ -78,11 +87,14 @@ impl Optimizer {
         }
         let momentum = MomentumConfig::new().with_momentum(MOMENTUM).with_dampening(0.0);
         let adamw = AdamWConfig::new().with_epsilon(EPSILON).with_weight_decay(WEIGHT_DECAY as f32);
+        let moments = rule.moments();
         match rule {
-            Rule::Sgd => of(SgdConfig::new().build(), 0, is_dry),
-            Rule::Momentum => of(SgdConfig::new().with_momentum(Some(momentum)).build(), 1, is_dry),
-            Rule::Adam => of(AdamConfig::new().with_epsilon(EPSILON).build(), 2, is_dry),
-            Rule::AdamW => of(adamw.build(), 2, is_dry),
+            Rule::Sgd => of(SgdConfig::new().build(), moments, is_dry),
+            Rule::Momentum => {
+                of(SgdConfig::new().with_momentum(Some(momentum)).build(), moments, is_dry)
+            }
+            Rule::Adam => of(AdamConfig::new().with_epsilon(EPSILON).build(), moments, is_dry),
+            Rule::AdamW => of(adamw.build(), moments, is_dry),
         }
     }
 

@@ -5,11 +5,13 @@ use crate::exchange::Exchange;
 use crate::job::{Job, Variant};
 use crate::optimizer::{self, Gradients, Optimizer, Rule};
 use crate::purpose::Purpose;
-use crate::weights::{erase_rank, weights};
+use crate::weights::{Weight, erase_rank, first_element, weights};
 use burn::module::Module;
 use burn::tensor::{Device, Distribution, Int, Tensor};
+use burn_lean::allocator;
 use burn_meter::ledger::{Mark, mark};
 use burn_meter::{Meter, Phase};
+use std::cell::Cell;
 use std::collections::BTreeSet;
 
 /// One job on one device.
@@ -18,6 +20,10 @@ pub struct Session<'a> {
     pub device: Device,
     meter: &'a Meter,
     purpose: Purpose<'a>,
+    /// The bytes of the latest model's trainable weights.
+    trainable_bytes: Cell<u64>,
+    /// Whether the latest model has yet to finish a step.
+    is_model_new: Cell<bool>,
 }
 
 impl<'a> Session<'a> {
@@ -35,7 +41,14 @@ impl<'a> Session<'a> {
             true => device.autodiff().gradient_checkpointing(),
             false => device.autodiff(),
         };
-        Self { job, device, meter, purpose }
+        Self {
+            job,
+            device,
+            meter,
+            purpose,
+            trainable_bytes: Cell::new(0),
+            is_model_new: Cell::new(false),
+        }
     }
 
     /// Whether the ops are only being recorded, for a prediction.
@@ -96,15 +109,44 @@ impl<'a> Session<'a> {
     }
 
     pub fn phase<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
-        self.meter.phase(phase, || {
-            let output = work();
+        let has_exact_sizes = self.job.is_lean() && phase != Phase::Setup;
+        let output = self.meter.phase(phase, || {
+            let output = match has_exact_sizes {
+                true => allocator::with_exact_sizes(&self.device, work),
+                false => work(),
+            };
             crate::packing::settle();
             output
-        })
+        });
+        if phase == Phase::Setup {
+            self.release_leftovers();
+        }
+        output
     }
 
     pub fn step<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.meter.step(work)
+        let output = self.meter.step(work);
+        if self.is_model_new.take() {
+            self.release_leftovers();
+        }
+        output
+    }
+
+    /// On a GPU, `lean` never uses again what initialising a model has freed, nor the padded weights
+    /// that its first update replaces.
+    fn release_leftovers(&self) {
+        if self.job.is_lean() && self.purpose.has_values() {
+            self.device.memory_cleanup();
+        }
+    }
+
+    /// Seeds the device for a later step's data or weights. Dropout and recomputation advance the
+    /// same generator, each variant by its own amount, and all of them have to get the same data.
+    pub fn reseed(&self, step: usize) {
+        if self.purpose.has_values() {
+            self.device
+                .seed(fastrand::Rng::with_seed(self.job.seed).u64(..).wrapping_add(step as u64));
+        }
     }
 
     /// Names what follows, where a run has several models or batches.
@@ -114,7 +156,13 @@ impl<'a> Session<'a> {
 
     /// Initialises a new model's weights now, and counts them.
     pub fn adopt<M: Module>(&self, model: M) -> M {
-        self.purpose.model(self.meter.model(model))
+        let model = self.meter.model(model);
+        let trained = weights(&model).into_iter().filter(|weight| weight.value.is_require_grad());
+        let bytes =
+            |Weight { dims, value, .. }| dims.iter().product::<usize>() * value.dtype().size();
+        self.trainable_bytes.set(trained.map(bytes).sum::<usize>() as u64);
+        self.is_model_new.set(true);
+        self.purpose.model(model)
     }
 
     /// Seeded standard normal values.
@@ -164,7 +212,9 @@ impl<'a> Session<'a> {
         if self.purpose.verifying().is_some() { 0.0 } else { rate }
     }
 
+    /// For the model that was adopted last.
     pub fn optimizer(&self, rule: Rule) -> Optimizer {
+        mark(|| Mark::OptimizerState { bytes: rule.moments() as u64 * self.trainable_bytes.get() });
         if self.job.is_lean() { Optimizer::lean(rule) } else { self.purpose.stock_optimizer(rule) }
     }
 
@@ -299,7 +349,7 @@ impl<'a> Session<'a> {
         if !self.purpose.has_values() || self.device.clone().inner() == Device::flex() {
             return;
         }
-        let total = tensors().into_iter().map(|tensor| tensor.inner().sum()).reduce(Tensor::add);
+        let total = tensors().into_iter().map(first_element).reduce(Tensor::add);
         if let Some(Err(error)) = total.map(Tensor::try_into_data) {
             self.meter.device_failed(&error);
         }

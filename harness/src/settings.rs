@@ -1,5 +1,6 @@
 //! A scenario's sizes.
 
+use crate::Precision;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,7 +11,33 @@ pub const MAX_ELEMENTS: u64 = 1 << 46;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings(pub BTreeMap<String, u64>);
 
+/// The entry for `--set dtype=…`. No size can have this name.
+const DTYPE: &str = ":dtype";
+const DTYPES: [Precision; 3] = [Precision::F32, Precision::F16, Precision::Bf16];
+
 impl Settings {
+    /// The type that `--set dtype=…` has chosen in place of the scenario's own.
+    pub fn dtype(&self) -> Option<Precision> {
+        DTYPES.get(*self.0.get(DTYPE)? as usize).copied()
+    }
+
+    pub fn set_dtype(&mut self, name: &str) -> Result<(), String> {
+        let names = DTYPES.map(|dtype| dtype.to_string());
+        let usual = name.trim().to_lowercase().replace("float", "f");
+        let place = names.iter().position(|known| *known == usual);
+        let place = place.ok_or_else(|| crate::text::unknown("dtype", name, &names))?;
+        self.0.insert(DTYPE.to_owned(), place as u64);
+        Ok(())
+    }
+
+    /// Each entry's key, and the `KEY=VALUE` that sets it.
+    pub fn assignments(&self) -> impl Iterator<Item = (&str, String)> {
+        self.0.iter().map(|(key, value)| match self.dtype().filter(|_| key == DTYPE) {
+            Some(dtype) => (key.as_str(), format!("dtype={dtype}")),
+            None => (key.as_str(), format!("{key}={value}")),
+        })
+    }
+
     /// A key that the scenario's file defines.
     pub fn get(&self, key: &str) -> usize {
         self.0[key] as usize
@@ -55,7 +82,10 @@ impl Settings {
             pair.split_once('=')
                 .and_then(|(key, value)| Some((key.to_owned(), value.parse().ok()?)))
         };
-        Self(text.split_whitespace().filter_map(pair).collect())
+        let mut settings = Self(text.split_whitespace().filter_map(pair).collect());
+        let dtype = text.split_whitespace().find_map(|pair| pair.strip_prefix("dtype="));
+        dtype.map(|name| settings.set_dtype(name));
+        settings
     }
 
     /// Whether the two differ in nothing but these keys.
@@ -67,8 +97,7 @@ impl Settings {
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let pairs: Vec<String> =
-            self.0.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let pairs = Vec::from_iter(self.assignments().map(|(_, assignment)| assignment));
         f.write_str(&pairs.join(" "))
     }
 }

@@ -1,7 +1,8 @@
 //! Walks a module's tensors by name.
 
+use burn::backend::{Dispatch, ops::FloatTensorOps};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::Tensor;
+use burn::tensor::{Slice, Tensor};
 
 /// One float tensor of a module.
 pub(crate) struct Weight {
@@ -72,4 +73,12 @@ pub(crate) fn replace<M: Module>(module: M, next: impl FnMut(Tensor<1>) -> Tenso
         }
     }
     module.map(&mut Replace(next))
+}
+
+/// Of a tensor whose rank is erased. Reading it shows whether the whole tensor was computed, and
+/// unlike a sum it needs no scratch.
+pub(crate) fn first_element(tensor: Tensor<1>) -> Tensor<1> {
+    let corner = vec![Slice::from(0..1); tensor.shape().len()];
+    let element = Dispatch::float_slice(tensor.inner().into_dispatch(), &corner);
+    Tensor::from_dispatch(Dispatch::float_reshape(element, [1].into()))
 }

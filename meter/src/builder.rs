@@ -1,6 +1,7 @@
 //! Starts a meter for a loop of the user's own.
 
 use crate::ResultsError;
+use crate::environment::describe;
 use crate::gauge::heap;
 use crate::meter::{Meter, NO_ALLOCATOR, Options, is_cpu};
 use crate::own::Identity;
@@ -96,7 +97,8 @@ impl Builder {
         self
     }
 
-    /// Imitates a machine or a card with this many bytes: beyond them, the process aborts.
+    /// Imitates a machine or a card with this many bytes: beyond them, the process aborts. On a GPU
+    /// they include the driver's context.
     pub fn memory_limit(mut self, bytes: u64) -> Self {
         self.identity.memory_limit = Some(bytes);
         self
@@ -117,7 +119,8 @@ impl Builder {
         self.identity.settings = Vec::from_iter(self.settings.iter().map(pair)).join(" ");
         let limit = self.identity.memory_limit;
         let options = Options {
-            device_limit: limit,
+            imitated_card: limit
+                .and_then(|limit| Some(describe(&self.device).card?.at_most(limit))),
             heap_limit: limit.filter(|_| is_cpu(&self.device)),
             ..Options::for_own_loop(&self.device)
         };

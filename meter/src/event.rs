@@ -1,6 +1,7 @@
 //! What a measured process reports, one JSON object per line.
 
 use crate::Phase;
+use crate::card::{Card, Occupancy};
 use crate::failure::Failure;
 use crate::trace::{Level, Mark};
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,7 @@ pub struct Platform {
     pub memory_source: String,
     pub runtime_config: String,
     pub threads: Option<u32>,
+    pub card: Option<Card>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,6 +81,8 @@ pub enum Event {
         mark: Mark,
         level: Level,
     },
+    /// What a GPU's allocator held just before a cleanup, at the start or the end of the teardown.
+    CacheReleased(Occupancy),
     /// As text, because JSON has no NaN.
     Loss {
         value: String,
@@ -95,6 +99,10 @@ pub enum Event {
         text: String,
     },
     Warning {
+        text: String,
+    },
+    /// What a worker that does not train is busy with.
+    Stage {
         text: String,
     },
     /// What a worker that does not train was asked for.

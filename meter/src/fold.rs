@@ -1,5 +1,6 @@
 //! Folds a stream of events into a record.
 
+use crate::card::{Card, CardUse, Occupancy};
 use crate::event::{Event, Platform, Reading};
 use crate::failure::Failure;
 use crate::privacy::scrub;
@@ -16,6 +17,7 @@ pub struct Fold {
     current: Option<usize>,
     /// Of the later steps, those that this divides keep their rows.
     stride: u32,
+    card: Option<Card>,
     /// Empty unless the run is traced.
     pub ledger: Ledger,
 }
@@ -27,6 +29,7 @@ impl Fold {
             record: Record { run, phases: Vec::new() },
             current: None,
             stride: 1,
+            card: None,
             ledger: Ledger::default(),
         }
     }
@@ -45,6 +48,10 @@ impl Fold {
             Event::PhaseEnded { time_ms, reading } => self.measure(*time_ms, reading),
             Event::PhaseCut { reading } => self.measure(None, reading),
             Event::Mark { mark, level } => self.ledger.apply(mark, level),
+            Event::CacheReleased(held) => match &mut self.ledger.card {
+                Some(card) => card.after_drop_bytes = Some(held.cache_bytes),
+                None => self.note_card(*held),
+            },
             Event::Loss { value } => {
                 let run = &mut self.record.run;
                 run.loss = value.parse().ok();
@@ -60,6 +67,7 @@ impl Fold {
             Event::Warning { text } => self.record.run.warn(&scrub(text)),
             Event::Failed(failure) => self.fail(failure),
             Event::StepStarted { .. }
+            | Event::Stage { .. }
             | Event::Loaded
             | Event::Answer { .. }
             | Event::Idle { .. }
@@ -179,7 +187,16 @@ impl Fold {
         Record { run, phases }
     }
 
+    fn note_card(&mut self, held: Occupancy) {
+        self.ledger.card = self.card.map(|card| CardUse {
+            held: Occupancy { context_bytes: card.context(), ..held },
+            after_drop_bytes: None,
+            is_context_measured: card.measured_context.is_some(),
+        });
+    }
+
     fn place(&mut self, platform: Platform) {
+        self.card = platform.card;
         let run = &mut self.record.run;
         run.device = if platform.device.is_empty() { run.cpu.clone() } else { platform.device };
         run.backend = platform.backend;
@@ -255,7 +272,7 @@ fn warn_of_a_busy_machine(run: &mut RunRow, phases: &[PhaseRow]) {
     let (wall, cpu) = timed.fold((0.0, 0.0), |sums, row| (sums.0 + row.0, sums.1 + row.1));
     if matches!(run.backend.as_str(), "flex" | "pytorch") && wall > LEAST_MS && cpu < 0.8 * wall {
         let share = 100.0 * cpu / wall;
-        run.warn(&format!("the machine was busy: the steps had a processor for {share:.0}% of their time, so the times are too long"));
+        run.warn(&format!("{}: the steps had a processor for {share:.0}% of their time, so the times are too long", RunRow::BUSY));
     }
 }
 

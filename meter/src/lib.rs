@@ -21,6 +21,7 @@
 //! [`Meter::builder`] also stores the run, however the process ends.
 
 mod builder;
+mod card;
 mod compiles;
 mod counters;
 mod diagnosis;
@@ -69,8 +70,9 @@ pub mod events {
 /// What the memory holds: marks go into a [`Ledger`](ledger::Ledger), and a breakdown comes out.
 #[doc(hidden)]
 pub mod ledger {
+    pub use crate::card::{Card, CardUse, Occupancy};
     pub use crate::trace::{
-        Breakdown, Kind, LayerRow, Ledger, Level, Mark, Moment, Span, listen, mark,
+        Breakdown, Buffer, Kind, LayerRow, Ledger, Level, Mark, Moment, Pages, Span, listen, mark,
     };
 }
 

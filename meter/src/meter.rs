@@ -1,5 +1,6 @@
 //! Measures phases and steps.
 
+use crate::card::Card;
 use crate::compiles::Compiles;
 use crate::counters::exported;
 use crate::environment::describe;
@@ -27,8 +28,10 @@ pub struct Options {
     pub pass: Pass,
     /// Whether to measure at the borders of layers too.
     pub is_traced: bool,
-    /// On a GPU, the size of the card to imitate.
-    pub device_limit: Option<u64>,
+    /// On a GPU, a smaller card to imitate.
+    pub imitated_card: Option<Card>,
+    /// Makes convolutions run the kernels of a build without autotune. It needs `is_alone`.
+    pub skips_convolution_tuning: bool,
     /// The most that the heap may hold beyond what it does at the start.
     pub heap_limit: Option<u64>,
     /// Promises that no other thread uses a GPU, which lets the tuner's launches be told apart.
@@ -211,6 +214,7 @@ impl Meter {
         if self.output.own().is_some() {
             self.mark(Mark::Outside);
         }
+        self.measure_cache(phase);
         self.output.emit(Event::PhaseStarted { step, phase });
         self.gauge.open();
         self.mark(Mark::PhaseStart { step, phase });
@@ -228,6 +232,7 @@ impl Meter {
         let reading = Reading { compiles, cpu_ms, ..self.gauge.close() };
         self.step_peak.fetch_max(reading.peak_bytes.unwrap_or(0), Relaxed);
         self.output.emit(Event::PhaseEnded { time_ms, reading });
+        self.measure_cache(phase);
         for text in self.gauge.take_warnings() {
             self.output.emit(Event::Warning { text });
         }
@@ -236,6 +241,17 @@ impl Meter {
             self.gauge.open();
         }
         output
+    }
+
+    /// Only a cleanup shows which pages are empty, so `explain` makes one on each side of the teardown.
+    fn measure_cache(&self, phase: Phase) {
+        if phase == Phase::Teardown
+            && self.options.is_traced
+            && self.output.own().is_none()
+            && let Some(held) = self.gauge.release_cache()
+        {
+            self.output.emit(Event::CacheReleased(held));
+        }
     }
 
     /// Logs the loss. A GPU reports a failed allocation only when a result is read, so this
@@ -349,7 +365,7 @@ fn gauge_for(device: &Device, options: &Options) -> Arc<dyn Gauge> {
     }
     #[cfg(feature = "cubecl")]
     if let Some(gpu) = crate::gauge::gpu::Gpu::of(device) {
-        return Arc::new(gpu.gauge(options.device_limit, options.is_alone));
+        return Arc::new(gpu.gauge(options));
     }
     Arc::new(heap::HeapGauge::start())
 }

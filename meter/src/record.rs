@@ -165,6 +165,15 @@ pub struct RunRow {
 }
 
 impl RunRow {
+    /// How the warning about a busy machine begins.
+    #[doc(hidden)]
+    pub const BUSY: &str = "the machine was busy";
+
+    #[doc(hidden)]
+    pub fn was_busy(&self) -> bool {
+        self.warnings.lines().any(|line| line.starts_with(Self::BUSY))
+    }
+
     #[doc(hidden)]
     pub fn warn(&mut self, text: &str) {
         if !self.warnings.lines().any(|line| line == text) {

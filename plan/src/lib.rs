@@ -5,30 +5,48 @@
 
 pub mod budget;
 mod capture;
+pub mod card;
 mod lifetimes;
 mod memory;
 mod replay;
 mod rules;
 pub mod work;
 
-use burn_meter::ledger::{Breakdown, Kind};
+use burn_meter::ledger::{Breakdown, Card, Kind};
 use burn_repro_model::{Job, Model};
 use capture::Recording;
+use card::trace::{Event, Trace};
+use replay::Replayed;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 /// Steps that are played. From the second on, a loop repeats itself or grows evenly.
 const PLAYED_STEPS: u32 = 3;
-/// The least that wgpu guarantees, and a quarter of a 16 GiB card.
-const WGPU_BUFFER: u64 = 128 << 20;
-const CUDA_BUFFER: u64 = 4 << 30;
 
 /// The backend to predict for.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Target {
     Flex,
-    Wgpu { is_fused: bool },
-    Cuda { is_fused: bool },
+    Gpu(Gpu),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub card: Card,
+    pub is_fused: bool,
+    pub is_tuned: bool,
+}
+
+impl Target {
+    pub fn gpu(self) -> Option<Gpu> {
+        if let Self::Gpu(gpu) = self { Some(gpu) } else { None }
+    }
+
+    /// On a GPU, the same with a card of this size.
+    pub fn with_card_size(self, bytes: u64) -> Self {
+        self.gpu().map_or(self, |gpu| Self::Gpu(Gpu { card: gpu.card.with_size(bytes), ..gpu }))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +64,8 @@ pub struct Prediction {
     pub breakdown: Breakdown,
     /// Only their results are counted.
     pub ops_without_rule: BTreeSet<String>,
+    #[serde(skip)]
+    trace: Arc<Trace>,
 }
 
 impl Prediction {
@@ -87,15 +107,17 @@ fn or_plain(model: &dyn Model, own: Prediction, target: Target) -> Result<Predic
 }
 
 pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Prediction, Error> {
-    let (rules, gpu_buffer): (&dyn rules::Rules, _) = match target {
-        Target::Flex => (&rules::Flex::new(rayon::current_num_threads()), None),
-        Target::Wgpu { is_fused } => (&rules::Gpu::wgpu(is_fused), Some(WGPU_BUFFER)),
-        Target::Cuda { is_fused } => (&rules::Gpu::cuda(is_fused), Some(CUDA_BUFFER)),
+    let rules: &dyn rules::Rules = match target {
+        Target::Flex => &rules::Flex::new(rayon::current_num_threads()),
+        Target::Gpu(gpu) if gpu.card.is_cuda() => &rules::Gpu::cuda(gpu.is_fused),
+        Target::Gpu(gpu) => &rules::Gpu::wgpu(gpu.is_fused),
     };
+    let gpu_buffer = target.gpu().map(|gpu| gpu.card.buffer_limit());
     let steps = job.steps.min(PLAYED_STEPS.max(model.distinct_steps(&job.settings)));
     let recording = Recording::of(model, &Job { steps, ..job.clone() }, gpu_buffer)
         .map_err(Error::NotCaptured)?;
-    let (ledger, ops_without_rule) = replay::replay(&recording, rules);
+    let Replayed { ledger, ops_without_rule, mut trace } =
+        replay::replay(&recording, rules, gpu_buffer.is_some());
     drop(recording);
     let mut breakdown = ledger.breakdown().ok_or(Error::NoMemory)?;
     if model.fixed_steps(&job.variant, &job.settings).is_none() && steps < job.steps {
@@ -109,8 +131,16 @@ pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Predictio
         if growth > 0 {
             breakdown.by_kind.adjust(growth.into(), &[Kind::EarlierGraphs]);
             breakdown.at.step += job.steps - steps;
+            // What piles up has unknown sizes, and small buffers are counted as they are.
+            let unit = 64 << 10;
+            trace
+                .events
+                .push(Event::Kept { buffers: vec![unit], times: growth as f64 / unit as f64 });
         }
     }
     breakdown.timeline.clear();
-    Ok(Prediction { job: job.clone(), breakdown, ops_without_rule })
+    if model.defeats_autotune(job).is_some() {
+        trace.events.retain(|event| !matches!(event, Event::Candidate { .. }));
+    }
+    Ok(Prediction { job: job.clone(), breakdown, ops_without_rule, trace: Arc::new(trace) })
 }

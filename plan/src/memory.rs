@@ -1,9 +1,10 @@
 //! Memory that is only counted, and tensors in it that share and free their storage as real ones do.
 
+use crate::card::trace::{Event, Trace};
 use burn::backend::flex::Layout;
 use burn::tensor::Shape;
 use burn_meter::ledger::Level;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 pub struct Memory {
@@ -12,6 +13,8 @@ pub struct Memory {
     peak: Cell<u64>,
     pooled: Cell<u64>,
     blocks: Cell<u64>,
+    /// On a GPU.
+    trace: RefCell<Option<Trace>>,
 }
 
 pub struct Block {
@@ -24,18 +27,33 @@ pub struct Block {
 impl Drop for Block {
     fn drop(&mut self) {
         self.memory.live.update(|live| live.saturating_sub(self.memory.aligned(self.bytes)));
+        self.memory.record(|| Event::Free { block: self.number });
     }
 }
 
 impl Memory {
-    pub fn new(alignment: u64) -> Rc<Self> {
+    pub fn new(alignment: u64, is_gpu: bool) -> Rc<Self> {
         Rc::new(Self {
             alignment,
             live: 0.into(),
             peak: 0.into(),
             pooled: 0.into(),
             blocks: 0.into(),
+            trace: is_gpu.then(Trace::default).into(),
         })
+    }
+
+    pub fn record(&self, event: impl FnOnce() -> Event) {
+        self.with_trace(|trace| trace.events.push(event()));
+    }
+
+    pub fn with_trace(&self, change: impl FnOnce(&mut Trace)) {
+        self.trace.borrow_mut().as_mut().map(change);
+    }
+
+    /// Nothing is recorded afterwards.
+    pub fn take_trace(&self) -> Trace {
+        self.trace.take().unwrap_or_default()
     }
 
     pub fn next_number(&self) -> u64 {
@@ -47,6 +65,13 @@ impl Memory {
     }
 
     pub fn allocate(self: &Rc<Self>, bytes: u64) -> Block {
+        let block = self.blocks.get();
+        self.record(|| Event::Allocate { block, bytes: self.aligned(bytes), is_weight: false });
+        self.count(bytes)
+    }
+
+    /// One block for many buffers, which the caller records.
+    pub fn count(self: &Rc<Self>, bytes: u64) -> Block {
         self.live.update(|live| live.saturating_add(self.aligned(bytes)));
         self.peak.update(|peak| peak.max(self.live.get()));
         Block { bytes, number: self.blocks.replace(self.blocks.get() + 1), memory: self.clone() }
@@ -66,6 +91,7 @@ impl Memory {
             live,
             peak: self.peak.replace(live),
             pooled: self.pooled.get(),
+            is_gpu: self.trace.borrow().is_some(),
             ..Default::default()
         }
     }

@@ -1,6 +1,7 @@
 //! Plays a recording on counted memory, and books it as a measured run would be.
 
 use crate::capture::{Item, Recording, custom};
+use crate::card::trace::{Event, Trace};
 use crate::lifetimes::Lifetimes;
 use crate::memory::{Block, Memory, Tensor};
 use crate::rules::{Rules, lean};
@@ -8,14 +9,20 @@ use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_meter::Phase;
 use burn_meter::ledger::{Ledger, Mark};
 use burn_repro_model::notes;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 
 /// Far above the ids that a capture gives.
 const FIRST_OWN_ID: u64 = 1 << 62;
 
-/// The ledger, and the names of the ops that have no rule.
-pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<String>) {
+pub struct Replayed {
+    pub ledger: Ledger,
+    pub ops_without_rule: BTreeSet<String>,
+    /// Empty for the CPU.
+    pub trace: Trace,
+}
+
+pub fn replay(recording: &Recording, rules: &dyn Rules, is_gpu: bool) -> Replayed {
     let mut next_id = FIRST_OWN_ID;
     let spell_out = |item: Item| rules.spell_out(item.op()?, &mut next_id);
     let spelled: Vec<Option<Vec<OperationIr>>> = recording.items().map(spell_out).collect();
@@ -30,7 +37,7 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<Str
     let mut player = Player {
         recording,
         rules,
-        memory: Memory::new(rules.alignment()),
+        memory: Memory::new(rules.alignment(), is_gpu),
         lifetimes: Lifetimes::of(&items),
         ledger: Ledger::default(),
         phase: None,
@@ -61,7 +68,8 @@ pub fn replay(recording: &Recording, rules: &dyn Rules) -> (Ledger, BTreeSet<Str
             player.run(&std::mem::take(&mut kernel), fused_len > 0, at);
         }
     }
-    (player.ledger, player.without_rule)
+    let trace = player.memory.take_trace();
+    Replayed { ledger: player.ledger, ops_without_rule: player.without_rule, trace }
 }
 
 /// Puts `item` where the backend runs it. Nothing passes a mark.
@@ -113,9 +121,13 @@ impl Player<'_> {
                 self.phase = Some(*phase);
                 self.tensors.spent.retain(|_| *phase != Phase::Setup || *step == 0);
             }
-            Mark::Weights { .. } => self.tensors.statistics.clear(),
+            Mark::Weights { .. } => {
+                self.tensors.statistics.clear();
+                self.memory.with_trace(Trace::mark_weights);
+            }
             _ => {}
         }
+        self.memory.record(|| Event::At(self.ledger.moment()));
     }
 
     /// Runs one op or a fused chain, which ends at `at` among the items.
@@ -229,11 +241,11 @@ impl Player<'_> {
             .map(|tensor| &tensor.storage)
             .chain(skipped);
         let own = blocks.filter(|block| block.number >= self.round_starts[&depth]);
-        let sizes: HashMap<u64, u64> = own.map(|block| (block.number, block.bytes)).collect();
+        let sizes: BTreeMap<u64, u64> = own.map(|block| (block.number, block.bytes)).collect();
         let bytes = sizes.values().map(|bytes| *bytes as f64).sum::<f64>() * share;
-        self.tensors
-            .skipped
-            .push(Rc::new(self.memory.allocate(bytes.min(u64::MAX as f64 / 16.0) as u64)));
+        let all = self.memory.count(bytes.min(u64::MAX as f64 / 16.0) as u64);
+        self.tensors.skipped.push(Rc::new(all));
+        self.memory.record(|| Event::Kept { buffers: sizes.into_values().collect(), times: share });
         self.mark(&Mark::Skipped { steps: if depth == 0 { rounds as u32 } else { 0 } });
     }
 }

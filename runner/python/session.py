@@ -20,6 +20,7 @@ Optimizer = list[torch.optim.Optimizer]
 LEARNING_RATE = 1e-3
 # For smaller weights, an optimizer each costs more time than their gradients cost memory.
 STEP_IN_BACKWARD_FROM = 1 << 20
+ADAMS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -38,8 +39,9 @@ class Session:
         self.layout: torch.memory_format | None = None
         torch.manual_seed(job["seed"])
         torch.set_default_dtype(self.dtype)
-        if exchange:
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        # Burn's CUDA matmuls and convolutions round to TF32. A check of values needs all digits.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = not exchange
+        torch.backends.cudnn.benchmark = self.is_lean and not exchange
 
     def sizes(self, *keys: str) -> list[int]:
         return [self.settings[key] for key in keys]
@@ -105,7 +107,9 @@ class Session:
         if rule in ("sgd", "momentum"):
             momentum = 0.9 if rule == "momentum" else 0.0
             return torch.optim.SGD(weights, LEARNING_RATE, momentum, fused=fused)
-        kind = torch.optim.AdamW if rule == "adamw" else torch.optim.Adam
+        if rule not in ADAMS:
+            raise ValueError(f"unknown optimizer `{rule}`; use sgd, momentum, adam or adamw")
+        kind = ADAMS[rule]
         return kind(weights, LEARNING_RATE, fused=fused)
 
     def optimizer(self, rule: str, model: nn.Module, may_step_early: bool = True) -> Optimizer:

@@ -1,13 +1,14 @@
 //! The backends, and opening a device on Burn's.
 
 use burn::tensor::Device;
+use burn_meter::ledger::Card;
 use burn_repro_model::text;
-use burn_repro_plan::Target;
+use burn_repro_plan::{Gpu, Target};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Backend {
     Auto,
@@ -30,14 +31,19 @@ impl Backend {
         matches!(self, Self::Cuda | Self::Wgpu)
     }
 
-    /// `None` where `plan` has no rules.
-    pub fn target(self) -> Option<Target> {
-        // A build with no GPU backend predicts for Burn's default.
-        let is_fused = cfg!(any(feature = "fusion", not(any(feature = "cuda", feature = "wgpu"))));
+    /// `None` where `plan` has no rules. Without a `card` that a device has described, one is assumed.
+    pub fn target(self, card: Option<Card>) -> Option<Target> {
+        // A build with no GPU backend predicts for the features that `just` builds CUDA with.
+        let has_no_gpu = !cfg!(any(feature = "cuda", feature = "wgpu"));
+        let gpu = |assumed: Card| Gpu {
+            card: card.unwrap_or(assumed),
+            is_fused: has_no_gpu || cfg!(feature = "fusion"),
+            is_tuned: has_no_gpu || cfg!(feature = "autotune"),
+        };
         match self {
             Self::Flex => Some(Target::Flex),
-            Self::Wgpu => Some(Target::Wgpu { is_fused }),
-            Self::Cuda => Some(Target::Cuda { is_fused }),
+            Self::Wgpu => Some(Target::Gpu(gpu(Card::ASSUMED_WGPU))),
+            Self::Cuda => Some(Target::Gpu(gpu(Card::ASSUMED_CUDA))),
             Self::Auto | Self::Pytorch | Self::PytorchCuda => None,
         }
     }

@@ -57,7 +57,7 @@ impl Version {
     pub fn source(&self) -> String {
         match self {
             Self::Release(number) => format!("version = \"={number}\""),
-            Self::Git(revision) => format!("git = \"{REPOSITORY}\", rev = \"{revision}\""),
+            Self::Git(revision) => format!("git = \"{REPOSITORY}\", {}", git_key(revision)),
             Self::Checkout(folder) => {
                 format!("path = {}", toml::Value::from(folder.to_string_lossy().as_ref()))
             }
@@ -96,6 +96,38 @@ impl Version {
                     if commit.is_empty() { self.folder().replace("path-", "no. ") } else { commit }
                 )
             }
+        }
+    }
+}
+
+/// Cargo has a key each for a commit or a full reference, a tag, and a branch. Burn's tags are its
+/// versions, such as `v0.22.1`.
+fn git_key(revision: &str) -> String {
+    let is_commit = revision.len() >= 7 && revision.chars().all(|c| c.is_ascii_hexdigit());
+    let is_tag = revision.strip_prefix('v').is_some_and(|rest| rest.starts_with(char::is_numeric));
+    let key = match () {
+        () if is_commit || revision.starts_with("refs/") => "rev",
+        () if is_tag => "tag",
+        () => "branch",
+    };
+    format!("{key} = \"{revision}\"")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_branch_a_tag_and_a_commit_each_get_cargos_key() {
+        for (revision, key) in [
+            ("main", "branch"),
+            ("fix/conv", "branch"),
+            ("v0.22.1", "tag"),
+            ("9a53dce", "rev"),
+            ("refs/pull/7/head", "rev"),
+        ] {
+            let source = format!("git:{revision}").parse::<Version>().unwrap().source();
+            assert!(source.ends_with(&format!("{key} = \"{revision}\"")), "{source}");
         }
     }
 }

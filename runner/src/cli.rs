@@ -1,8 +1,11 @@
 //! The command line.
 
 use crate::backend::Backend;
+use burn_meter::ledger::Card;
 use clap::{Args, Parser, Subcommand};
+use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 #[derive(Parser)]
@@ -79,6 +82,9 @@ pub struct Machine {
     /// The interpreter for the PyTorch backends [default: $BURN_REPRO_PYTHON, or python3]
     #[arg(long, value_name = "PATH")]
     pub python: Option<PathBuf>,
+    /// What each backend's device has told of its memory. Opening one takes a second.
+    #[arg(skip)]
+    pub cards: Arc<Mutex<HashMap<Backend, Option<Card>>>>,
 }
 
 #[derive(Args, Clone)]
@@ -250,6 +256,9 @@ pub struct ImportArgs {
     /// Run the original and the file from the same weights, and compare the output and every gradient
     #[arg(long)]
     pub check: bool,
+    /// The longest that Python may take
+    #[arg(long, value_name = "TIME", default_value = "30m", allow_hyphen_values = true, value_parser = duration)]
+    pub timeout: Duration,
     /// The interpreter [default: $BURN_REPRO_PYTHON, or python3]
     #[arg(long, value_name = "PATH")]
     pub python: Option<PathBuf>,
@@ -314,15 +323,21 @@ pub struct PlanArgs {
     /// flex, wgpu or cuda; none needs to be present. `auto` is cuda in a CUDA build, and else flex
     #[arg(long, default_value = "auto")]
     pub backend: Backend,
-    /// Find the largest batch, and the quickest settings, whose peak stays within this
+    /// Find the largest batch, and the quickest settings, that fit: on a GPU, into a card of this size
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = size)]
     pub budget: Option<u64>,
     /// The size that --budget makes as large as fits
     #[arg(long, value_name = "KEY", default_value = "batch", requires = "budget")]
     pub over: String,
-    /// Answer at once from the rules, even where the GPU backend could be asked
+    /// Take the peak from the rules, even where the GPU backend could count it
     #[arg(long)]
     pub by_rules: bool,
+    /// The number of the GPU whose context and limits are read
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub device: Option<usize>,
+    /// The longest that predicting may take [default: 20s, and 3m with --budget]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = duration)]
+    pub timeout: Option<Duration>,
     #[command(flatten)]
     pub workload: Workload,
     /// Print JSON in place of tables
@@ -396,10 +411,10 @@ pub fn shareable_command(args: impl Iterator<Item = String>) -> String {
             let path = std::path::Path::new(&arg);
             let word = path
                 .file_name()
-                .filter(|_| path.is_file())
+                .filter(|_| path.is_file() || path.is_absolute())
                 .map_or(arg.as_str().into(), |name| name.to_string_lossy());
-            words.push(word.to_string());
+            words.push(burn_meter::rows::scrub(&word));
         }
     }
-    burn_meter::rows::scrub(&crate::shell::line(words))
+    crate::shell::line(words)
 }

@@ -67,8 +67,8 @@ pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Outlo
     };
     let peak_bytes = predict(scenario, job)?.peak();
     let lean = predict(scenario, &job_of(Variant::LEAN.name, &[])?)?;
-    let search = Search { model, job: &job_of, target, budget: 0 };
-    let others = search.choices()?.flatten().take_while(|_| started.elapsed() < SEARCH_TIME);
+    let search = Search { model, job: &job_of, target, budget: 0, on_try: &|_, _| {} };
+    let others = search.predictions()?.flatten().take_while(|_| started.elapsed() < SEARCH_TIME);
     let cure = |prediction: Prediction| {
         let Remedy { changes, recomputed, .. } = model.remedy(&prediction.job);
         let saving_bytes = peak_bytes.saturating_sub(prediction.peak());
@@ -81,7 +81,7 @@ pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Outlo
         }
     };
     let lean_peak_bytes = lean.peak();
-    let all = [lean].into_iter().chain(others.map(|choice| choice.prediction));
+    let all = [lean].into_iter().chain(others);
     let cures = worthwhile(peak_bytes, all.map(cure).collect());
 
     let mut compromises = Vec::new();
@@ -96,9 +96,9 @@ pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Outlo
             let job = job_of(&job.variant, std::slice::from_ref(&batch)).ok()?;
             Some((format!("half the batch (--set {batch})"), predict(scenario, &job)))
         });
-        let narrower = scenario
-            .in_half_precision()
-            .map(|half| ("half precision (dtype = \"bf16\")".to_owned(), predict(&half, job)));
+        let narrower = job_of(&job.variant, &["dtype=bf16".to_owned()])
+            .ok()
+            .map(|job| ("half precision (--set dtype=bf16)".to_owned(), predict(scenario, &job)));
         let predicted = smaller
             .into_iter()
             .chain(narrower)
@@ -128,7 +128,7 @@ fn worthwhile(peak_bytes: u64, mut all: Vec<Cure>) -> Vec<Cure> {
 }
 
 fn assignments(job: &Job) -> Vec<String> {
-    job.settings.0.iter().map(|(key, value)| format!("{key}={value}")).collect()
+    job.settings.assignments().map(|(_, assignment)| assignment).collect()
 }
 
 /// The fewest flags with which `run` runs this job.

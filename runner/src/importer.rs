@@ -1,11 +1,18 @@
 //! Talks to the Python process that imports a model, and then runs the original for `--check`.
 
-use crate::{Fallible, worker::python};
+use crate::Fallible;
+use crate::views::progress::Activity;
+use crate::worker::{catch_interruptions, python, reason_to_stop};
+use burn_meter::{Status, events::Failure};
 use serde::Serialize;
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
-use std::process::{Child, ChildStdout, Stdio};
+use std::process::{Child, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+const POLL: Duration = Duration::from_millis(50);
 
 /// One `--input`.
 #[derive(Clone, Debug, Serialize)]
@@ -68,38 +75,71 @@ pub fn with_one_batch(inputs: &[Input]) -> Vec<Input> {
 
 pub struct Importer {
     process: Child,
-    answers: BufReader<ChildStdout>,
+    answers: Receiver<String>,
+    started: Instant,
+    timeout: Duration,
     _folder: tempfile::TempDir,
 }
 
 impl Importer {
-    pub fn start(interpreter: Option<&Path>) -> Fallible<Self> {
+    /// `timeout` is for all its answers together.
+    pub fn start(interpreter: Option<&Path>, timeout: Duration) -> Fallible<Self> {
+        catch_interruptions();
         let (mut command, _folder) =
             python::importer(interpreter).map_err(|error| error.to_string())?;
+        // So that whatever the model starts can be stopped with it.
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
         let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let program = command.get_program().display().to_string();
         let mut process = started.map_err(|error| format!("cannot start `{program}`: {error}; name a Python that has PyTorch (`pip install torch`) with --python"))?;
-        let answers = BufReader::new(process.stdout.take().ok_or("Python has no output")?);
-        Ok(Self { process, answers, _folder })
+        let output = BufReader::new(process.stdout.take().ok_or("Python has no output")?);
+        let (sender, answers) = mpsc::channel();
+        std::thread::spawn(move || {
+            output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        Ok(Self { process, answers, started: Instant::now(), timeout, _folder })
     }
 
-    pub fn ask(&mut self, request: &impl Serialize) -> Fallible<Value> {
-        let mut line = String::new();
+    pub fn ask(&mut self, request: &impl Serialize) -> Result<Value, Failure> {
+        let failed = |cause: &str| Failure::new(Status::Crashed, cause);
         // A process that has ended shows in the missing answer.
         let _ = self
             .process
             .stdin
             .as_mut()
             .map(|input| writeln!(input, "{}", serde_json::json!(request)));
-        let _ = self.answers.read_line(&mut line);
-        let answer: Value =
-            serde_json::from_str(&line).map_err(|_| "Python ended without an answer".to_owned())?;
-        answer["error"].as_str().map(str::to_owned).map_or(Ok(answer), Err)
+        let activity = Activity::new("Waiting for Python");
+        loop {
+            if let Some(failure) = reason_to_stop(self.started, self.timeout) {
+                return Err(failure);
+            }
+            let answer: Value = match self.answers.recv_timeout(POLL) {
+                Ok(line) => serde_json::from_str(&line).unwrap_or_default(),
+                Err(RecvTimeoutError::Timeout) => Value::Null,
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(failed(
+                        "Python ended without an answer; BURN_REPRO_DEBUG=1 shows what it printed",
+                    ));
+                }
+            };
+            match (answer["progress"].as_str(), answer["error"].as_str()) {
+                (Some(stage), _) => activity.show(stage),
+                (_, Some(cause)) => return Err(failed(cause)),
+                _ if answer.is_null() => {}
+                _ => return Ok(answer),
+            }
+        }
     }
 }
 
 impl Drop for Importer {
     fn drop(&mut self) {
+        // SAFETY: it only sends a signal, to the group of a child that has not been waited for.
+        #[cfg(unix)]
+        unsafe {
+            libc::killpg(self.process.id() as libc::pid_t, libc::SIGKILL)
+        };
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

@@ -2,14 +2,17 @@
 
 use crate::backend::Backend;
 use crate::cli::{self, Logging, Machine, Workload};
-use crate::machine::{Purpose, ask};
+use crate::machine::Purpose;
+use crate::planning::Forecast;
+use crate::predictor::Predictor;
+use crate::views;
 use crate::views::progress::{Progress, tell};
-use crate::worker::Topic;
 use crate::{Exit, Fallible, worker};
+use burn_meter::events::Failure;
 use burn_meter::ledger::Ledger;
 use burn_meter::{Record, RunRow, Status};
 use burn_repro_model::{Job, Settings, Variant, text::bytes};
-use burn_repro_plan::Prediction;
+use burn_repro_plan::card::CardNeed;
 use burn_repro_scenarios::Scenario;
 
 /// One job for each variant that the flags ask for.
@@ -49,9 +52,22 @@ pub fn job(scenario: &Scenario, variant: &str, settings: &Settings, workload: &W
     )
 }
 
-/// The job in the form in which it is run, and its peak. `None` for a backend that has no rules.
-pub fn predict(scenario: &Scenario, job: &Job, backend: Backend) -> Option<Fallible<Prediction>> {
-    backend.target().map(|_| ask(Topic::Peak, scenario, job, backend))
+/// The job in the form in which it is run, and what it needs. `None` for a backend that has no rules.
+pub fn predict(
+    machine: &Machine,
+    scenario: &Scenario,
+    job: &Job,
+    backend: Backend,
+) -> Option<Fallible<Forecast>> {
+    machine.target(backend).map(|target| Predictor::new(scenario, target).forecast(job))
+}
+
+/// What a run has found beyond its row.
+#[derive(Default)]
+pub struct Traced {
+    pub ledger: Ledger,
+    /// What was predicted, on a GPU.
+    pub need: Option<CardNeed>,
 }
 
 /// The runs of one invocation, each stored as soon as it ends.
@@ -105,20 +121,22 @@ impl<'a> Lab<'a> {
     }
 
     /// Runs with the memory measured at the border of every layer.
-    pub fn trace(&mut self, scenario: &Scenario, job: &Job, backend: Backend) -> Ledger {
+    pub fn trace(&mut self, scenario: &Scenario, job: &Job, backend: Backend) -> Traced {
         self.execute(scenario, job, backend, true)
     }
 
-    fn warn_unless_it_fits(&self, row: &RunRow, backend: Backend) {
-        let on_host = burn_meter::events::available_memory().filter(|_| backend == Backend::Flex);
-        let limit = self.machine.memory_limit.into_iter().chain(on_host).min();
-        if let Some((peak, limit)) =
-            row.predicted_bytes.zip(limit).filter(|(peak, limit)| peak > limit)
-        {
-            let (name, peak, limit) =
-                (format!("{} {}", row.scenario, row.variant), bytes(peak), bytes(limit));
+    fn warn_unless_it_fits(&self, row: &RunRow, need: Option<&CardNeed>, backend: Backend) {
+        let on_host = || {
+            let available = burn_meter::events::available_memory();
+            let limit = self.machine.memory_limit.into_iter().chain(available).min()?;
+            let peak =
+                row.predicted_bytes.filter(|peak| *peak > limit && backend == Backend::Flex)?;
+            Some(format!("should need {}, and there are {}", bytes(peak), bytes(limit)))
+        };
+        if let Some(shortage) = need.map_or_else(on_host, views::card::shortage) {
             tell(format_args!(
-                "warning: {name} should need {peak}, and there are {limit}; `plan --budget` finds what fits"
+                "warning: {} {} {shortage}; `plan --budget` finds what fits",
+                row.scenario, row.variant
             ));
         }
     }
@@ -129,10 +147,10 @@ impl<'a> Lab<'a> {
         job: &Job,
         backend: Backend,
         is_traced: bool,
-    ) -> Ledger {
+    ) -> Traced {
         if worker::is_interrupted() {
             self.exit = self.exit.max(Exit::Failed);
-            return Ledger::default();
+            return Traced::default();
         }
         let (mut job, mut row) = (job.clone(), self.blank_row(scenario, job, backend));
         let mut warnings = scenario.model.warnings(&job.settings);
@@ -142,8 +160,10 @@ impl<'a> Lab<'a> {
         if !backend.is_pytorch() && job.variant == Variant::COMPILED.name {
             warnings.push("Burn has no such compiler, so this is its stock".to_owned());
         }
-        match predict(scenario, &job, backend) {
-            Some(Ok(prediction)) => {
+        let mut need = None;
+        match predict(self.machine, scenario, &job, backend) {
+            Some(Ok(Forecast { prediction, need: of_the_card })) => {
+                need = of_the_card;
                 warnings.extend(prediction.warnings());
                 (row.predicted_bytes, job) = (Some(prediction.peak()), prediction.job);
             }
@@ -151,7 +171,7 @@ impl<'a> Lab<'a> {
             None => {}
         }
         warnings.iter().for_each(|text| row.warn(text));
-        self.warn_unless_it_fits(&row, backend);
+        self.warn_unless_it_fits(&row, need.as_ref(), backend);
         let fold = self.machine.measure(
             scenario,
             &job,
@@ -159,9 +179,13 @@ impl<'a> Lab<'a> {
             Purpose { is_traced, ..Default::default() },
             row,
         );
-        let (ledger, record) = (fold.ledger.clone(), fold.finish());
+        let (ledger, mut record) = (fold.ledger.clone(), fold.finish());
+        let was_refused = Failure::of(&record.run).is_some_and(|oom| oom.is_buffer_limit());
+        if let Some(need) = need.as_ref().filter(|_| was_refused) {
+            record.run.error += &views::card::about_refusal(need, &record.run.error);
+        }
         self.store(record);
-        ledger
+        Traced { ledger, need }
     }
 
     pub fn store(&mut self, record: Record) {

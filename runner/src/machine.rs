@@ -5,15 +5,18 @@ use crate::backend::Backend;
 use crate::cli::Machine;
 use crate::exchange::ExchangeOrder;
 use crate::views::progress::{Progress, tell};
-use crate::worker::{Order, Question, Round, Supervisor, Topic, Work};
-use burn_meter::events::{Event, Failure, Fold, Pass, Platform};
+use crate::worker::{Order, Round, Supervisor, Work};
+use burn_meter::events::{Event, Fold, Pass, Platform};
+use burn_meter::ledger::Card;
 use burn_meter::{RunRow, Status};
 use burn_repro_model::{Job, Precision};
+use burn_repro_plan::Target;
 use burn_repro_scenarios::Scenario;
+use std::collections::HashMap;
+use std::sync::{MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(180);
-const PREDICTION_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What a run is for, beyond its figures.
 #[derive(Clone, Default)]
@@ -30,41 +33,30 @@ pub struct Probed {
     pub warnings: Vec<String>,
 }
 
-/// Has a worker predict something about a job.
-pub fn ask<T: serde::de::DeserializeOwned>(
-    topic: Topic,
-    scenario: &Scenario,
-    job: &Job,
-    backend: Backend,
-) -> Fallible<T> {
-    let question =
-        Question { topic, scenario_source: scenario.source.clone(), job: job.clone(), backend };
-    let machine = Machine::unlimited(PREDICTION_TIMEOUT);
-    let order =
-        Order { question: Some(question), ..machine.order(Backend::Flex, Precision::F32, None) };
-    let supervisor =
-        Supervisor { python: None, twin: "", started: Instant::now(), timeout: machine.timeout };
-    let mut answer = Err("its worker reported nothing".to_owned());
-    supervisor.run(&order, &mut |event| match event {
-        Event::Answer { json } => answer = T::deserialize(json).map_err(|error| error.to_string()),
-        Event::Failed(Failure { status: Status::Timeout, .. }) => {
-            answer = Err(format!("predicting took more than {} s", machine.timeout.as_secs()));
-        }
-        Event::Failed(Failure { status: Status::Oom, .. }) => {
-            answer = Err("predicting took too much memory".into())
-        }
-        Event::Failed(failure) => answer = Err(burn_meter::rows::scrub(&failure.error)),
-        _ => {}
-    });
-    answer
-}
-
 impl Machine {
     pub fn unlimited(timeout: Duration) -> Self {
-        Self { device: None, memory_limit: None, timeout, python: None }
+        Self { device: None, memory_limit: None, timeout, python: None, cards: Default::default() }
     }
 
-    fn order(&self, backend: Backend, precision: Precision, work: Option<Work>) -> Order {
+    /// The card that the backend's device describes, if it has one that works.
+    pub fn card(&self, backend: Backend) -> Option<Card> {
+        if backend.is_cubecl() && !self.known_cards().contains_key(&backend) {
+            drop(self.probe(backend, Precision::F32));
+        }
+        self.known_cards().get(&backend).copied().flatten()
+    }
+
+    fn known_cards(&self) -> MutexGuard<'_, HashMap<Backend, Option<Card>>> {
+        self.cards.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// What a run here is predicted for. `None` where there are no rules.
+    pub fn target(&self, backend: Backend) -> Option<Target> {
+        let limit = self.memory_limit.unwrap_or(u64::MAX);
+        backend.target(self.card(backend).map(|card| card.at_most(limit)))
+    }
+
+    pub fn order(&self, backend: Backend, precision: Precision, work: Option<Work>) -> Order {
         // A little is left, so that the machine stays responsive.
         let host_available =
             burn_meter::events::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
@@ -100,6 +92,8 @@ impl Machine {
                 _ => {}
             },
         );
+        self.known_cards()
+            .insert(backend, outcome.as_ref().ok().and_then(|platform| platform.card));
         outcome.map(|platform| Probed { platform, warnings }).map_err(|cause| match has_started || !backend.is_pytorch() {
             true => cause,
             false => format!("{cause}; install PyTorch (`pip install torch`), or name an interpreter that has it with --python"),
@@ -172,15 +166,6 @@ impl Machine {
             });
             folds
         };
-        let autotunes = backend.is_cubecl() && cfg!(feature = "autotune");
-        if let Some(reason) = scenario.model.defeats_autotune(job).filter(|_| autotunes) {
-            let mut fold = Fold::new(row.clone());
-            self.probe(backend, precision)
-                .into_iter()
-                .for_each(|probed| fold.apply(&Event::Started(probed.platform)));
-            fold.apply(&Event::Failed(Failure::new(Status::Skipped, reason)));
-            return fold;
-        }
         let [both, memory] = [Pass::Both, Pass::Memory].map(|pass| Round { pass, is_traced });
         let [timed, by_layer] =
             [false, true].map(|is_traced| Round { pass: Pass::Time, is_traced });

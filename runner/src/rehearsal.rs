@@ -5,13 +5,12 @@ use crate::Fallible;
 use crate::backend::Backend;
 use crate::cli::Machine;
 use crate::machine::Purpose;
+use crate::predictor::Predictor;
 use burn_meter::{RunRow, Status};
 use burn_repro_model::Job;
-use burn_repro_plan::{self as plan, Target};
-use burn_repro_scenarios::Scenario;
 use std::time::Duration;
 
-const TIMEOUT: Duration = Duration::from_secs(300);
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 /// What later steps add is left to the rules.
 const STEPS: u32 = 3;
 
@@ -21,7 +20,13 @@ pub fn is_possible(backend: Backend) -> bool {
 }
 
 /// How many bytes the backend needs beyond what the rules say, or why it could not be asked.
-pub fn excess(scenario: &Scenario, job: &Job, backend: Backend, target: Target) -> Fallible<i64> {
+pub fn excess(
+    machine: &Machine,
+    predictor: &Predictor,
+    job: &Job,
+    backend: Backend,
+) -> Fallible<i64> {
+    let scenario = predictor.scenario;
     let job = Job {
         steps: scenario
             .model
@@ -29,11 +34,8 @@ pub fn excess(scenario: &Scenario, job: &Job, backend: Backend, target: Target) 
             .unwrap_or(job.steps.min(STEPS)),
         ..job.clone()
     };
-    let machine = Machine::unlimited(TIMEOUT);
     let purpose = Purpose { skips_kernels: true, ..Default::default() };
     let run = machine.measure(scenario, &job, backend, purpose, RunRow::default()).finish().run;
     let peak = run.peak_bytes.filter(|_| run.status == Status::Ok).ok_or(run.error)?;
-    let by_rules =
-        plan::predict(&*scenario.model, &job, target).map_err(|error| error.to_string())?;
-    Ok(peak.wrapping_sub(by_rules.peak()) as i64)
+    Ok(peak.wrapping_sub(predictor.forecast(&job)?.prediction.peak()) as i64)
 }

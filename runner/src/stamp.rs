@@ -1,16 +1,12 @@
 //! A first line by which a command knows a file for its own and unedited, and so may overwrite it.
 
 use crate::Fallible;
-use std::io::Write;
+use crate::output_file::{self, folder_of};
 use std::path::Path;
 
 /// What was done to the file: `Imported`, `Exported` or `Shrunk`.
 #[derive(Clone, Copy)]
 pub struct Stamp(pub &'static str);
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
 
 pub fn refusal(path: &Path, cause: impl std::fmt::Display) -> String {
     format!("--output {}: {cause}", path.display())
@@ -55,14 +51,6 @@ impl Stamp {
 
     /// All at once, so that an interruption leaves the earlier text.
     pub fn write(self, path: &Path, body: &str) -> Fallible<()> {
-        let write = || {
-            let mut builder = tempfile::Builder::new();
-            #[cfg(unix)]
-            builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-            let mut file = builder.tempfile_in(folder_of(path))?;
-            file.write_all(self.on(body, "").as_bytes())?;
-            file.persist(path).map(drop).map_err(std::io::Error::from)
-        };
-        write().map_err(|error| refusal(path, error))
+        output_file::replace(path, &self.on(body, "")).map_err(|error| refusal(path, error))
     }
 }

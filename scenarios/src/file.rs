@@ -1,9 +1,10 @@
 //! Reads a scenario's TOML.
 
-use crate::sizes::{Size, SizeTable, Sizes};
+use crate::sizes::{Limit, Size, SizeTable, Sizes};
 use crate::{Scenario, registry};
 use burn_repro_model::text;
 use serde::Deserialize;
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
@@ -47,6 +48,7 @@ struct DescribedFile {
     reported: String,
     problem: Option<described::Problem>,
     against: Option<String>,
+    limits: BTreeMap<String, Limit>,
     sizes: SizeTable,
     quick: SizeTable,
 }
@@ -57,7 +59,7 @@ pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
         return parse_crate_file(name, source);
     }
     let model = described::Described::parse(source, file.problem)?;
-    let mut sizes = Sizes { full: file.sizes, quick: file.quick };
+    let mut sizes = Sizes { full: file.sizes, quick: file.quick, limits: file.limits };
     if let Some(batch) = model.batch() {
         sizes.full.entry("batch".into()).or_insert(Size::Number(batch));
         if sizes.quick.is_empty() {
@@ -75,6 +77,11 @@ pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
         .keys()
         .try_for_each(|key| sizes.check_key(key, &[]))
         .map_err(|cause| format!("in [quick]: {cause}"))?;
+    sizes
+        .limits
+        .keys()
+        .try_for_each(|key| sizes.check_key(key, &[]))
+        .map_err(|cause| format!("in [limits]: {cause}"))?;
     Ok(Scenario {
         name: name.to_owned(),
         title: file.title,
@@ -101,8 +108,9 @@ fn parse_crate_file(name: &str, source: &str) -> Result<Scenario, String> {
         .iter()
         .filter_map(|(_, source)| from_toml::<CrateFile>(source).ok())
         .find(|other| other.model == file.model);
-    let mut sizes =
-        built_in.map(|other| Sizes { full: other.sizes, quick: other.quick }).unwrap_or_default();
+    let mut sizes = built_in
+        .map(|other| Sizes { full: other.sizes, quick: other.quick, ..Default::default() })
+        .unwrap_or_default();
     file.sizes.keys().chain(file.quick.keys()).try_for_each(|key| sizes.check_key(key, &[]))?;
     sizes.full.extend(file.sizes);
     sizes.quick.extend(file.quick);

@@ -68,7 +68,20 @@ impl Scenario {
             .into_iter()
             .map(|knob| knob.key)
             .filter(|key| !unchanged.0.contains_key(*key));
-        let settings = self.sizes.resolve(is_quick, assignments, &knobs.collect::<Vec<_>>())?;
+        let dtype_in = |assignment: &String| {
+            let (key, name) = assignment.split_once('=')?;
+            (key.trim() == "dtype" && !unchanged.0.contains_key("dtype")).then(|| name.to_owned())
+        };
+        let sizes =
+            Vec::from_iter(assignments.iter().filter(|one| dtype_in(one).is_none()).cloned());
+        let mut settings = self.sizes.resolve(is_quick, &sizes, &knobs.collect::<Vec<_>>())?;
+        if let Some(name) = assignments.iter().rev().find_map(dtype_in) {
+            if !self.model.takes_dtype() {
+                return Err(format!("{} is a model crate, which has no `dtype` to set", self.name));
+            }
+            settings.set_dtype(&name)?;
+        }
+        self.sizes.check_limits(&settings).map_err(in_file)?;
         self.model.check(&settings).map_err(in_file)?;
         Ok(settings)
     }
@@ -77,13 +90,6 @@ impl Scenario {
     pub fn steps(&self, variant: &str, settings: &Settings, asked: Option<u32>) -> u32 {
         let steps = self.model.fixed_steps(variant, settings).or(asked);
         steps.or_else(|| self.model.default_steps(settings)).unwrap_or(DEFAULT_STEPS)
-    }
-
-    /// With `dtype = "bf16"`, if it is a described net.
-    pub fn in_half_precision(&self) -> Option<Self> {
-        let mut table: toml::Table = self.source.parse().ok()?;
-        table.insert("dtype".into(), "bf16".into());
-        Self::parse(&self.name, &table.to_string()).ok()
     }
 
     /// The `settings` cell of a stored run, checked like any input since it may have been edited.

@@ -18,8 +18,17 @@ pub enum Size {
 
 pub type SizeTable = BTreeMap<String, Size>;
 
+/// The values of a size that the model is built for.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { max = 1024 }")]
+pub struct Limit {
+    min: Option<u64>,
+    max: Option<u64>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Sizes {
+    pub limits: BTreeMap<String, Limit>,
     pub full: SizeTable,
     pub quick: SizeTable,
 }
@@ -29,6 +38,13 @@ impl Sizes {
         let keys: Vec<&str> =
             self.full.keys().map(String::as_str).chain(knobs.iter().copied()).collect();
         if keys.contains(&key) { Ok(()) } else { Err(text::unknown("key", key, &keys)) }
+    }
+
+    pub fn check_limits(&self, settings: &Settings) -> Result<(), String> {
+        self.limits.iter().try_for_each(|(key, Limit { min, max })| {
+            settings.check_at_least(key, min.unwrap_or(0), "for this model's [limits]")?;
+            settings.check_at_most(key, max.unwrap_or(u64::MAX), "for this model's [limits]")
+        })
     }
 
     /// `knobs` are keys that exist only once they are set, and that may be 0.

@@ -3,8 +3,6 @@
 //! All three are `[batch, heads, tokens, width]`, or with the key `heads` `[batch, tokens, width]`.
 
 use super::prelude::*;
-use burn::nn::DropoutConfig;
-use burn::tensor::activation::softmax;
 use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
 
@@ -14,6 +12,8 @@ inventory::submit!(Kind { names: "attention scaled_dot_product_attention", parse
 struct Attention {
     heads: Option<usize>,
     is_causal: bool,
+    /// How many of the latest keys a causal query sees.
+    window: Option<usize>,
     has_mask: bool,
     has_bias: bool,
     scale: Option<f64>,
@@ -24,11 +24,15 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.read_with(2, 2);
     let (has_mask, has_bias, keys) =
         (layer.read_operand("mask"), layer.read_operand("bias"), &mut layer.keys);
-    let (heads, is_causal) =
-        (keys.size(&["heads", "num_heads"]), keys.flag("causal").unwrap_or(false));
+    let (heads, window) = (keys.size(&["heads", "num_heads"]), keys.size(&["window"]));
+    let is_causal = keys.flag("causal").unwrap_or(window.is_some());
+    if window.is_some() && !is_causal {
+        keys.refuse("window", "a `window` is causal, so leave `causal = false` out".to_owned());
+    }
     Arc::new(Attention {
         heads,
         is_causal,
+        window,
         has_mask,
         has_bias,
         scale: keys.positive(&["scale"]),
@@ -112,6 +116,7 @@ impl Op for Attention {
                 if self.is_causal {
                     attention = attention.causal();
                 }
+                attention = self.window.into_iter().fold(attention, burn_lean::Attention::window);
                 if self.has_mask {
                     attention = attention.mask(call.inputs.remove(0).zeros());
                 }
@@ -151,38 +156,22 @@ impl Op for Attention {
         };
         let [q, k, v] = given;
         let (q, k, v) = (prepare(q, of_q), prepare(k, of_k), prepare(v, of_v));
-        let hidden = self.has_mask.then(|| call.inputs.remove(0).zeros::<4>().expand(scores));
+        let masked = self.has_mask.then(|| call.inputs.remove(0).zeros::<4>().expand(scores));
+        let hidden = match self.window.filter(|keys| *keys < scores[3]) {
+            Some(keys) => Some(outside_window(masked, keys, scores, call.device)),
+            None => masked,
+        };
         let bias =
             self.has_bias.then(|| widened::<4>(call.inputs.remove(0).converted()).cast(q.dtype()));
+        let options = AttentionModuleOptions {
+            scale: self.scale,
+            is_causal: self.is_causal,
+            ..Default::default()
+        };
         let y = if self.dropout > 0.0 && call.has_dropout {
-            // Burn's own has no dropout.
-            let products =
-                q.matmul(k.transpose()) * self.scale.unwrap_or((of_q[3] as f64).sqrt().recip());
-            let future = self.is_causal.then(|| {
-                Tensor::<2, Bool>::tril_mask([scores[2], scores[3]], 0, call.device)
-                    .unsqueeze::<4>()
-                    .expand(scores)
-            });
-            let masked = hidden
-                .into_iter()
-                .chain(future)
-                .fold(bias.into_iter().fold(products, Tensor::add), |x, mask| {
-                    x.mask_fill(mask, -1e4)
-                });
-            DropoutConfig::new(self.dropout).init().forward(softmax(masked, 3)).matmul(v)
+            attention_with_dropout(q, k, v, hidden, bias, options, self.dropout)
         } else {
-            attention(
-                q,
-                k,
-                v,
-                hidden,
-                bias.map(|bias| bias.expand(scores)),
-                AttentionModuleOptions {
-                    scale: self.scale,
-                    is_causal: self.is_causal,
-                    ..Default::default()
-                },
-            )
+            attention(q, k, v, hidden, bias.map(|bias| bias.expand(scores)), options)
         };
         vec![if self.heads.is_some() {
             reshaped(y.swap_dims(1, 2), call.output).into()
@@ -196,12 +185,13 @@ impl Op for Attention {
         let [mask, bias] = [self.has_mask, self.has_bias]
             .map(|has| has.then(|| extra.next()).flatten().unwrap_or_else(none));
         format!(
-            "attention({}, {}, {mask}, {bias}, {}, {}, {} * self.training)",
+            "attention({}, {}, {mask}, {bias}, {}, {}, {} * self.training{})",
             call.inputs[..3].join(", "),
             self.heads.map_or_else(none, |heads| heads.to_string()),
             python_bool(self.is_causal),
             self.scale.map_or_else(none, python_float),
-            call.rate(self.dropout)
+            call.rate(self.dropout),
+            self.window.map_or_else(String::new, |keys| format!(", window={keys}"))
         )
     }
 
@@ -233,7 +223,7 @@ impl Op for Attention {
             ),
             false => "None".to_owned(),
         };
-        let hidden = operand(
+        let mut hidden = operand(
             self.has_mask,
             3,
             [".equal_elem(0.0)", ".equal_elem(0)", ".bool_not()"],
@@ -241,6 +231,10 @@ impl Op for Attention {
         );
         let bias =
             operand(self.has_bias, call.inputs() - 1, ["", ".float()", ".float()"], call.cast());
+        if let Some(keys) = self.window {
+            call.helper(OUTSIDE_WINDOW);
+            hidden = format!("Some(outside_window({hidden}, {keys}, {scores}, device))");
+        }
         let scale =
             self.scale.map_or_else(String::new, |scale| format!("scale: Some({scale:?}), "));
         let options = match scale + if self.is_causal { "is_causal: true, " } else { "" } {
@@ -272,16 +266,12 @@ fn repeat_heads(x: Tensor<4>, times: usize) -> Tensor<4> {
     x.unsqueeze_dim::<5>(2).expand([batch, heads, times, tokens, width]).flatten(1, 2)
 }";
 
-const WITH_DROPOUT: &str = "
-/// Burn's own has no dropout.
-fn attention_with_dropout(q: Tensor<4>, k: Tensor<4>, v: Tensor<4>, hidden: Option<Tensor<4, Bool>>, bias: Option<Tensor<4>>, options: burn::tensor::ops::AttentionModuleOptions, rate: f64) -> Tensor<4> {
-    let scale = options.scale.unwrap_or((q.dims()[3] as f64).sqrt().recip());
-    let scores = bias.into_iter().fold(q.matmul(k.transpose()) * scale, Tensor::add);
-    let dims @ [_, _, queries, keys] = scores.dims();
-    let future = options.is_causal.then(|| Tensor::<2, Bool>::tril_mask([queries, keys], 0, &v.device()).unsqueeze::<4>().expand(dims));
-    let scores = hidden.into_iter().chain(future).fold(scores, |x, mask| x.mask_fill(mask, -1e4));
-    burn::nn::DropoutConfig::new(rate).init().forward(burn::tensor::activation::softmax(scores, 3)).matmul(v)
-}";
+const OUTSIDE_WINDOW: &str = include_str!("attention/outside_window.rs");
+const WITH_DROPOUT: &str = include_str!("attention/with_dropout.rs");
+
+// `stock` runs the very functions that are exported.
+include!("attention/outside_window.rs");
+include!("attention/with_dropout.rs");
 
 #[test]
 fn gives_the_shape_that_it_states() {
@@ -295,6 +285,11 @@ fn gives_the_shape_that_it_states() {
         &[2, 3, 4, 4],
         "{ op = 'attention', with = ['input', 'input'], mask = 'input', bias = 'input' }",
         &[2, 3, 4, 4],
+    );
+    assert_runs(
+        &[2, 3, 9, 4],
+        "{ op = 'attention', with = ['input', 'input'], window = 3 }",
+        &[2, 3, 9, 4],
     );
     assert_refused(
         &[2, 3, 4],

@@ -91,8 +91,8 @@ impl Op for Conv {
             padded.push(input + padding);
             y.push(match &self.output_padding {
                 Some(extra) => {
-                    require((extra[axis] as i128) < stride, || {
-                        "`output_padding` must be below `stride`".into()
+                    require(extra[axis] < self.stride[axis].max(self.dilation[axis]), || {
+                        "`output_padding` must be below `stride` or below `dilation`".into()
                     })?;
                     (input - 1) * stride + span - padding + extra[axis] as i128
                 }

@@ -37,7 +37,7 @@ pub fn python_modules(net: &Net) -> Written {
             let frozen = if spec.is_frozen { ".requires_grad_(False)" } else { "" };
             Member { kind: "nn.Module".to_owned(), init: format!("{}{frozen}", spec.pytorch) }
         });
-        NodeSource { code: node.op.pytorch(&call), member }
+        NodeSource { code: node.pytorch(call), member }
     };
     let (modules, border) = find(net, &PYTHON, graph.nodes.iter().map(source).collect(), PRELUDE);
     let modules = Vec::from_iter(modules.iter().map(module)).join("\n\n");

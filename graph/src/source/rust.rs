@@ -46,7 +46,7 @@ pub fn rust_modules(net: &Net) -> Written {
     for node in &graph.nodes {
         let is_float = |value: &usize| graph.types[0][*value].element == Element::Float;
         let floats = || node.inputs.iter().enumerate().filter(|(_, value)| is_float(value));
-        let own_half = half.as_deref().filter(|_| match node.op.traits().autocast {
+        let own_half = half.as_deref().filter(|_| match node.autocast() {
             Autocast::Half => true,
             Autocast::Full => false,
             Autocast::Widest => {

@@ -1,6 +1,7 @@
 //! A CubeCL device: its name, its driver, and what the driver charges.
 
 use super::resident;
+use crate::card::Card;
 use crate::event::Platform;
 use burn::backend::DispatchDevice;
 use burn::cubecl::{self, RuntimeId, client::Client};
@@ -38,7 +39,8 @@ impl Gpu {
 
     pub fn describe(&self, host: Platform) -> Platform {
         Platform {
-            backend: if self.is_cuda() { "cuda" } else { "wgpu" }.to_owned(),
+            backend: backend_name(self.device.runtime()).to_owned(),
+            card: Some(self.memory()),
             device: self.name.clone(),
             driver: self.driver().unwrap_or_default(),
             memory_source: "pool-at-each-launch".to_owned(),
@@ -47,13 +49,36 @@ impl Gpu {
         }
     }
 
+    fn memory(&self) -> Card {
+        let client = self.client();
+        let limits = &client.properties().memory;
+        Card {
+            bytes: limits.max_memory().unwrap_or(Card::ASSUMED_WGPU.bytes),
+            measured_context: self.context_bytes(),
+            adapter_buffer_limit: (!self.is_cuda()).then_some(limits.max_page_size),
+        }
+    }
+
+    /// What the card holds apart from CubeCL's pages and other training jobs: the driver's context,
+    /// and a desktop's share if it drives a screen. Only CUDA tells.
+    fn context_bytes(&self) -> Option<u64> {
+        #[cfg(feature = "cuda")]
+        if let cubecl::Device::Cuda(device) = &self.device {
+            let report = self.client().memory_report(cubecl::MemoryScope::Device);
+            let others = self.card.as_ref().and_then(|card| Some(card.own_and_other_bytes()?.1));
+            let used = super::context::used_bytes(device.index.try_into().ok()?)?;
+            return used.checked_sub(report.usage().bytes_reserved + others.unwrap_or(0));
+        }
+        None
+    }
+
     fn driver(&self) -> Option<String> {
         #[cfg(feature = "cuda")]
         if let Some(card) = &self.card {
             return card.driver();
         }
         #[cfg(feature = "wgpu")]
-        if !self.is_cuda() {
+        if self.device.runtime() == RuntimeId::Wgpu {
             use burn::backend::wgpu::wgpu::{Backends, Instance};
             let instance = Instance::default();
             let adapters = burn::tensor::read_sync(instance.enumerate_adapters(Backends::PRIMARY));
@@ -67,9 +92,31 @@ impl Gpu {
     pub fn process_bytes(&self) -> (Option<u64>, Option<u64>) {
         #[cfg(feature = "cuda")]
         if self.is_cuda() {
-            let now = self.card.as_ref().and_then(|card| card.process_bytes());
+            let now = self.card.as_ref().and_then(|card| Some(card.own_and_other_bytes()?.0));
             return (now, now);
         }
         resident::now_and_most()
+    }
+}
+
+/// As Burn's features name it.
+fn backend_name(runtime: RuntimeId) -> &'static str {
+    match runtime {
+        RuntimeId::Cuda => "cuda",
+        RuntimeId::Hip => "rocm",
+        RuntimeId::Metal => "metal",
+        RuntimeId::Wgpu => "wgpu",
+        RuntimeId::Cpu => "cpu",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_wgpu_is_logged_as_wgpu() {
+        let others = [RuntimeId::Hip, RuntimeId::Metal, RuntimeId::Cpu];
+        assert_eq!(others.map(backend_name), ["rocm", "metal", "cpu"]);
     }
 }

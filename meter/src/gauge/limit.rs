@@ -21,9 +21,10 @@ pub enum Barrier {
     Total {
         limit: u64,
     },
-    /// The bytes in use would fit, and the pages that they lie in do not.
-    Pages {
+    /// The allocator's pages and the driver's context do not fit on a card of this size.
+    Card {
         reserved: u64,
+        context: u64,
         limit: u64,
     },
     /// One buffer is larger than a card of this size allows.
@@ -41,13 +42,12 @@ impl Exhausted {
             Barrier::Total { limit } => {
                 format!("over the {} that the host had available", bytes(limit))
             }
-            Barrier::Pages { reserved, limit } => {
-                format!(
-                    "in pages of {} in all, over the limit of {}",
-                    bytes(reserved),
-                    bytes(limit)
-                )
-            }
+            Barrier::Card { reserved, context, limit } => format!(
+                "in pages of {} in all, which with a context of {} is over the limit of {}",
+                bytes(reserved),
+                bytes(context),
+                bytes(limit)
+            ),
             Barrier::Buffer { limit } => {
                 format!("and one buffer may take a quarter of the limit of {}", bytes(limit))
             }

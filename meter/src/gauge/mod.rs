@@ -3,6 +3,8 @@
 pub(crate) mod allocator;
 #[cfg(feature = "cubecl")]
 mod card;
+#[cfg(feature = "cuda")]
+mod context;
 #[cfg(feature = "cubecl")]
 pub(crate) mod gpu;
 pub(crate) mod heap;
@@ -13,6 +15,7 @@ mod nvml;
 mod pools;
 mod resident;
 
+use crate::card::Occupancy;
 use crate::event::Reading;
 use crate::trace::Level;
 
@@ -31,6 +34,11 @@ pub(crate) trait Gauge: Send + Sync {
     /// Ends a phase. The device must be idle.
     fn close(&self) -> Reading {
         self.peek()
+    }
+
+    /// Returns a GPU's unused pages to the driver, and says what its allocator held until then.
+    fn release_cache(&self) -> Option<Occupancy> {
+        None
     }
 
     /// What the figures so far leave in doubt. Each is returned once.

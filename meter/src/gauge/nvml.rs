@@ -18,13 +18,20 @@ impl Card {
         Some(format!("NVIDIA {}", self.nvml.sys_driver_version().ok()?))
     }
 
-    /// What `nvidia-smi` shows for this process. Unknown in a container that hides process ids.
-    pub fn process_bytes(&self) -> Option<u64> {
+    /// What `nvidia-smi` shows for this process, and for all others that compute on the card.
+    /// Unknown in a container that hides process ids.
+    pub fn own_and_other_bytes(&self) -> Option<(u64, u64)> {
         let card = self.nvml.device_by_pci_bus_id(self.address.as_str()).ok()?;
-        let processes = card.running_compute_processes().ok()?;
-        match processes.iter().find(|process| process.pid == std::process::id())?.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some(bytes),
-            UsedGpuMemory::Unavailable => None,
+        let (mut own, mut others) = (None, 0);
+        for process in card.running_compute_processes().ok()? {
+            match process.used_gpu_memory {
+                UsedGpuMemory::Used(bytes) if process.pid == std::process::id() => {
+                    own = Some(bytes)
+                }
+                UsedGpuMemory::Used(bytes) => others += bytes,
+                UsedGpuMemory::Unavailable => {}
+            }
         }
+        Some((own?, others))
     }
 }

@@ -3,9 +3,11 @@
 //! A kernel's inputs, outputs and scratch are all allocated by the time it launches, so reading
 //! the pools before every launch sees the peak. The tuner's launches have a mark of their own.
 
-use super::card::{Pools, SmallerCard};
+use super::card::{Pools, refusal};
 use super::{Gauge, gpu::Gpu, limit};
+use crate::card::{Card, Occupancy};
 use crate::event::Reading;
+use crate::meter::Options;
 use crate::trace::Level;
 use burn::cubecl::dry_run::{DryRun, launch_mode};
 use burn::cubecl::logging::{LaunchObservation, LaunchObserver};
@@ -29,8 +31,10 @@ struct Marks {
 
 struct Probe {
     client: Client,
-    card: Option<SmallerCard>,
+    /// The card to imitate.
+    card: Option<Card>,
     is_alone: bool,
+    skips_convolution_tuning: bool,
     /// Never held while waiting for the device, whose thread also launches.
     marks: Mutex<Marks>,
 }
@@ -67,7 +71,7 @@ impl Probe {
             (marks.latest, marks.tuned_buffer)
         };
         let refusal = self.card.as_ref().and_then(|card| {
-            card.refusal([before, pools], tuned_buffer, || {
+            refusal(card, [before, pools], tuned_buffer, || {
                 // If it fails, the pages stay and the next read of a tensor says why.
                 let _ = self.client.memory_cleanup();
                 pools.reserved = self.pools().reserved;
@@ -84,19 +88,30 @@ impl Probe {
 }
 
 impl LaunchObserver for Probe {
-    fn launched(&self, _kernel: &'static str) {
+    fn launched(&self, kernel: &'static str) {
         let pools = self.pools();
         let in_phase = {
             let mut marks = self.marks();
             marks.launches += u64::from(marks.in_phase);
             marks.in_phase
         };
-        if pools.is_probing || self.is_tuning() {
+        let is_probing_the_card = kernel.contains("::throughput::");
+        if is_probing_the_card || self.is_tuning() {
+            if self.skips_convolution_tuning && kernel.contains("conv") {
+                abandon_tuning();
+            }
             self.note_tuning(pools);
         } else if in_phase {
             self.note_model(pools);
         }
     }
+}
+
+/// Makes the tuner give up on the op that it is timing. CubeCL has no switch for that, but it catches
+/// the unwinding and then settles on its first candidate. For each pass of a convolution, that is
+/// the kernel which a build without autotune runs.
+fn abandon_tuning() -> ! {
+    std::panic::resume_unwind(Box::new("this op is not to be tuned"))
 }
 
 pub(crate) struct PoolGauge {
@@ -106,11 +121,14 @@ pub(crate) struct PoolGauge {
 }
 
 impl Gpu {
-    /// `is_alone` promises that one thread at a time uses any GPU.
-    pub fn gauge(self, limit: Option<u64>, is_alone: bool) -> PoolGauge {
-        let card = limit.map(|size| SmallerCard { size, is_cuda: self.is_cuda() });
-        let probe =
-            Arc::new(Probe { client: self.client(), card, is_alone, marks: Mutex::default() });
+    pub fn gauge(self, options: &Options) -> PoolGauge {
+        let probe = Arc::new(Probe {
+            client: self.client(),
+            card: options.imitated_card,
+            is_alone: options.is_alone,
+            skips_convolution_tuning: options.skips_convolution_tuning,
+            marks: Mutex::default(),
+        });
         PoolGauge { gpu: self, _observation: LaunchObservation::new(probe.clone()), probe }
     }
 }
@@ -131,8 +149,28 @@ impl Gauge for PoolGauge {
 
     fn lap(&self) -> Level {
         let mut marks = self.sample();
-        let live = marks.latest.in_use;
-        Level { live, peak: std::mem::replace(&mut marks.lap_peak, live), ..Default::default() }
+        let Pools { in_use: live, page, largest_buffer, .. } = marks.latest;
+        Level {
+            live,
+            peak: std::mem::replace(&mut marks.lap_peak, live),
+            is_gpu: true,
+            page,
+            largest_buffer,
+            is_largest_from_tuning: largest_buffer == marks.tuned_buffer,
+            ..Default::default()
+        }
+    }
+
+    fn release_cache(&self) -> Option<Occupancy> {
+        let before = self.probe.pools();
+        self.probe.client.memory_cleanup().ok()?;
+        let after = self.probe.pools();
+        Some(Occupancy {
+            live_bytes: after.in_use,
+            unusable_bytes: after.reserved.saturating_sub(after.in_use),
+            cache_bytes: before.reserved.saturating_sub(after.reserved),
+            context_bytes: 0,
+        })
     }
 
     fn peek(&self) -> Reading {
@@ -158,7 +196,7 @@ impl Gauge for PoolGauge {
     fn take_warnings(&self) -> Vec<String> {
         let mut marks = self.probe.marks();
         let is_in_doubt =
-            self.probe.card.as_ref().is_some_and(|card| !card.allows_buffer(marks.tuned_buffer));
+            self.probe.card.is_some_and(|card| marks.tuned_buffer > card.buffer_limit());
         let warning = "tuning tried a buffer above a quarter of the limit, so the limit was held \
                        against the bytes in use alone; a card of that size may choose other kernels";
         let is_new = is_in_doubt && !std::mem::replace(&mut marks.has_warned, true);

@@ -1,6 +1,7 @@
 //! What was alive at the peak, by kind and by layer.
 
 use crate::Phase;
+use crate::card::CardUse;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -118,6 +119,24 @@ pub struct Moment {
     pub layer: Option<String>,
 }
 
+/// One allocation on a GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Buffer {
+    pub bytes: u64,
+    pub at: Moment,
+    /// Whether it is scratch of a kernel that autotune tries.
+    pub is_from_tuning: bool,
+}
+
+/// A GPU allocator's pages, each as large as the largest buffer so far.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pages {
+    pub page_bytes: u64,
+    pub set_by: Buffer,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Breakdown {
@@ -129,6 +148,10 @@ pub struct Breakdown {
     pub layers: Vec<LayerRow>,
     /// A time in milliseconds (or a count of marks) and the bytes then, in the order of `by_kind`.
     pub timeline: Vec<(f64, [u64; 8])>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pages: Option<Pages>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub card: Option<CardUse>,
 }
 
 impl Breakdown {

@@ -4,8 +4,9 @@
 //! What a stretch between two marks holds beyond both its ends is workspace.
 
 use super::Kind::{self, *};
-use super::{Breakdown, Kinds, LayerRow, Level, Mark, Moment};
+use super::{Breakdown, Buffer, Kinds, LayerRow, Level, Mark, Moment, Pages};
 use crate::Phase;
+use crate::card::CardUse;
 use std::collections::{HashMap, VecDeque};
 
 /// A stretch of time in one layer or phase.
@@ -48,6 +49,12 @@ pub struct Ledger {
     rows: Vec<(LayerRow, u32)>,
     row_of: HashMap<String, usize>,
     peak: Option<(Kinds, Moment, u64)>,
+    /// The size of the optimizer's state, if the loop has declared it.
+    state_bytes: Option<u64>,
+    /// Where rows may be padded.
+    is_gpu: bool,
+    pages: Option<Pages>,
+    pub card: Option<CardUse>,
     pub spans: Vec<Span>,
 }
 
@@ -56,6 +63,12 @@ impl Ledger {
         let (before, at) = (self.held, self.moment());
         if self.has_both_passes && matches!(mark, Mark::Backward { .. } | Mark::PhaseEnd) {
             self.phase = Some(Phase::Backward);
+        }
+        self.is_gpu = level.is_gpu;
+        if level.page > self.pages.as_ref().map_or(0, |pages| pages.page_bytes) {
+            let is_from_tuning = level.is_largest_from_tuning;
+            let set_by = Buffer { bytes: level.largest_buffer, at: at.clone(), is_from_tuning };
+            self.pages = Some(Pages { page_bytes: level.page, set_by });
         }
         let tensors = level.live.saturating_sub(level.pooled);
         let change = i128::from(tensors) - i128::from(before.total() - before[Workspace]);
@@ -106,7 +119,8 @@ impl Ledger {
         self.peak = Some((held, self.moment(), self.held[Workspace].min(held[Workspace])));
     }
 
-    fn moment(&self) -> Moment {
+    /// Where the loop is, until the next mark.
+    pub fn moment(&self) -> Moment {
         let layer =
             self.open.last().copied().or(self.unwinding).map(|row| self.rows[row].0.name.clone());
         Moment {
@@ -150,14 +164,18 @@ impl Ledger {
             Some(Phase::Optimizer) => {
                 let is_first = *self.state_step.get_or_insert(self.step) == self.step;
                 let left = change + i128::from(std::mem::take(&mut held[Gradients]));
-                held.adjust(
-                    left,
-                    &[
-                        if is_first { OptimizerState } else { EarlierGraphs },
-                        Activations,
-                        OptimizerState,
-                    ],
-                );
+                let first = if is_first { OptimizerState } else { EarlierGraphs };
+                match self.state_bytes.filter(|_| self.is_gpu) {
+                    // On a GPU an update also adds or removes the padding of rows, which is `other`.
+                    Some(declared) if is_first => {
+                        held.adjust(left, &[Other, Activations]);
+                        let built = declared.saturating_sub(held[OptimizerState]).min(held[Other]);
+                        held[Other] -= built;
+                        held[OptimizerState] += built;
+                    }
+                    Some(_) => held.adjust(left, &[first, Other, Activations, OptimizerState]),
+                    None => held.adjust(left, &[first, Activations, OptimizerState]),
+                }
             }
             Some(Phase::Setup) => self.book_setup(change, mark),
         }
@@ -183,8 +201,14 @@ impl Ledger {
             held[kind] += taken;
             rest -= taken;
         }
-        // A model's own bookkeeping, and a device's padding.
-        let overhead = weights.map_or(0, |bytes| rest.min(bytes / 8 + (256 << 10)));
+        // On a GPU, what the weights and inputs take beyond their declared size is the padding of rows.
+        if self.is_gpu && inputs.is_some() {
+            held[Other] += rest;
+            return;
+        }
+        // A model's own bookkeeping.
+        let overhead = weights.filter(|_| !self.is_gpu || *mark == Mark::PhaseEnd);
+        let overhead = overhead.map_or(0, |bytes| rest.min(bytes / 8 + (256 << 10)));
         held[Parameters] += overhead;
         held[match mark {
             Mark::PhaseEnd if self.step == 0 => Inputs,
@@ -247,7 +271,9 @@ impl Ledger {
                 self.unwinding = self.calls.get(call).map(|(row, _)| *row).or(self.unwinding)
             }
             Mark::Weights { tensors, .. } => {
-                self.state_step = None;
+                if self.state_step.take().is_some() {
+                    self.state_bytes = None;
+                }
                 self.params.clear();
                 for (path, count) in tensors {
                     *self
@@ -261,6 +287,7 @@ impl Ledger {
                 self.held[Activations] -= moved;
                 self.held[EarlierGraphs] += moved;
             }
+            Mark::OptimizerState { bytes } => *self.state_bytes.get_or_insert(0) += bytes,
             Mark::Skipped { steps } => self.skipped_steps += steps,
             Mark::Inputs { .. } | Mark::StepStart { .. } | Mark::Outside => {}
         }
@@ -336,6 +363,8 @@ impl Ledger {
             pooled_bytes,
             layers: self.rows.iter().enumerate().map(row).collect(),
             timeline: self.spans.iter().map(point).collect(),
+            pages: self.pages.clone(),
+            card: self.card,
         })
     }
 }

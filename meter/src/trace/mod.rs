@@ -5,7 +5,7 @@ mod breakdown;
 mod ledger;
 
 pub(crate) use backward::on_backward;
-pub use breakdown::{Breakdown, Kind, Kinds, LayerRow, Moment};
+pub use breakdown::{Breakdown, Buffer, Kind, Kinds, LayerRow, Moment, Pages};
 pub use ledger::{Ledger, Span};
 
 use crate::Phase;
@@ -51,6 +51,10 @@ pub enum Mark {
     Inputs {
         bytes: u64,
     },
+    /// A new optimizer, and the size that its state will have without padding.
+    OptimizerState {
+        bytes: u64,
+    },
     /// In a prediction: rounds were left out, and what they would have kept has been added.
     Skipped {
         steps: u32,
@@ -69,7 +73,16 @@ pub struct Level {
     pub peak: u64,
     /// The part of `live` that is buffers which kernels keep for reuse.
     pub pooled: u64,
-
+    #[serde(default)]
+    pub is_gpu: bool,
+    /// On a GPU: the size of the allocator's pages, and the largest buffer that they have held.
+    #[serde(default)]
+    pub page: u64,
+    #[serde(default)]
+    pub largest_buffer: u64,
+    /// Whether that buffer was scratch of a kernel that autotune tried.
+    #[serde(default)]
+    pub is_largest_from_tuning: bool,
     /// Since the previous mark.
     pub time_ms: Option<f64>,
 }

@@ -62,7 +62,6 @@ class C3d(nn.Module):
 def train(session: Session) -> None:
     batch, frames, side, width = session.sizes("batch", "frames", "side", "width")
     # What cured the thread.
-    torch.backends.cudnn.benchmark = session.is_lean
 
     def build() -> tuple[C3d, tuple[Tensor, Tensor]]:
         model = C3d(batch, frames, side, width, session.variant)

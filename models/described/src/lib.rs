@@ -111,6 +111,10 @@ impl Model for Described {
         self.resolve(settings).map(|net| net.dtype).unwrap_or_default()
     }
 
+    fn takes_dtype(&self) -> bool {
+        true
+    }
+
     fn knobs(&self, settings: &Settings) -> Vec<Knob> {
         let Ok(net) = self.resolve(settings) else { return Vec::new() };
         let percents =

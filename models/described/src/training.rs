@@ -99,6 +99,7 @@ impl Loop<'_> {
                         if cleans_up {
                             session.device.memory_cleanup();
                         }
+                        session.reseed(step);
                         learner.get_or_insert_with(|| self.learner());
                         batch.get_or_insert_with(|| self.batch(step));
                     });

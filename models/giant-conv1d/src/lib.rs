@@ -39,9 +39,8 @@ impl Model for GiantConv1d {
         let taps = job.settings.get("kernel");
         (job.variant == Variant::STOCK.name && taps > MOST_TUNABLE_TAPS).then(|| {
             format!(
-                "not started: autotune launches kernels for each tap of a convolution's \
-                 weight gradient, and {} taps would not finish. Use --variant matmul or --variant \
-                 lean, --set kernel={MOST_TUNABLE_TAPS} or less, or a build without the autotune feature",
+                "autotune launches kernels for each tap of a convolution's weight gradient, and \
+                 {} taps would not finish",
                 count(taps as u64)
             )
         })

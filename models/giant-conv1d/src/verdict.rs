@@ -1,7 +1,7 @@
 //! What is held, in copies of the weights, and does it exceed what exact Adam needs?
 
 use crate::MATMUL;
-use burn_meter::{Phase, Record, Status};
+use burn_meter::{Phase, Record, Status, events::Failure};
 use burn_repro_model::text::bytes;
 use burn_repro_model::{Evidence, Outcome, Verdict};
 
@@ -21,10 +21,22 @@ pub fn judge(evidence: &Evidence) -> Verdict {
         let run = &record.run;
         let is_posted = ["stock", MATMUL.name].contains(&run.variant.as_str());
         let reproduces = match (run.status, run.peak_bytes) {
+            (Status::Oom, _) if Failure::of(run).is_some_and(|oom| oom.is_buffer_limit()) => {
+                verdict.findings.push(format!(
+                    "{} runs out of memory as the thread's run did, but sooner and for another \
+                     reason: the card refuses one buffer, before Adam's state exists. A GPU convolves \
+                     a copy of the input that has its {} channels last, which CUDA pads. The error \
+                     above has the buffer's size and the limit.",
+                    run.variant,
+                    size("channels")
+                ));
+                Some(true)
+            }
             (Status::Oom, _) => {
                 verdict.findings.extend(holders(record, input, weights));
-                // The thread's run got through its first step.
-                (run.steps_done >= Some(1)).then_some(true)
+                // It is the thread's failure if what Adam itself needs would have fitted.
+                let has_room = evidence.finished("lean").is_some() || run.steps_done >= Some(1);
+                has_room.then_some(true)
             }
             (Status::Ok, Some(peak)) => {
                 verdict.findings.push(format!(

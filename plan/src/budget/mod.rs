@@ -1,13 +1,31 @@
 //! Finds what fits into a given number of bytes.
 
+mod sizes;
+
+use crate::card::CardNeed;
 use crate::{Prediction, Target, or_plain, predict, predict_best};
-use burn_repro_model::{Job, Model, Variant};
+use burn_repro_model::{Job, Knob, Model, Variant};
+use serde::{Deserialize, Serialize};
+use sizes::Sizes;
 use std::collections::HashSet;
 
+/// In KiB, after the default. Below these a GPU spends its time on launches.
+const GPU_WORKSPACES: [u64; 2] = [64 << 10, 16 << 10];
+
 /// A way to run the job, as flags for `run`.
+#[derive(Serialize, Deserialize)]
 pub struct Choice {
     pub assignments: Vec<String>,
     pub prediction: Prediction,
+    /// What to hold against the budget, from [`Search::need`].
+    pub need: Option<u64>,
+}
+
+/// The largest value of a size, and the settings of `lean` with which it fits.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Largest {
+    pub size: u64,
+    pub assignments: Vec<String>,
 }
 
 /// The job of a variant with further `KEY=VALUE`s, or why there is none.
@@ -16,82 +34,108 @@ pub type JobOf<'a> = &'a dyn Fn(&str, &[String]) -> Result<Job, String>;
 pub struct Search<'a> {
     pub model: &'a dyn Model,
     pub job: JobOf<'a>,
+    /// For a GPU, with a card of the budget's size.
     pub target: Target,
     pub budget: u64,
-}
-
-/// A predicted peak with room for the prediction's error.
-pub fn with_margin(prediction: &Prediction) -> u64 {
-    let peak = prediction.peak();
-    peak.saturating_add((peak / 32).clamp(3 << 19, 256 << 20))
-}
-
-/// Where the curve through the latest sizes and their peaks reaches `level`. A peak is nearly a line
-/// in the batch, and a parabola in a side or a sequence's length.
-fn crossing(tried: &[(f64, f64)], level: f64) -> Option<f64> {
-    let slope = |a: &(f64, f64), b: &(f64, f64)| (b.1 - a.1) / (b.0 - a.0);
-    let [earlier @ .., b, c] = tried else { return None };
-    let bend = earlier.last().map_or(0.0, |a| ((slope(b, c) - slope(a, b)) / (c.0 - a.0)).max(0.0));
-    let (tangent, room) = ((slope(b, c) + bend * (c.0 - b.0)).max(1.0), level - c.1);
-    Some(c.0 + 2.0 * room / (tangent + (tangent * tangent + 4.0 * bend * room).max(0.0).sqrt()))
+    /// Is told each variant and its `KEY=VALUE`s, before they are predicted.
+    pub on_try: &'a dyn Fn(&str, &[String]),
 }
 
 impl Search<'_> {
-    fn predict(&self, variant: &str, assignments: &[String]) -> Result<Prediction, String> {
-        predict_best(self.model, &(self.job)(variant, assignments)?, self.target)
-            .map_err(|error| error.to_string())
+    /// On the CPU the peak with a safety margin of 3%, and on a GPU the size of the card.
+    /// `None` if no memory is enough.
+    fn need(&self, prediction: &Prediction) -> Option<u64> {
+        let peak = prediction.peak();
+        match self.target {
+            Target::Flex => Some(peak.saturating_add((peak / 32).clamp(3 << 19, 256 << 20))),
+            Target::Gpu(gpu) => CardNeed::of(prediction, gpu).card_bytes,
+        }
     }
 
-    /// `None` if the scenario has no such key, or no value of it fits.
-    pub fn largest(&self, key: &str, variant: &str) -> Option<u64> {
-        let need = |size: u64| {
-            self.predict(variant, &[format!("{key}={size}")])
-                .ok()
-                .map(|prediction| with_margin(&prediction))
+    pub fn fits(&self, need: Option<u64>) -> bool {
+        need.is_some_and(|need| need <= self.budget)
+    }
+
+    /// Runs `search` over the values of `key`, with the other keys as in `assignments`.
+    fn over<T>(
+        &self,
+        key: &str,
+        variant: &str,
+        assignments: &[String],
+        search: impl FnOnce(&Sizes) -> T,
+    ) -> T {
+        let with = |size: u64| [assignments, &[format!("{key}={size}")]].concat();
+        let can_be_built = |size| (self.job)(variant, &with(size)).is_ok();
+        let need = |size| {
+            (self.on_try)(variant, &with(size));
+            let job = (self.job)(variant, &with(size)).ok()?;
+            self.need(&predict_best(self.model, &job, self.target).ok()?)
         };
-        // Some nets cannot run on a single sample, or on a small image.
-        let (mut fits, at_fit) = (0..12)
-            .map(|power| 1 << power)
-            .find_map(|size| Some((size, need(size)?)))
-            .filter(|(_, need)| *need <= self.budget)?;
-        let (mut too_many, mut tried) = (None::<u64>, vec![(fits as f64, at_fit as f64)]);
-        for round in 0.. {
-            let guess = crossing(&tried, self.budget as f64).map_or(fits * 2, |size| size as u64);
-            let size = match too_many {
-                Some(limit) if limit == fits + 1 => break,
-                Some(limit) if round > 8 => fits.midpoint(limit),
-                Some(limit) => guess.clamp(fits + 1, limit - 1),
-                None => guess.clamp(fits + 1, fits.saturating_mul(1 << 10)),
-            };
-            let needed = need(size);
-            tried.extend(needed.map(|needed| (size as f64, needed as f64)));
-            match needed {
-                Some(needed) if needed <= self.budget => fits = size,
-                _ => too_many = Some(size),
+        search(&Sizes { can_be_built: &can_be_built, need: &need, budget: self.budget })
+    }
+
+    /// With the variant's default settings. `None` if the scenario has no such key, or no value of it fits.
+    pub fn largest(&self, key: &str, variant: &str) -> Option<Largest> {
+        let size = self.largest_above(None, key, variant, &[])?;
+        Some(Largest { size, assignments: Vec::new() })
+    }
+
+    fn largest_above(
+        &self,
+        known: Option<u64>,
+        key: &str,
+        variant: &str,
+        assignments: &[String],
+    ) -> Option<u64> {
+        let given = *(self.job)(variant, &[]).ok()?.settings.0.get(key)?;
+        self.over(key, variant, assignments, |sizes| {
+            let low = known.unwrap_or(0);
+            // Some nets cannot run on a single sample, or on a small image.
+            let next = sizes.buildable_near(low + 1, low, u64::MAX);
+            sizes.largest_from(next.into_iter().chain((given > low).then_some(given)).min()?)
+        })
+    }
+
+    /// The largest value at any of `lean`'s settings. `by_default` is what [`Self::largest`] gave,
+    /// if it was asked.
+    pub fn largest_lean(&self, key: &str, by_default: Option<Largest>) -> Option<Largest> {
+        let (mut best, lean) = (by_default, Variant::LEAN.name);
+        // The last needs least as a rule, so each of the others takes one prediction to rule out.
+        for assignments in self.combinations().ok()?.into_iter().rev() {
+            let known = best.as_ref().map(|best| best.size);
+            if let Some(size) = self.largest_above(known, key, lean, &assignments) {
+                best = Some(Largest { size, assignments });
             }
         }
-        Some(fits)
+        best
     }
 
-    /// Every setting of lean's knobs that makes a difference, the quickest first.
-    fn settings(&self) -> Result<impl Iterator<Item = Result<(Vec<String>, Job), String>>, String> {
+    /// Every combination of the values of `lean`'s knobs, the quickest first.
+    fn combinations(&self) -> Result<Vec<Vec<String>>, String> {
         let settings = (self.job)(Variant::LEAN.name, &[])?.settings;
-        let knobs = Vec::from_iter(
-            self.model.knobs(&settings).into_iter().filter(|knob| !knob.values.is_empty()),
-        );
         let mut combinations: Vec<(usize, Vec<String>)> = vec![(0, Vec::new())];
-        for knob in knobs {
+        for knob in self.model.knobs(&settings).into_iter().filter(|knob| !knob.values.is_empty()) {
+            let set = |value: &u64| vec![format!("{}={value}", knob.key)];
+            let values: Vec<Vec<String>> = match self.target {
+                Target::Gpu(_) if knob.key == Knob::WORKSPACE => {
+                    [Vec::new()].into_iter().chain(GPU_WORKSPACES.iter().map(set)).collect()
+                }
+                _ => knob.values.iter().map(set).collect(),
+            };
             let with = |(cost, earlier): (usize, Vec<String>)| {
-                let values = knob.values.iter().enumerate();
-                values
-                    .map(|(rank, value)| {
-                        (cost + rank, [&earlier[..], &[format!("{}={value}", knob.key)]].concat())
-                    })
-                    .collect::<Vec<_>>()
+                let all = values.iter().enumerate();
+                Vec::from_iter(
+                    all.map(|(rank, value)| (cost + rank, [&earlier[..], value].concat())),
+                )
             };
             combinations = combinations.into_iter().flat_map(with).collect();
         }
         combinations.sort_by_key(|(cost, _)| *cost);
+        Ok(combinations.into_iter().map(|(_, assignments)| assignments).collect())
+    }
+
+    /// Every setting of lean's knobs that makes a difference, the quickest first.
+    fn settings(&self) -> Result<impl Iterator<Item = Result<(Vec<String>, Job), String>>, String> {
         // A model that counts its extra work has its knob for that first, and values of it may lead to one plan.
         let mut seen = HashSet::new();
         let is_new = move |found: &Result<(Vec<String>, Job), String>| {
@@ -100,46 +144,45 @@ impl Search<'_> {
             remedy.extra_work.is_none()
                 || seen.insert((remedy.recomputed, assignments[1..].to_vec()))
         };
-        let jobs = combinations.into_iter().map(|(_, assignments)| {
+        let jobs = self.combinations()?.into_iter().map(|assignments| {
             (self.job)(Variant::LEAN.name, &assignments).map(|job| (assignments, job))
         });
         Ok(jobs.filter(is_new))
     }
 
-    /// Each of those settings with its prediction.
-    pub fn choices(&self) -> Result<impl Iterator<Item = Result<Choice, String>>, String> {
+    /// The prediction for each of those settings.
+    pub fn predictions(&self) -> Result<impl Iterator<Item = Result<Prediction, String>>, String> {
         Ok(self.settings()?.map(|found| {
-            let (assignments, job) = found?;
-            let prediction =
-                predict_best(self.model, &job, self.target).map_err(|error| error.to_string())?;
-            Ok(Choice { assignments, prediction })
+            predict_best(self.model, &found?.1, self.target).map_err(|error| error.to_string())
         }))
     }
 
     /// The settings that each need less than every quicker one, up to the first that fits or else
-    /// the least. Each that is passed over needs more than the budget, so a smaller budget never gets a larger peak.
+    /// the least. Each that is passed over needs more than the budget, so a smaller budget never gets a larger need.
     pub fn curve(&self) -> Result<Vec<Choice>, String> {
         let mut curve: Vec<Choice> = Vec::new();
         for found in self.settings()? {
             let (assignments, job) = found?;
-            // Once the library's ops have won, only the last choice is held against Burn's own again.
+            (self.on_try)(Variant::LEAN.name, &assignments);
+            // Once the library's ops have won, only a choice that may be the answer is held against
+            // Burn's own again.
             let has_won = curve.first().is_some_and(|first| !first.prediction.job.is_plain);
             let prediction =
                 if has_won { predict } else { predict_best }(self.model, &job, self.target);
-            let prediction = prediction.map_err(|error| error.to_string())?;
-            let fits = with_margin(&prediction) <= self.budget;
-            if curve.last().is_none_or(|last| prediction.peak() < last.prediction.peak()) {
-                curve.push(Choice { assignments, prediction });
+            let mut prediction = prediction.map_err(|error| error.to_string())?;
+            let mut need = self.need(&prediction);
+            if has_won && self.fits(need) {
+                prediction = or_plain(self.model, prediction, self.target)
+                    .map_err(|error| error.to_string())?;
+                need = self.need(&prediction);
             }
-            if fits {
+            let bytes = |need: Option<u64>| need.unwrap_or(u64::MAX);
+            if curve.last().is_none_or(|last| bytes(need) < bytes(last.need)) {
+                curve.push(Choice { assignments, prediction, need });
+            }
+            if self.fits(need) {
                 break;
             }
-        }
-        if let [first, .., last] = &mut curve[..]
-            && !first.prediction.job.is_plain
-        {
-            last.prediction = or_plain(self.model, last.prediction.clone(), self.target)
-                .map_err(|error| error.to_string())?;
         }
         Ok(curve)
     }

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import limits
+import masks
 import torch
 from aten_math import by_transposed, product, reduced, scaled
 from constants import is_filled_with, op_name, visible
@@ -13,6 +15,7 @@ from net import Size, Unsupported, Value
 from torch.fx import Node
 
 Results = list[Callable[[], Value]]
+RESHAPES = ("reshape", "view", "_unsafe_view", "flatten")
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -103,16 +106,26 @@ def _looked_up(c: Converter, weight: Node, indices: Node, by_frequency: bool) ->
     if by_frequency:
         raise Unsupported("with scale_grad_by_freq")
     (count, out), tokens = c.shape(weight), c.raw(indices)
-    origin = tokens
-    while origin.layer.op in ("float", "reshape", "slice", "permute", "expand", "concat"):
-        origin = origin.layer.reads["from"][0]
-    if "below" in origin.layer.keys and origin.layer not in c.net.constants:
-        origin.layer.keys["below"] = min(origin.layer.keys["below"] or count, count)
+    c.limit_indices(tokens, count)
+    if isinstance(count, int):
+        limits.of_lookup(c, indices, count)
     if not _is_table(c, weight):
         return c.emit("take", c.tensor(weight), tokens, axis=0)
     tokens = c.emit("int", tokens, below=count) if tokens.is_float else tokens
     y = c.weighted(c.emit("embedding", tokens, count=count, out=out), ("weight", weight, _whole))
     return y if indices.meta["val"].dim() else c.emit("reshape", y, shape=c.out)
+
+
+@handles("one_hot")
+def _one_hot(c: Converter, labels: Node, classes: int) -> Value:
+    if not isinstance(classes, int) or classes < 1:
+        raise Unsupported("without a fixed num_classes")
+    c.limit_indices(c.raw(labels), classes)
+    column = c.reshape(c.tensor(labels), (*c.out[:-1], 1))
+    # The classes are counted in the file, where a constant would be drawn at random.
+    ones = c.data_of(torch.ones(classes), (classes,))
+    numbers = c.emit("sub", c.emit("cumsum", ones, axis=0), value=1)
+    return c.emit("equal", column, numbers, like=c.out)
 
 
 @handles("embedding_bag")
@@ -346,19 +359,44 @@ for _axes, _linear_name in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
     handles(f"upsample_{_linear_name}{_axes}d")(partial(_upsample, "linear"))
 
 
+def _before_repeating(c: Converter, heads: Node) -> Node:
+    """Grouped keys or values as they were before each head was repeated for its queries."""
+    steps, node = [], heads
+    # A slice can only be a whole one here, since the shapes are checked below.
+    while op_name(node) in (*RESHAPES, "expand", "unsqueeze", "slice", "clone", "contiguous"):
+        if op_name(node) not in ("slice", "clone", "contiguous"):
+            steps.append(node)
+        node = node.all_input_nodes[0]
+        if len(steps) == 3:
+            break
+    if op_name(node) == "repeat_interleave" and not steps and node.args[2:3] in ((1,), (-3,)):
+        return node.all_input_nodes[0] if len(c.shape(node)) == 4 else heads
+    if [op_name(step) for step in steps[1:]] != ["expand", "unsqueeze"] or len(c.shape(node)) != 4:
+        return heads
+    (batch, shared, *rest), group = c.shape(node), c.shape(steps[1])[2]
+    expected = [(batch, shared * group, *rest), (batch, shared, group, *rest)]
+    is_repeat = [c.shape(heads), c.shape(steps[1])] == expected
+    return node if is_repeat and c.shape(steps[2]) == (batch, shared, 1, *rest) else heads
+
+
 @handles("scaled_dot_product_attention")
 def _attention(c: Converter, *arguments: Any) -> Value:
     mask, dropout, is_causal, scale = arguments[3:7]
-    parts = [c.tensor(node) for node in arguments[:3]]
+    shared = [_before_repeating(c, node) for node in arguments[1:3]]
+    if c.shape(shared[0])[:-1] != c.shape(shared[1])[:-1]:
+        shared = list(arguments[1:3])
+    parts = [c.tensor(node) for node in (arguments[0], *shared)]
     if len(c.out) > 4:
         raise Unsupported("with several batch axes")
     q, k, v = (c.reshape(x, (1,) * (4 - len(x.shape)) + x.shape) for x in parts)
-    seen = visible(c.constants.get(mask))
-    if seen is not None and q.shape[2] == k.shape[2] and seen.shape[-2:] != (1, 1):
-        past = torch.ones(seen.shape[-1], seen.shape[-1], dtype=torch.bool).tril()
-        if seen.shape[-2:] == past.shape and torch.equal(seen, past.expand_as(seen)):
-            mask, is_causal = None, True
-    keys = {"causal": is_causal, "scale": scale, "dropout": dropout}
+    seen, window = visible(c.constants.get(mask)), None
+    if seen is not None and q.shape[2] == k.shape[2]:
+        # Every layer has the same mask, and computing it at another length takes a moment.
+        if mask not in c.masks:
+            c.masks[mask] = masks.causal(c, mask)
+        if pattern := c.masks[mask]:
+            mask, is_causal, window = None, True, pattern.window
+    keys = {"causal": is_causal, "window": window, "scale": scale, "dropout": dropout}
     if mask is not None and not is_filled_with(seen, 1):
         keys["bias" if mask.meta["val"].is_floating_point() else "mask"] = c.raw(mask)
     return c.reshape(

@@ -267,6 +267,7 @@ def _pixel_shuffle(c: Converter, x: Node, scale: int) -> Value:
 
 @handles("index_select")
 def _index_select(c: Converter, x: Node, axis: int, indices: Node) -> Value:
+    c.limit_indices(c.raw(indices), c.shape(x)[axis])
     return c.emit("take", c.tensor(x), c.raw(indices), axis=axis)
 
 
@@ -275,6 +276,7 @@ def _gather(c: Converter, x: Node, axis: int, indices: Node, *_: Any) -> Value:
     y = c.tensor(x)
     for other in set(range(len(c.out))) - {axis % len(c.out)}:
         y = sliced(c, y, other, 0, c.out[other])
+    c.limit_indices(c.raw(indices), c.shape(x)[axis])
     return c.emit("gather", y, c.raw(indices), axis=axis)
 
 
@@ -289,6 +291,8 @@ def _index(c: Converter, x: Node, indices: list[Node | None]) -> Value:
     if any(index is not None and not index.is_meta and index.min() < 0 for index in known):
         raise Unsupported("from the end")
     combined, size = c.raw(given[0][1]), shape[first]
+    for axis, index in given:
+        c.limit_indices(c.raw(index), shape[axis])
     for axis, index in given[1:]:
         combined = c.tensor(given[0][1]) if axis == first + 1 else combined
         combined = c.emit("add", c.emit("mul", combined, value=shape[axis]), c.tensor(index))

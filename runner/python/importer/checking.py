@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
 import torch.nn.functional as F
 from exchange import Exchange
@@ -22,8 +24,8 @@ class _NotRandom(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        # A model may ask for f32 to have at least that.
-        if kwargs.get("dtype") == torch.float32:
+        # The file is checked in one type throughout, whatever the model casts to.
+        if kwargs.get("dtype") in (torch.float32, torch.float16, torch.bfloat16):
             kwargs = {**kwargs, "dtype": self.dtype}
         result = func(*args, **kwargs)
         if name == "native_dropout":
@@ -31,6 +33,11 @@ class _NotRandom(TorchDispatchMode):
         if name in ("bernoulli", "bernoulli_"):
             return result.fill_(args[1] if len(args) > 1 else kwargs.get("p", 0.5))
         return result.fill_(1) if name in ("rand", "randn", "rand_like", "randn_like") else result
+
+
+def _without_autocast() -> Any:
+    """`verify` turns mixed precision off in the file too, since its rounding would hide a mistake."""
+    return mock.patch.multiple(torch.autocast, __enter__=lambda _: None, __exit__=lambda *_: None)
 
 
 class Original:
@@ -41,6 +48,10 @@ class Original:
         for at, layer in enumerate(layer for layer in self.net.layers if layer.weights):
             for field, (tensor, view) in layer.weights.items():
                 yield f"layers.{at}.{field}", tensor, view
+
+    def _sizes(self) -> dict[sympy.Symbol, int]:
+        sizes = self.net.sizes.items()
+        return {sympy.Symbol(name, positive=True, integer=True): size for name, size in sizes}
 
     def _input_name(self, layer: Layer) -> str:
         at, is_int = self.net.inputs.index(layer), bool({"below", "flags"} & layer.keys.keys())
@@ -59,7 +70,7 @@ class Original:
         for layer, stated in zip(self.net.inputs, self.source.inputs, strict=False):
             values = torch.randn(stated.shape)
             if stated.is_int:
-                below = layer.keys["below"]
+                below = int(sympy.sympify(layer.keys["below"]).subs(self._sizes()))
                 tokens = [n for n in range(below) if n not in self.net.padding or below <= 2]
                 values = torch.tensor(tokens)[torch.randint(len(tokens), stated.shape)]
                 # If it is a mask, no row may be empty.
@@ -96,7 +107,7 @@ class Original:
             inputs.append(
                 exchange.given(self._input_name(layer)).to(torch.int64 if stated.is_int else dtype)
             )
-        with _NotRandom(dtype), without_layer_drop():
+        with _NotRandom(dtype), without_layer_drop(), _without_autocast():
             output = model(*inputs)
         loss = self._loss(exchange, output)
         if loss.requires_grad:

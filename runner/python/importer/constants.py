@@ -31,7 +31,11 @@ def _is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
-def evaluate(traced: Traced, known: dict[fx.Node, Any]) -> dict[fx.Node, Any]:
+def evaluate(
+    traced: Traced,
+    known: dict[fx.Node, Any],
+    nodes: list[fx.Node] | None = None,
+) -> dict[fx.Node, Any]:
     """Adds to the buffers in `known`. A tensor too large to compute is on the meta device."""
 
     def argument(node: fx.Node) -> Any:
@@ -43,7 +47,7 @@ def evaluate(traced: Traced, known: dict[fx.Node, Any]) -> dict[fx.Node, Any]:
         shape = [traced.concrete(size) for size in node.meta["val"].shape]
         return torch.zeros((), dtype=node.meta["val"].dtype, device=device).expand(shape)
 
-    for node in traced.program.graph.nodes:
+    for node in traced.program.graph.nodes if nodes is None else nodes:
         if node.op != "call_function" or is_number(node) or node.meta.get("val") is None:
             continue
         at = LIKE.get(op_name(node))
@@ -62,6 +66,28 @@ def evaluate(traced: Traced, known: dict[fx.Node, Any]) -> dict[fx.Node, Any]:
         except Unsupported:
             continue
     return known
+
+
+def ancestors(known: dict[fx.Node, Any], node: fx.Node) -> list[fx.Node]:
+    """The constant `node` and the constants that it is computed from, in the order of the graph."""
+    found, waiting = {node}, [node]
+    while waiting:
+        new = {n for n in waiting.pop().all_input_nodes if n in known} - found
+        found |= new
+        waiting += new
+    return sorted(found)
+
+
+def again(
+    traced: Traced,
+    known: dict[fx.Node, Any],
+    node: fx.Node,
+) -> Tensor | None:
+    """A constant at the sizes of `traced`."""
+    steps = ancestors(known, node)
+    buffers = {step: known[step] for step in steps if step.op == "placeholder"}
+    value: Tensor | None = evaluate(traced, buffers, steps).get(node)
+    return value
 
 
 def is_filled_with(value: Tensor | None, number: float) -> bool:

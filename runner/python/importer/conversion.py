@@ -5,6 +5,7 @@ from typing import Any
 import aten_complex  # noqa: F401
 import aten_modules  # noqa: F401
 import aten_recurrent  # noqa: F401
+import limits
 import tracing
 from converter import HANDLERS, Converter
 from net import Net, Unsupported
@@ -12,6 +13,9 @@ from sources import Refusal, Source
 from writing import write
 
 MOST_MODULES_SHOWN = 4
+MOST_OPS_SHOWN = 8
+# The layers that autocast runs in half precision.
+IN_HALF = ("linear", "matmul", "attention", "conv")
 
 
 def _listed(unsupported: list[tuple[str, str]]) -> str:
@@ -19,22 +23,26 @@ def _listed(unsupported: list[tuple[str, str]]) -> str:
     for op, path in unsupported:
         by_op.setdefault(op, {})[path or "the model itself"] = None
     lines = ["these ops cannot be imported:"]
-    for op, paths in by_op.items():
+    for op, paths in list(by_op.items())[:MOST_OPS_SHOWN]:
         more = len(paths) - MOST_MODULES_SHOWN
         shown = ", ".join(list(paths)[:MOST_MODULES_SHOWN]) + f" and {more} more" * (more > 0)
         lines.append(f"  {op}, in {shown}")
+    if len(by_op) > MOST_OPS_SHOWN:
+        lines.append(f"  and {len(by_op) - MOST_OPS_SHOWN} more")
     return "\n".join(lines)
 
 
 def _net(source: Source, traced: tracing.Traced) -> Net:
     """Spelling ops out is slow and loses the layers' shape, so it comes second."""
     converter = Converter(traced, source)
+    limits.of_export(converter)
     if not converter.changes_a_view():
         net = converter.run()
         if not converter.unsupported:
             return net
     missing = converter.without_handlers()
     converter = Converter(tracing.decomposed(traced, source, set(HANDLERS)), source)
+    limits.of_export(converter)
     net = converter.run()
     if converter.unsupported:
         raise Refusal(_listed(converter.unsupported))
@@ -56,7 +64,21 @@ def _training(source: Source, net: Net, order: dict[str, Any]) -> dict[str, Any]
         )
         if last is None or last.op != "conv1d":
             top["class_axis"] = -1
-    return top | {"optimizer": order["optimizer"] or "adamw"}
+    return top | {"optimizer": order["optimizer"] or "adamw"} | _precision(source, net)
+
+
+def _precision(source: Source, net: Net) -> dict[str, str]:
+    """The top-level keys. Under autocast, it also marks the layers that are outside its blocks."""
+    if (dtype := source.dtype()) != "f32":
+        return {"dtype": dtype}
+    halves = {layer.autocast for layer in net.layers if layer.autocast}
+    if not halves:
+        return {}
+    for layer in net.layers:
+        if layer.autocast is None and layer.op.startswith(IN_HALF):
+            layer.keys["autocast"] = False
+    # Both half precisions take the same memory, so one stands for a mix.
+    return {"autocast": min(halves)}
 
 
 def convert(source: Source, order: dict[str, Any]) -> tuple[Net, dict[str, Any], str]:
@@ -77,6 +99,8 @@ def convert(source: Source, order: dict[str, Any]) -> tuple[Net, dict[str, Any],
         if net.constants:
             net.note("Its masks, positions and other fixed tensors are [data], with random values.")
         top = _training(source, net, order)
+        for note in source.notes:
+            net.note(note)
         try:
             return net, top, write(net, top)
         except Unsupported as case:

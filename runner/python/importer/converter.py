@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import constants
+import sympy
 import torch
 from constants import is_number, op_name
 from net import Layer, Net, Size, Unsupported, Value, View
+from regions import autocast_of
 from sources import Source
 from torch import Tensor, fx
 from tracing import Traced
@@ -46,6 +48,13 @@ def _is_complex(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), Tensor) and node.meta["val"].is_complex()
 
 
+def _as_called(node: fx.Node) -> str:
+    """The name of the function in the model's code, of which this op may be only a part."""
+    _, called = node.meta.get("torch_fn") or ("", "")
+    name: str = called.rpartition(".")[2]
+    return op_name(node) if not name or name == "default" or "OpOverload" in called else name
+
+
 class Converter:
     def __init__(self, traced: Traced, source: Source) -> None:
         self.traced, self.source, self.net = traced, source, Net(traced.sizes)
@@ -56,6 +65,7 @@ class Converter:
         self.owners: dict[int, Layer] = {}
         self.as_floats: dict[Value, Value] = {}
         self.data: list[tuple[Tensor, Value]] = []
+        self.masks: dict[fx.Node, Any] = {}
         self.unsupported: list[tuple[str, str]] = []
         self.constants = constants.evaluate(traced, self._placeholders())
         self.live = self._live()
@@ -120,8 +130,24 @@ class Converter:
         reads |= {key: [keys.pop(key)] for key in list(keys) if isinstance(keys[key], Value)}
         keys = {key: value for key, value in keys.items() if value is not None}
         layer = Layer(op, self.path, keys, {key: named for key, named in reads.items() if named})
+        layer.autocast = autocast_of(self.node)
         self.net.layers.append(layer)
         return Value(layer, tuple(shape), op != "int")
+
+    def limit_size(self, size: Size, most: int) -> None:
+        """Has the file refuse more than this, if the size is one of its open axes."""
+        if str(size) in self.net.sizes:
+            limit = self.net.limits.setdefault(str(size), {})
+            limit["max"] = min(most, limit.get("max", most))
+
+    def limit_indices(self, indices: Value, count: Size) -> None:
+        """Has an input that picks among `count` things drawn below that."""
+        origin = indices
+        while origin.layer.op in ("float", "reshape", "slice", "permute", "expand", "concat"):
+            origin = origin.layer.reads["from"][0]
+        if "below" in origin.layer.keys and origin.layer not in self.net.constants:
+            below = sympy.Min(origin.layer.keys["below"] or count, count)
+            origin.layer.keys["below"] = int(below) if below.is_Integer else below
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         if x.layer.op == "reshape":
@@ -254,7 +280,9 @@ class Converter:
                 is_one = isinstance(result, Value) and isinstance(node.meta["val"], Tensor)
                 self.values[node] = replace(result, shape=self.out) if is_one else result
             except Unsupported as case:
-                op = op_name(node.all_input_nodes[0] if node.target is operator.getitem else node)
+                op = _as_called(
+                    node.all_input_nodes[0] if node.target is operator.getitem else node
+                )
                 self.unsupported.append((f"{op} ({case})" if str(case) else op, self.path))
                 self.values[node] = self._anything(node)
         if not self.unsupported:
@@ -278,4 +306,5 @@ class Converter:
                 layer.keys["below"] = 2
         self.net.output_rank = len(output.shape)
         self.net.drop_unused()
+        self.net.freeze_detached()
         self.net.give_names()

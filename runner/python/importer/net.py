@@ -27,6 +27,8 @@ class Layer:
     # Burn's name for each of its own tensors: the original, and its view in Burn's layout.
     weights: dict[str, tuple[Tensor, View]] = field(default_factory=dict)
     name: str = ""
+    # The half precision of the autocast block that it is in.
+    autocast: str | None = None
 
     def sources(self) -> list["Value"]:
         return [value for values in self.reads.values() for value in values]
@@ -51,6 +53,8 @@ class Net:
     constants: dict[Layer, Tensor] = field(default_factory=dict)
     # Tokens whose embeddings PyTorch does not train.
     padding: set[int] = field(default_factory=set)
+    # For a size, its `min` and its `max`.
+    limits: dict[str, dict[str, int]] = field(default_factory=dict)
     output_rank: int = 0
     notes: list[str] = field(default_factory=list)
 
@@ -64,6 +68,20 @@ class Net:
             if layer in needed or layer.weights:
                 needed |= {layer, *(value.layer for value in layer.sources())}
         self.layers = [layer for layer in self.layers if layer in needed]
+
+    def freeze_detached(self) -> None:
+        """Weights that reach the output only through `detach` get no gradient, so they do not train."""
+
+        def reached(stops_at: str | None) -> set[Layer]:
+            found = {self.layers[-1]}
+            for layer in reversed(self.layers):
+                if layer in found and layer.op != stops_at:
+                    found |= {value.layer for value in layer.sources()}
+            return found
+
+        for layer in reached(None) - reached("detach"):
+            if "trainable" in layer.keys:
+                layer.keys["trainable"] = False
 
     def give_names(self) -> None:
         """A module's only layer has its name. Any other adds its op to that."""

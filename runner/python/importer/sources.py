@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -23,6 +25,13 @@ HEADS = (
     "MASKED_LM",
     "CAUSAL_LM",
     "IMAGE_CLASSIFICATION",
+)
+
+
+DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+CHECKPOINTS = (
+    "The model uses torch.utils.checkpoint, and the file does not: stock saves every activation, "
+    "and lean chooses what to recompute."
 )
 
 
@@ -48,6 +57,29 @@ class Source:
     # The names of its arguments, where they cannot go by position.
     keywords: list[str] = field(default_factory=list)
     is_classifier: bool = False
+    # The type of its weights, where they were built in another.
+    stated_dtype: torch.dtype | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        floats = (weight.dtype for weight in self.module.parameters() if weight.is_floating_point())
+        return next(floats, torch.float32)
+
+    def dtype(self) -> str:
+        """The file's `dtype`, which is that of most of the weights."""
+        sizes = Counter[torch.dtype]()
+        for weight in self.module.parameters():
+            if weight.is_floating_point():
+                sizes[self.stated_dtype or weight.dtype] += weight.numel()
+        usual = max(sizes, key=sizes.__getitem__, default=torch.float32)
+        name = DTYPES.get(usual, "f32")
+        if others := [dtype for dtype in sizes if DTYPES.get(dtype) != name]:
+            count, types = sum(sizes[dtype] for dtype in others), ", ".join(map(str, others))
+            self.notes.append(
+                f"{count:,} parameters are in {types}, and the file has them in {name}."
+            )
+        return name
 
 
 class Called(nn.Module):
@@ -88,7 +120,9 @@ class _LargeOnMeta(TorchFunctionMode):
 def _to_meta(_module: nn.Module, _name: str, weight: nn.Parameter | None) -> Any:
     if weight is None or weight.is_meta or nn.parameter.is_lazy(weight):
         return None
-    return nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
+    # A weight that two modules share has to stay one weight.
+    on_meta = nn.Parameter(weight.detach().to("meta"), weight.requires_grad)
+    return vars(weight).setdefault("_on_meta", on_meta)
 
 
 @contextlib.contextmanager
@@ -135,6 +169,11 @@ def _hugging_face(name: str, inputs: list[Input]) -> Source:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise Refusal(f"the config of `{name}` cannot be used: {error}") from error
+    if getattr(config, "quantization_config", None):
+        raise Refusal(
+            f"`{name}` has a quantization_config, and scenario files have no quantized weights "
+            "yet. Import the model that it was quantized from"
+        )
     stated = [kind for kind in config.architectures or [] if "For" in kind or "Head" in kind]
     tables = [getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in HEADS]
     usual = [table.get(config.model_type) for table in (*tables, modeling_auto.MODEL_MAPPING_NAMES)]
@@ -143,6 +182,8 @@ def _hugging_face(name: str, inputs: list[Input]) -> Source:
     if kind is None:
         raise Refusal(f"transformers has no model of its own for `{config.model_type}`")
     config.use_cache = False
+    dtype = getattr(config, "dtype", None)
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     model = getattr(transformers, kind)(config).train()
     keywords = [model.main_input_name, *["decoder_input_ids"] * config.is_encoder_decoder]
     defaults = [_usual_input(keyword, config) for keyword in keywords[len(inputs) :]]
@@ -150,7 +191,11 @@ def _hugging_face(name: str, inputs: list[Input]) -> Source:
     for later in defaults:
         later.axes[0] = inputs[0].axes[0]
     keywords += ["attention_mask", "token_type_ids"]
-    return Source(model, inputs, keywords, is_classifier="For" in kind or "Head" in kind)
+    has_head = "For" in kind or "Head" in kind
+    source = Source(model.float(), inputs, keywords, has_head, dtype)
+    if has_head and kind not in stated:
+        source.notes.append(f"The config names no head, so the usual one is added: this is {kind}.")
+    return source
 
 
 def _usual_input(keyword: str, config: Any) -> Input:
@@ -194,7 +239,34 @@ def _exported(path: Path, inputs: list[Input]) -> Source:
     for example in () if inputs else (*positional, *named.values()):
         axes = [("batch" if at == 0 else None, size) for at, size in enumerate(example.shape)]
         inputs = [*inputs, Input(axes, not example.is_floating_point())]
-    return Source(program.module(), inputs, [] if positional else list(named))
+    source = Source(program.module(), inputs, [] if positional else list(named))
+    if any(map(_is_in_eval_mode, program.graph.nodes)):
+        source.notes.append(
+            "It was exported in eval mode, so dropout is off and batch norm uses its running "
+            "statistics. Export it after model.train() for the memory of training."
+        )
+    return source
+
+
+def _is_in_eval_mode(node: torch.fx.Node) -> bool:
+    name = str(node.target)
+    if "dropout" in name:
+        return bool(node.args[1]) and not node.args[2]
+    return "no_training" in name or name.startswith("aten.batch_norm") and not node.args[5]
+
+
+class _Checkpoints:
+    """Stands in for `torch.utils.checkpoint.checkpoint`, whose reentrant form hides its gradients."""
+
+    OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug")
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self.notes.append(CHECKPOINTS)
+        own = {key: value for key, value in named.items() if key not in self.OPTIONS}
+        return function(*arguments, **own)
 
 
 def _build(text: str, inputs: list[Input]) -> Source:
@@ -211,10 +283,15 @@ def _build(text: str, inputs: list[Input]) -> Source:
 
 def load(text: str, inputs: list[Input], has_weights: bool) -> Source:
     torch.manual_seed(0)
+    # Before the model's code imports it by name.
+    if not isinstance(checkpoints := torch.utils.checkpoint.checkpoint, _Checkpoints):
+        checkpoints = _Checkpoints()
+        vars(torch.utils.checkpoint)["checkpoint"] = checkpoints
     if text.endswith(".pt2"):
         source = _exported(Path(text), inputs)
     else:
         with contextlib.nullcontext() if has_weights else _without_weights():
             source = _build(text, inputs)
     _stand_ins(source.module)
+    checkpoints.notes = source.notes
     return source

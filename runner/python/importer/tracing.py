@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import regions
 import sympy
 import torch
 from net import Size, Unsupported
@@ -49,6 +50,13 @@ def _no_layer_drop(*shape: Any, real: Any = torch.rand, **options: Any) -> Any:
     return 1.0 if shape in (([],), ((),)) else real(*shape, **options)
 
 
+def _no_second_derivative(*_: Any, **__: Any) -> None:
+    raise Refusal(
+        "the model calls torch.autograd.grad in its forward pass. Training through that needs "
+        "second derivatives, which Burn does not have"
+    )
+
+
 def without_layer_drop() -> Any:
     return mock.patch("torch.rand", _no_layer_drop)
 
@@ -67,13 +75,16 @@ def trace(source: Source, open_names: set[str]) -> Traced:
     for given in source.inputs:
         # Export takes an axis of 1 to be fixed.
         shape = [max(size, 2) if name in open_names else size for name, size in given.axes]
-        examples.append(torch.empty(shape, dtype=torch.int64 if given.is_int else torch.float32))
+        examples.append(
+            torch.empty(shape, dtype=torch.int64 if given.is_int else source.input_dtype)
+        )
         auto = torch.export.Dim.AUTO
         dynamic.append({at: auto for at, (name, _) in enumerate(given.axes) if name in open_names})
-    with without_layer_drop():
+    with without_layer_drop(), mock.patch("torch.autograd.grad", _no_second_derivative):
         program = torch.export.export(
             Called(source), tuple(examples), dynamic_shapes={"inputs": tuple(dynamic)}
         )
+    regions.inline(program)
     return _named(program, source, open_names)
 
 

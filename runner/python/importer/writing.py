@@ -174,8 +174,11 @@ def write(net: Net, top: dict[str, Any]) -> str:
     lines += [f"{key} = {_toml(value)}" for key, value in top.items()] + _listed(entries)
     if net.sizes:
         lines += ["", "[sizes]", *(f"{name} = {size}" for name, size in net.sizes.items())]
+    if net.limits:
+        lines += ["", "[limits]", *(f"{name} = {_toml(ends)}" for name, ends in net.limits.items())]
     if "batch" in net.sizes:
-        lines += ["", "[quick]", f"batch = {min(net.sizes['batch'], 2)}"]
+        least = net.limits.get("batch", {}).get("min", 2)
+        lines += ["", "[quick]", f"batch = {min(net.sizes['batch'], least)}"]
     if net.inputs[1:]:
         lines += ["", "[data]", *(f"{_toml(x.name)} = {_toml(x.keys)}" for x in net.inputs[1:])]
     for block in blocks_of(folded):

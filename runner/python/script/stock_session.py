@@ -37,6 +37,8 @@ class Session:
     def optimizer(self, rule: str, model: nn.Module) -> Optimizer:
         if rule in ("sgd", "momentum"):
             return torch.optim.SGD(model.parameters(), 1e-3, 0.9 if rule == "momentum" else 0.0)
+        if rule not in ("adam", "adamw"):
+            raise ValueError(f"unknown optimizer `{rule}`; use sgd, momentum, adam or adamw")
         return (torch.optim.AdamW if rule == "adamw" else torch.optim.Adam)(model.parameters())
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:

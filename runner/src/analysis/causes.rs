@@ -185,7 +185,7 @@ fn allocator_cache(Record { run, .. }: &Record) -> Option<Cause> {
     (reserved > needed.saturating_mul(2) && reserved - needed > 64 << 20).then(|| Cause {
         name: "allocator-cache",
         evidence: format!("The allocator holds {} for a peak of {}.", bytes(reserved), bytes(peak)),
-        advice: "Pad inputs to a few shapes, start with the largest, or release the cache when the shape changes.",
+        advice: "Every page is as large as the largest buffer, and one live tensor keeps a whole page. Pad inputs to a few shapes, start with the largest, or release the cache when the shape changes. On CUDA, `burn_lean::allocator` gives each tensor its exact size, as `lean` does.",
         code: "device.memory_cleanup();",
     })
 }

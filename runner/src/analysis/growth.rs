@@ -43,14 +43,14 @@ pub const METRICS: [Metric; 3] = [
     },
     Metric {
         name: "first step",
-        of: |record| record.run.first_step_ms,
+        of: |record| record.run.first_step_ms.filter(|_| !record.run.was_busy()),
         show: milliseconds,
         explained_by: |work| work.operations,
         least_rise: 100.0,
     },
     Metric {
         name: "later steps",
-        of: |record| record.run.step_ms,
+        of: |record| record.run.step_ms.filter(|_| !record.run.was_busy()),
         show: milliseconds,
         explained_by: |work| work.operations,
         least_rise: 20.0,

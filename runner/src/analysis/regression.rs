@@ -69,7 +69,9 @@ pub fn check(records: &[Record], baseline: &[Record], tolerance: f64) -> Fallibl
             );
             note(new as f64 > old as f64 * (1.0 + tolerance), text);
         }
-        if let (Some(new), Some(old)) = (now.step(), before.step()) {
+        let steps = now.step().zip(before.step());
+        let was_busy = steps.is_some_and(|(new, old)| new.was_busy || old.was_busy);
+        if let Some((new, old)) = steps.filter(|_| !was_busy) {
             let is_noise = new.is_within_noise_of(&old);
             let (figures, remark) =
                 (change(new.median, old.median), if is_noise { ", within the noise" } else { "" });
@@ -79,6 +81,12 @@ pub fn check(records: &[Record], baseline: &[Record], tolerance: f64) -> Fallibl
                 milliseconds(new.median)
             );
             note(new.median > old.median * (1.0 + tolerance) && !is_noise, text);
+        }
+        if was_busy {
+            findings.lines.push(format!(
+                "warning: the times of {name} are not compared, since {}",
+                RunRow::BUSY
+            ));
         }
         let [new, old] =
             [now.first(), before.first()].map(|run| (&run.device, run.threads, run.steps));

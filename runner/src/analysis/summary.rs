@@ -16,6 +16,8 @@ pub struct Timing {
     pub median: f64,
     pub min: f64,
     pub max: f64,
+    /// Other programs had the processor during every run, so no ratio may rest on it.
+    pub was_busy: bool,
 }
 
 impl Timing {
@@ -103,22 +105,37 @@ impl<'a> Summary<'a> {
         self.finished().filter_map(column).max()
     }
 
+    /// The finished runs that had the machine to themselves, or else all of them.
+    fn timed(&self) -> impl Iterator<Item = &'a RunRow> {
+        let has_quiet_run = self.finished().any(|run| !run.was_busy());
+        self.finished().filter(move |run| !has_quiet_run || !run.was_busy())
+    }
+
     pub fn first_step(&self) -> Option<f64> {
-        median(self.finished().filter_map(|run| run.first_step_ms).collect())
+        median(self.timed().filter_map(|run| run.first_step_ms).collect())
     }
 
     pub fn step(&self) -> Option<Timing> {
         Some(Timing {
-            median: median(self.finished().filter_map(|run| run.step_ms).collect())?,
-            min: self
-                .finished()
-                .filter_map(|run| run.step_ms_min.or(run.step_ms))
-                .reduce(f64::min)?,
-            max: self
-                .finished()
-                .filter_map(|run| run.step_ms_max.or(run.step_ms))
-                .reduce(f64::max)?,
+            median: median(self.timed().filter_map(|run| run.step_ms).collect())?,
+            min: self.timed().filter_map(|run| run.step_ms_min.or(run.step_ms)).reduce(f64::min)?,
+            max: self.timed().filter_map(|run| run.step_ms_max.or(run.step_ms)).reduce(f64::max)?,
+            was_busy: self.timed().all(RunRow::was_busy),
         })
+    }
+
+    /// Each warning of its runs once.
+    pub fn warnings(&self) -> Vec<String> {
+        let all = self.runs.iter().flat_map(|run| run.warnings.lines());
+        let others = all.filter(|line| !line.starts_with(RunRow::BUSY));
+        let busy = self.finished().filter(|run| run.was_busy()).count();
+        let about_busy = match self.finished().count() {
+            _ if busy == 0 => None,
+            all if all == busy => Some("so its times are too long and have no ratio".to_owned()),
+            all => Some(format!("so the times of {busy} of its {all} runs are left out")),
+        };
+        let distinct = grouped(others, |line| *line).into_iter().map(|equal| equal[0].to_owned());
+        distinct.chain(about_busy.map(|text| format!("{}, {text}", RunRow::BUSY))).collect()
     }
 }
 

@@ -1,12 +1,13 @@
 use crate::analysis::causes;
 use crate::cli::ExplainArgs;
-use crate::cures::Outlook;
-use crate::lab::{self, Lab};
-use crate::machine::ask;
+use crate::lab::{self, Lab, Traced};
+use crate::output_file::Rewritable;
+use crate::predictor::Predictor;
 use crate::views::{self, breakdown, document::Document, print, progress::tell};
-use crate::worker::Topic;
 use crate::{Exit, Fallible};
+use burn_meter::Status;
 use burn_repro_scenarios::Scenario;
+use serde_json::json;
 
 pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
     let scenario = Scenario::load(&args.scenario)?;
@@ -14,29 +15,24 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
     if args.backend.is_pytorch() {
         return Err("explain traces Burn's layers; use --backend flex, wgpu or cuda".into());
     }
-    let unwritable = |path: &std::path::Path, error: std::io::Error| {
-        format!("--trace {}: {error}", path.display())
-    };
-    if let Some(path) = &args.trace {
-        super::check_output(path, "--trace")?;
-    }
+    let check_trace = |path| Rewritable::check(path, "--trace", views::perfetto::OPENING);
+    let trace = args.trace.as_deref().map(check_trace).transpose()?;
     let backend = args.machine.resolve(args.backend, scenario.model.precision(&job.settings))?;
     let mut lab = Lab::open(&args.machine, &args.logging)?;
-    let ledger = lab.trace(&scenario, &job, backend);
+    let Traced { ledger, need } = lab.trace(&scenario, &job, backend);
     let (Some(record), Some(found)) = (lab.records.last(), ledger.breakdown()) else {
         let error = lab.records.last().map_or("", |record| &record.run.error);
         tell(format_args!("There is nothing to explain, since the run allocated nothing: {error}"));
         return Ok(Exit::Failed);
     };
-    if let Some(path) = &args.trace {
-        std::fs::write(path, views::perfetto::trace(&ledger.spans).to_string())
-            .map_err(|error| unwritable(path, error))?;
+    if let Some(file) = trace {
+        file.write(&views::perfetto::trace(&ledger.spans).to_string())?;
     }
 
     let causes = causes::find(&found, Some(record));
-    let outlook = ask::<Outlook>(Topic::Cures, &scenario, &job, backend)
-        .map(|outlook| outlook.for_run(&record.run));
     let run = &record.run;
+    let target = args.machine.target(backend).ok_or("this backend has no rules")?;
+    let outlook = Predictor::new(&scenario, target).cures(&job).map(|outlook| outlook.for_run(run));
     if args.logging.json {
         let mut object = breakdown::json(&found, &causes);
         let row = views::json_row(run);
@@ -46,6 +42,7 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
             "variant",
             "backend",
             "settings",
+            "dtype",
             "status",
             "error",
             "warnings",
@@ -54,6 +51,9 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
         ] {
             object[key] = row[key].clone();
         }
+        object["card"] = json!(found.card);
+        object["pages"] = json!(found.pages);
+        object["card_bytes"] = json!(need.and_then(|need| need.card_bytes));
         let known = outlook
             .as_ref()
             .inspect_err(|cause| tell(format_args!("No cure was predicted: {cause}.")))
@@ -66,10 +66,15 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
     }
     let mut document = Document::default();
     document
-        .heading(format!("{} {}/{} ({})", run.scenario, run.backend, run.variant, run.settings));
+        .heading(views::titled(&format!("{} {}/{}", run.scenario, run.backend, run.variant), run));
     document.table(breakdown::by_layer(&found));
     document.list(run.error.lines().chain(run.warnings.lines()).map(str::to_owned).collect());
     breakdown::by_kind(&mut document, &found, Some(record));
+    // A card that is full cannot be asked what a cleanup would return.
+    if let Some(need) = need.filter(|_| run.status == Status::Oom) {
+        document.paragraph("To run to its end, the job is predicted to need this:");
+        views::card::parts(&mut document, &need);
+    }
     breakdown::causes(&mut document, &causes);
     views::cures::show(&mut document, &outlook, &args.scenario, run, &found);
     print(document.to_terminal());

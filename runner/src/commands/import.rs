@@ -7,7 +7,7 @@ use crate::stamp::Stamp;
 use crate::verify::{Candidate, Check, Verification};
 use crate::views::{self, print, progress::tell};
 use crate::{Exit, Fallible, shell};
-use burn_meter::{RunRow, Status, events::Failure};
+use burn_meter::{RunRow, Status, events::Failure, rows::scrub};
 use burn_repro_model::{Job, Settings, text::count};
 use burn_repro_scenarios::Scenario;
 use serde_json::json;
@@ -31,15 +31,22 @@ pub fn import(args: &ImportArgs) -> Fallible<Exit> {
         cause.split_once("unknown").map_or(cause.clone(), |(_, rest)| format!("unknown{rest}"))
     })?;
 
-    let mut importer = Importer::start(args.python.as_deref())?;
+    let mut importer = Importer::start(args.python.as_deref(), args.timeout)?;
     let answer = importer.ask(&json!({
         "source": args.source,
         "title": title(&args.source),
         "inputs": with_one_batch(&args.inputs),
         "loss": args.loss.as_deref().map(usual_spelling),
         "optimizer": args.optimizer,
-        "check": args.check,
-    }))?;
+    }));
+    let answer = match answer {
+        Ok(answer) => answer,
+        Err(Failure { status: Status::Crashed, error }) => return Err(error),
+        Err(stopped) => {
+            tell(format_args!("error: the import was {}", stopped.error));
+            return Ok(Exit::Failed);
+        }
+    };
     let body = answer["text"].as_str().unwrap_or_default();
     let (text, output) = (STAMP.on(body, ""), args.output.to_string_lossy());
     let scenario = Scenario::parse(&output, &text);
@@ -70,9 +77,10 @@ pub fn import(args: &ImportArgs) -> Fallible<Exit> {
         }
         let next = shell::run(&output, "").replacen(" run ", " explain ", 1);
         print(format_args!(
-            "Wrote {output}: {} layers and {} trainable parameters. Next: {next}",
+            "Wrote {output}: {} layers and {} trainable parameters, in {}. Next: {next}",
             count(layers as u64),
-            count(params)
+            count(params),
+            scenario.model.precision(&settings)
         ));
     }
     Ok(if check.is_ok_and(|check| check.is_none_or(|check| check.passed)) {
@@ -85,8 +93,11 @@ pub fn import(args: &ImportArgs) -> Fallible<Exit> {
 /// Without the folders of a path.
 fn title(source: &str) -> String {
     match source.split_once(':') {
-        Some(("hf", name)) if Path::new(name).is_dir() => {
-            format!("hf:{}", Path::new(name).file_name().unwrap_or_default().display())
+        Some(("hf", name)) if Path::new(name).exists() => {
+            let path = std::path::absolute(name).unwrap_or_default();
+            // Every model's file is called config.json, and its folder has the model's name.
+            let folder = if path.is_file() { path.parent().unwrap_or(&path) } else { &path };
+            scrub(&format!("hf:{}", folder.display().to_string().replace(char::is_whitespace, "_")))
         }
         Some(("hf" | "torchvision", _)) => source.to_owned(),
         _ => source.rsplit(['/', '\\']).next().unwrap_or(source).to_owned(),
@@ -107,13 +118,7 @@ fn check(importer: Importer, scenario: &Scenario, settings: &Settings) -> Fallib
         (RefCell::new(importer), Machine::unlimited(Duration::from_secs(30 * 60)));
     let job = Job::new(Candidate::REFERENCE.variant, settings.clone(), 1, 0);
     let execute = |candidate: Candidate, order: ExchangeOrder| {
-        let ask = |request| {
-            importer
-                .borrow_mut()
-                .ask(&request)
-                .map(drop)
-                .map_err(|cause| Failure::new(Status::Crashed, cause))
-        };
+        let ask = |request| importer.borrow_mut().ask(&request).map(drop);
         if candidate == ORIGINAL {
             return ask(json!(order));
         }

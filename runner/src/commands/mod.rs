@@ -55,18 +55,3 @@ fn stored(paths: &[PathBuf]) -> Fallible<Vec<Record>> {
         _ => Ok(records),
     }
 }
-
-/// Finds out beforehand whether a file can be written, and keeps a slip from overwriting an input.
-fn check_output(path: &std::path::Path, flag: &str) -> Fallible<()> {
-    if path
-        .extension()
-        .is_some_and(|kind| kind.eq_ignore_ascii_case("csv") || kind.eq_ignore_ascii_case("toml"))
-    {
-        return Err(format!(
-            "{flag} {} could overwrite results or a scenario; name another file",
-            path.display()
-        ));
-    }
-    let opened = std::fs::OpenOptions::new().append(true).create(true).open(path);
-    opened.map(drop).map_err(|error| format!("{flag} {}: {error}", path.display()))
-}

@@ -3,9 +3,9 @@ use crate::backend::Backend;
 use crate::cli::ReportArgs;
 use crate::cures::Outlook;
 use crate::export::Project;
-use crate::machine::ask;
+use crate::output_file::Rewritable;
+use crate::predictor::Predictor;
 use crate::views::{self, document::Document, print, progress::tell};
-use crate::worker::Topic;
 use crate::{Exit, Fallible};
 use burn_meter::{Record, RunRow, ledger::Breakdown};
 use burn_repro_model::{Job, Variant};
@@ -31,9 +31,7 @@ pub fn report(args: &ReportArgs) -> Fallible<Exit> {
     };
     let document = views::report::document(chosen, &history, &advise, &program);
     if let Some(path) = &args.html {
-        super::check_output(path, "--html")?;
-        std::fs::write(path, document.to_html())
-            .map_err(|error| format!("--html {}: {error}", path.display()))?;
+        Rewritable::check(path, "--html", Document::html_opening())?.write(&document.to_html())?;
         tell(format_args!("Wrote {}", path.display()));
     }
     print(document.to_markdown(ISSUE_LENGTH));
@@ -52,7 +50,9 @@ fn job_of(run: &RunRow, variant: &str) -> Option<(Scenario, Job)> {
 fn outlook(run: &RunRow) -> Option<Fallible<Outlook>> {
     let ((scenario, job), backend) =
         (job_of(run, &run.variant)?, run.backend.parse::<Backend>().ok()?);
-    Some(ask::<Outlook>(Topic::Cures, &scenario, &job, backend).map(|outlook| outlook.for_run(run)))
+    let target = backend.target(None)?;
+    let target = run.memory_limit_bytes.map_or(target, |limit| target.with_card_size(limit));
+    Some(Predictor::new(&scenario, target).cures(&job).map(|outlook| outlook.for_run(run)))
 }
 
 fn program(run: &RunRow) -> Option<Vec<(&'static str, String)>> {

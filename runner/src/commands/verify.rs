@@ -4,7 +4,7 @@ use crate::verify::{Candidate, NoReference, Verification};
 use crate::views::{self, print};
 use crate::{Exit, Fallible};
 use burn_meter::{RunRow, events::Failure};
-use burn_repro_model::{Job, Variant};
+use burn_repro_model::{Job, Precision, Variant};
 use burn_repro_scenarios::Scenario;
 use std::cell::Cell;
 
@@ -40,9 +40,11 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
             // The library's layers are checked too, since a run of other sizes would use them.
             candidates.push(candidate);
             let job = lab::job(&scenario, variant.name, &settings, &args.workload);
-            let prediction =
-                job.is_lean().then(|| lab::predict(&scenario, &job, backend)).flatten();
-            if matches!(prediction, Some(Ok(prediction)) if prediction.job.is_plain) {
+            let forecast = job
+                .is_lean()
+                .then(|| lab::predict(&args.machine, &scenario, &job, backend))
+                .flatten();
+            if matches!(forecast, Some(Ok(forecast)) if forecast.prediction.job.is_plain) {
                 candidates.push(Candidate { is_plain: true, ..candidate });
             }
         }
@@ -100,10 +102,8 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
     if args.json {
         views::print_json(&checks);
     } else {
-        print(
-            views::checks::document(&format!("{} ({settings})", scenario.name), &checks)
-                .to_terminal(),
-        );
+        let heading = views::heading(&scenario.name, &settings.to_string(), Precision::F32);
+        print(views::checks::document(&heading, &checks).to_terminal());
     }
     Ok(if checks.iter().all(|check| check.passed) { Exit::Measured } else { Exit::Failed })
 }

@@ -1,8 +1,8 @@
 //! A Cargo project whose only dependency is Burn.
 
 use super::{caption, imports};
-use crate::Fallible;
 use crate::stamp::{Stamp, refusal};
+use crate::{Fallible, output_file};
 use burn_repro_model::Job;
 use burn_repro_scenarios::Scenario;
 use std::io::{self, Write};
@@ -106,17 +106,24 @@ impl Project {
         }
     }
 
+    /// Every file is drafted before any is replaced, so a full disk leaves the folder as it was.
     pub fn write(&self, folder: &Path) -> io::Result<()> {
         std::fs::create_dir_all(folder.join("src"))?;
         let (manifest, others) = (&self.files[0].1, &self.files[1..]);
+        let beside = String::from_iter(others.iter().map(|(_, text)| text.as_str()));
+        let manifest = (MANIFEST, STAMP.on(manifest, &beside));
+        let draft = |(name, text): &(&str, String)| {
+            let path = folder.join(name);
+            Ok((output_file::draft(&path, text)?, path))
+        };
+        let drafts: io::Result<Vec<_>> = others.iter().chain([&manifest]).map(draft).collect();
+        // That removes `src` only if it is empty.
+        let drafts = drafts.inspect_err(|_| drop(std::fs::remove_dir(folder.join("src"))))?;
         for name in OTHER_FILES {
-            match others.iter().find(|(own, _)| *own == name) {
-                Some((_, text)) => std::fs::write(folder.join(name), text)?,
-                None if folder.join(name).exists() => std::fs::remove_file(folder.join(name))?,
-                None => {}
+            if others.iter().all(|(own, _)| *own != name) && folder.join(name).exists() {
+                std::fs::remove_file(folder.join(name))?;
             }
         }
-        let beside = String::from_iter(others.iter().map(|(_, text)| text.as_str()));
-        std::fs::write(folder.join(MANIFEST), STAMP.on(manifest, &beside))
+        drafts.into_iter().try_for_each(|(draft, path)| Ok(draft.persist(path).map(drop)?))
     }
 }

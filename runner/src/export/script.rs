@@ -6,7 +6,8 @@ use burn_repro_scenarios::Scenario;
 
 const MEASURE: &str = include_str!("../../python/script/measure.py");
 const SESSION: &str = include_str!("../../python/script/stock_session.py");
-const IMPORTS: &str = "from functools import partial
+const IMPORTS: &str = "from collections.abc import Callable
+from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn";

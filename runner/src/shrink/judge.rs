@@ -9,6 +9,7 @@ use crate::{Fallible, lab, worker};
 use burn_meter::events::Failure;
 use burn_meter::{RunRow, Status};
 use burn_repro_model::{Job, Settings, Variant};
+use burn_repro_plan::Prediction;
 use burn_repro_scenarios::Scenario;
 use std::time::Instant;
 
@@ -128,8 +129,7 @@ impl<'a> Judge<'a> {
     fn is_hopeless(&self, trial: &Trial) -> bool {
         let peak = |at: usize| {
             let subject: Candidate = self.subjects[at];
-            Some(lab::predict(trial.scenario, &trial.job(subject), subject.backend)?.ok()?.peak()
-                as f64)
+            Some(trial.predict(subject)?.peak() as f64)
         };
         match (self.condition, self.args.machine.memory_limit) {
             (Condition::Oom, Some(limit)) => {
@@ -253,13 +253,17 @@ impl Trial<'_> {
         lab::job(self.scenario, subject.variant, self.settings, &self.args.workload)
     }
 
+    fn predict(&self, subject: Candidate) -> Option<Prediction> {
+        let forecast =
+            lab::predict(&self.args.machine, self.scenario, &self.job(subject), subject.backend);
+        Some(forecast?.ok()?.prediction)
+    }
+
     fn run(&self, subject: Candidate, purpose: Purpose) -> RunRow {
         let mut job = self.job(subject);
         if purpose.exchange.is_some() {
             job.steps = 1;
-        } else if let Some(Ok(prediction)) =
-            job.is_lean().then(|| lab::predict(self.scenario, &job, subject.backend)).flatten()
-        {
+        } else if let Some(prediction) = job.is_lean().then(|| self.predict(subject)).flatten() {
             job = prediction.job;
         }
         let left = self.args.machine.timeout.saturating_sub(self.started.elapsed());

@@ -256,32 +256,24 @@ impl<'a> Verification<'a> {
             Worst::of(errors, |_| TOLERANCE)
                 .is_some_and(|worst| !worst.holds() && worst.error.is_finite())
         };
-        let (nudge, mut noises) =
-            (if candidate.backend == Backend::Cuda { TF32_NUDGE } else { NUDGE }, Vec::new());
+        let is_tf32 = candidate.backend == Backend::Cuda;
+        let nudge = if is_tf32 { TF32_NUDGE } else { NUDGE };
         for draw in 0..REDRAWS {
-            if !is_in_doubt(&errors) {
+            // TF32 misses the tolerance on every draw, and each run on CUDA compiles and tunes afresh.
+            if !is_in_doubt(&errors)
+                || is_tf32 && self.against_noise(&errors, nudge)?.is_some_and(|worst| worst.holds())
+            {
                 break;
             }
             check.method = Method::Redrawn;
-            let (again, noise) = self.redraw(candidate, nudge, draw)?;
+            let again = self.redraw(candidate, nudge, draw)?;
             errors.iter_mut().for_each(|(name, error)| {
                 *error = again.get(name).map_or(*error, |again| error.min(*again))
             });
-            noises.push(noise);
         }
         check.worst = Worst::of(&errors, |_| TOLERANCE);
         if is_in_doubt(&errors) {
-            let rounding = self.own_rounding()?;
-            let limit = |name: &str| {
-                let moves = noises.iter().filter_map(|noise| noise.get(name).copied());
-                let moves = Vec::from_iter(moves.filter(|moved| moved.is_finite()));
-                let cancelled = CANCELLED_MULTIPLE * moves.iter().copied().fold(0.0, f64::max);
-                let is_noise = errors::in_layer(&rounding, name).any(|share| share > NOISE_SHARE);
-                let cancelled = if is_noise { f64::INFINITY } else { cancelled };
-                let cancelled = cancelled.min(TOLERANCE * self.reference.faintness(name));
-                TOLERANCE.max(FLOOR_MULTIPLE * median(moves).unwrap_or(0.0)).max(cancelled)
-            };
-            (check.method, check.worst) = (Method::NoiseFloor, Worst::of(&errors, limit));
+            (check.method, check.worst) = (Method::NoiseFloor, self.against_noise(&errors, nudge)?);
             if let Some(errors) = self.in_f64(candidate)? {
                 check.method = Method::NoiseFloorAndF64;
                 check.worst_in_f64 = Worst::of(&split_updates(errors).1, |_| F64_TOLERANCE);
@@ -294,14 +286,30 @@ impl<'a> Verification<'a> {
         Ok(())
     }
 
-    /// On a nudged copy of the weights and inputs: the candidate's errors, and how far the nudge
-    /// moved the reference from itself.
-    fn redraw(
-        &mut self,
-        candidate: Candidate,
-        nudge: f32,
-        draw: u64,
-    ) -> io::Result<(Errors, Errors)> {
+    /// Holds the errors against how far rounding alone moves the reference.
+    fn against_noise(&mut self, errors: &Errors, nudge: f32) -> io::Result<Option<Worst>> {
+        let rounding = self.own_rounding()?;
+        let noises = (0..REDRAWS).map(|draw| Ok(self.redrawn_reference(nudge, draw)?.1.clone()));
+        let noises = noises.collect::<io::Result<Vec<Errors>>>()?;
+        let limit = |name: &str| {
+            let moves = noises.iter().filter_map(|noise| noise.get(name).copied());
+            let moves = Vec::from_iter(moves.filter(|moved| moved.is_finite()));
+            let cancelled = CANCELLED_MULTIPLE * moves.iter().copied().fold(0.0, f64::max);
+            let is_noise = errors::in_layer(&rounding, name).any(|share| share > NOISE_SHARE);
+            let cancelled = if is_noise { f64::INFINITY } else { cancelled };
+            let cancelled = cancelled.min(TOLERANCE * self.reference.faintness(name));
+            TOLERANCE.max(FLOOR_MULTIPLE * median(moves).unwrap_or(0.0)).max(cancelled)
+        };
+        Ok(Worst::of(errors, limit))
+    }
+
+    /// The candidate's errors on a nudged copy of the weights and inputs.
+    fn redraw(&mut self, candidate: Candidate, nudge: f32, draw: u64) -> io::Result<Errors> {
+        let found = self.run(candidate, &self.nudged(nudge, draw)?, "candidate", false)?;
+        self.redrawn_reference(nudge, draw)?.0.errors(&found)
+    }
+
+    fn nudged(&self, nudge: f32, draw: u64) -> io::Result<Store> {
         let (nudged, mut rng) =
             (fresh_store(self.folder.path(), "nudged")?, fastrand::Rng::with_seed(draw));
         for name in self.given.names()? {
@@ -315,19 +323,19 @@ impl<'a> Verification<'a> {
             }
             nudged.write(&name, &self.given.dims(&name)?, &values)?;
         }
+        Ok(nudged)
+    }
+
+    /// The reference on a nudged copy, and how far the nudge moved it from itself.
+    fn redrawn_reference(&mut self, nudge: f32, draw: u64) -> io::Result<&(Reference, Errors)> {
         let key = (nudge.to_bits(), draw);
         if !self.redrawn.contains_key(&key) {
-            let found = self.run(
-                Candidate::REFERENCE,
-                &nudged,
-                &format!("reference-{}-{draw}", key.0),
-                false,
-            )?;
+            let name = format!("reference-{}-{draw}", key.0);
+            let found = self.run(Candidate::REFERENCE, &self.nudged(nudge, draw)?, &name, false)?;
             let noise = self.reference.errors(&found)?;
             self.redrawn.insert(key, (Reference::beside(found, &self.reference), noise));
         }
-        let (reference, noise) = &self.redrawn[&key];
-        Ok((reference.errors(&self.run(candidate, &nudged, "candidate", false)?)?, noise.clone()))
+        Ok(&self.redrawn[&key])
     }
 
     /// How far the reference is from itself in `f64`. Empty where that does not fit in memory.

@@ -1,8 +1,8 @@
 //! What a peak is made of, why, and what to do about it.
 
-use super::{cell, document::Document};
+use super::{card, card::moment, cell, document::Document};
 use crate::analysis::causes::Cause;
-use burn_meter::ledger::{Breakdown, Kind, Moment};
+use burn_meter::ledger::{Breakdown, Kind};
 use burn_meter::{Record, Status};
 use burn_repro_model::Table;
 use burn_repro_model::text::{bytes, count, milliseconds};
@@ -10,11 +10,6 @@ use burn_repro_model::text::{bytes, count, milliseconds};
 /// The breakdown that is stored with a run.
 pub fn stored(record: &Record) -> Option<Breakdown> {
     serde_json::from_str(&record.run.breakdown).ok()
-}
-
-fn moment(Moment { step, phase, layer }: &Moment) -> String {
-    let layer = layer.as_ref().map_or_else(String::new, |layer| format!(", in {layer}"));
-    if *step == 0 { format!("in {phase}") } else { format!("in step {step}, {phase}{layer}") }
 }
 
 /// `record` is the run that was measured; without one, this is a prediction.
@@ -44,6 +39,9 @@ pub fn by_kind(document: &mut Document, breakdown: &Breakdown, record: Option<&R
             beyond(process, peak)
         )),
         _ => {}
+    }
+    if record.is_some() {
+        card::measured(document, breakdown);
     }
 }
 

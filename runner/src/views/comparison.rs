@@ -45,6 +45,8 @@ pub fn tables(
             table.rows.push(row(summary, place.clone(), reference));
             remarks
                 .extend(summary.failure().map(|run| format!("{}: {}", at(run, place), run.error)));
+            let name = at(summary.first(), place);
+            remarks.extend(summary.warnings().iter().map(|text| format!("{name}: {text}")));
         }
         for run in unavailable {
             let mut cells = vec![String::new(); HEADER.len()];
@@ -130,6 +132,7 @@ fn ratio(value: f64) -> String {
 fn row(summary: &Summary, place: String, reference: Option<&Summary>) -> Vec<String> {
     let peak = |summary: &Summary| summary.bytes(|run| run.peak_bytes);
     let is_reference = reference.is_some_and(|reference| std::ptr::eq(reference, summary));
+    let quiet_step = |summary: &Summary| summary.step().filter(|step| !step.was_busy);
     let time_ratio = |(own, other): (Timing, Timing)| {
         let mark = if !is_reference && own.is_within_noise_of(&other) { "≈ " } else { "" };
         format!("{mark}{}", ratio(own.median / other.median))
@@ -153,7 +156,7 @@ fn row(summary: &Summary, place: String, reference: Option<&Summary>) -> Vec<Str
                 milliseconds(step.max)
             )
         }),
-        cell(summary.step().zip(reference.and_then(Summary::step)), time_ratio),
+        cell(quiet_step(summary).zip(reference.and_then(quiet_step)), time_ratio),
         summary.failure().map_or_else(String::new, ending),
     ]
 }

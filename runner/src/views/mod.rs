@@ -2,11 +2,12 @@
 //! for PyTorch, and for a file from another machine.
 
 pub mod breakdown;
+pub mod budget;
+pub mod card;
 mod charts;
 pub mod checks;
 pub mod comparison;
 pub mod cures;
-pub mod curve;
 mod diagnosis;
 pub mod document;
 pub mod perfetto;
@@ -54,9 +55,17 @@ fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map_or_else(|| "–".to_owned(), show)
 }
 
-/// With the run's settings, if it has any.
-fn titled(name: &str, run: &RunRow) -> String {
-    if run.settings.is_empty() { name.to_owned() } else { format!("{name} ({})", run.settings) }
+/// A name with its settings, if it has any, and its dtype.
+pub fn heading(name: &str, settings: &str, dtype: impl std::fmt::Display) -> String {
+    let settings = if settings.is_empty() { String::new() } else { format!(" ({settings})") };
+    match dtype.to_string().as_str() {
+        "" => format!("{name}{settings}"),
+        dtype => format!("{name}{settings} in {dtype}"),
+    }
+}
+
+pub fn titled(name: &str, run: &RunRow) -> String {
+    heading(name, &run.settings, &run.dtype)
 }
 
 /// The status, and where the run failed.

@@ -3,6 +3,9 @@
 use burn_meter::ledger::Span;
 use serde_json::{Value, json};
 
+/// How the text of every trace starts.
+pub const OPENING: &str = r#"{"traceEvents":[{"ph":"M","pid":1,"tid":1,"name":"thread_name""#;
+
 /// A track of phases, a track of layers, and a counter of bytes by kind.
 pub fn trace(spans: &[Span]) -> Value {
     let slice = |track: u32, name: String, spans: &[Span]| {

@@ -7,7 +7,9 @@ use burn_meter::events::{Event, Pass};
 use burn_repro_model::{Job, text};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::io::Write;
-use std::time::Duration;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 pub fn tell(text: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
@@ -65,5 +67,63 @@ impl Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
+    }
+}
+
+/// Says what a command is waiting for, once that has taken a second: as a spinner in a terminal,
+/// and otherwise as a line now and then.
+pub struct Activity {
+    stages: Option<Sender<String>>,
+    teller: Option<JoinHandle<()>>,
+}
+
+impl Activity {
+    const QUIET_START: Duration = Duration::from_secs(1);
+    const BETWEEN_LINES: Duration = Duration::from_secs(2);
+    const TICK: Duration = Duration::from_millis(200);
+
+    pub fn new(stage: &str) -> Self {
+        let ((stages, received), stage) = (mpsc::channel(), stage.to_owned());
+        let teller = std::thread::Builder::new().spawn(move || Self::tell_stages(stage, &received));
+        Self { stages: Some(stages), teller: teller.ok() }
+    }
+
+    pub fn show(&self, stage: &str) {
+        if let Some(stages) = &self.stages {
+            let _ = stages.send(stage.to_owned());
+        }
+    }
+
+    fn tell_stages(mut stage: String, stages: &Receiver<String>) {
+        let spinner = ProgressBar::new_spinner();
+        if let Ok(style) = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}") {
+            spinner.set_style(style);
+        }
+        let (mut told, mut next_line) = (String::new(), Instant::now() + Self::QUIET_START);
+        loop {
+            match stages.recv_timeout(Self::TICK) {
+                Ok(next) => stage = next,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return spinner.finish_and_clear(),
+            }
+            if Instant::now() < next_line {
+                continue;
+            }
+            if !spinner.is_hidden() {
+                spinner.set_message(stage.clone());
+                spinner.tick();
+            } else if told != stage {
+                tell(format_args!("{stage}…"));
+                (told, next_line) = (stage.clone(), Instant::now() + Self::BETWEEN_LINES);
+            }
+        }
+    }
+}
+
+impl Drop for Activity {
+    fn drop(&mut self) {
+        drop(self.stages.take());
+        // The spinner must be gone before the command prints.
+        let _ = self.teller.take().map(JoinHandle::join);
     }
 }

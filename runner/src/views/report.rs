@@ -79,6 +79,7 @@ fn anonymise(run: &mut RunRow) {
     ] {
         *text = scrub(text);
     }
+    run.scenario_file = without_paths(&run.scenario_file);
     for text in [&mut run.error, &mut run.note, &mut run.warnings] {
         let hide = |piece: &str| {
             let word = piece.trim_end_matches(|c: char| !c.is_alphanumeric());
@@ -92,6 +93,33 @@ fn anonymise(run: &mut RunRow) {
             .map(hide)
             .collect();
     }
+}
+
+/// Scrubs a scenario file's title, its report and its comments. A line of the net itself stays, since
+/// an expression such as `"width /heads/2"` can look like a path.
+fn without_paths(source: &str) -> String {
+    let net = |text: &str| {
+        let mut table = text.parse::<toml::Table>().ok()?;
+        table.retain(|key, _| !["title", "reported"].contains(&key));
+        Some(table)
+    };
+    let (original, scrubbed) = (net(source), scrub(source));
+    if net(&scrubbed) == original {
+        return scrubbed;
+    }
+    let mut lines = Vec::from_iter(source.split_inclusive('\n').map(str::to_owned));
+    for at in 0..lines.len() {
+        let line = lines[at].clone();
+        let (code, comment) = line.split_at(line.find('#').unwrap_or(line.len()));
+        let attempts = [scrub(&line), code.to_owned() + &scrub(comment), line.clone()];
+        for attempt in attempts {
+            lines[at] = attempt;
+            if lines[at] == line || net(&lines.concat()) == original {
+                break;
+            }
+        }
+    }
+    lines.concat()
 }
 
 fn distinct<'a>(records: &'a [Record], column: fn(&'a RunRow) -> &'a String) -> Vec<&'a String> {
@@ -267,7 +295,7 @@ fn expectations(records: &[Record], summaries: &[Summary]) -> Vec<String> {
         };
         if most > least + least / 10 {
             let time = |row: &Summary| {
-                row.step().map_or_else(String::new, |step| {
+                row.step().filter(|step| !step.was_busy).map_or_else(String::new, |step| {
                     format!(" and {} a step", milliseconds(step.median))
                 })
             };

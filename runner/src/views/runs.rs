@@ -124,6 +124,7 @@ fn cure(evidence: &Evidence) -> Option<String> {
     let time = lean
         .step_ms
         .zip(stock.step_ms)
+        .filter(|_| !lean.was_busy() && !stock.was_busy())
         .map(|(lean, stock)| format!(", in {:.0}% of its time", 100.0 * lean / stock));
     Some(format!(
         "lean peaks at {}: {:.1}% of stock's memory{}.",

@@ -5,7 +5,7 @@ use super::{Order, Round};
 use crate::backend::Backend;
 use crate::exchange::FolderExchange;
 use burn::tensor::{Device, FloatDType, Tensor};
-use burn_meter::events::{Event, Failure, Options};
+use burn_meter::events::{Event, Failure, Options, Platform};
 use burn_meter::{Meter, Status};
 use burn_repro_model::{Exchange, Session};
 use burn_repro_scenarios::Scenario;
@@ -32,10 +32,15 @@ pub fn serve() -> ! {
 
 fn execute(order: Order) -> Result<(), String> {
     if let Some(question) = &order.question {
-        write(&Event::Answer { json: question.answer(order.host_available)? });
+        let on_stage = |text| write(&Event::Stage { text });
+        write(&Event::Answer { json: question.answer(order.host_available, &on_stage)? });
         return Ok(());
     }
     let warning = check_driver(order.backend)?;
+    if order.backend == Backend::Cuda && order.work.as_ref().is_some_and(|work| work.job.is_lean())
+    {
+        burn_lean::allocator::use_driver_pool();
+    }
     let mut device = order.backend.open(order.device)?;
     if !device.supports_dtype(FloatDType::from(order.precision)) {
         return Err(format!(
@@ -49,6 +54,13 @@ fn execute(order: Order) -> Result<(), String> {
     let scenario = Scenario::parse("", &work.scenario_source)?;
     let exchange = work.exchange.map(FolderExchange);
     let exchange = exchange.as_ref().map(|exchange| exchange as &dyn Exchange);
+    let imitated_card =
+        order.memory_limit.and_then(|limit| Some(Platform::of(&device).card?.at_most(limit)));
+    if let Some(card) = imitated_card {
+        burn_lean::imitate_buffer_limit(card.buffer_limit());
+    }
+    let is_tuned = order.backend.is_cubecl() && cfg!(feature = "autotune");
+    let reason_not_to_tune = scenario.model.defeats_autotune(&work.job).filter(|_| is_tuned);
 
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     let _skipping = work.skips_kernels.then(burn::cubecl::dry_run::DryRun::new);
@@ -60,13 +72,18 @@ fn execute(order: Order) -> Result<(), String> {
         let options = Options {
             pass,
             is_traced,
-            device_limit: order.memory_limit,
+            imitated_card,
+            skips_convolution_tuning: reason_not_to_tune.is_some(),
             heap_limit: on_heap.into_iter().chain(order.host_available).min(),
             is_alone: true,
             listener: Some(listen),
         };
         let meter = Meter::with_options(&device, options);
         let _watch = report::watch(meter.peeker());
+        if let Some(reason) = &reason_not_to_tune {
+            write(&Event::Setting { text: "autotune.convolutions=off".to_owned() });
+            write(&Event::Warning { text: format!("convolutions ran untuned, since {reason}") });
+        }
         scenario.model.train(&Session::new(&work.job, device.clone(), &meter, exchange));
     }
     Ok(())
@@ -103,6 +120,6 @@ fn probe(device: &Device) -> Result<(), String> {
     if !values.iter().all(|value| (value - 8.0).abs() < 0.25) {
         return Err(format!("the device computed exp(ln 8) as {}", values[0]));
     }
-    write(&Event::Started(burn_meter::events::Platform::of(device)));
+    write(&Event::Started(Platform::of(device)));
     Ok(())
 }

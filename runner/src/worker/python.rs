@@ -17,9 +17,10 @@ macro_rules! importer {
     ($($name:literal)*) => { [$((concat!($name, ".py"), include_str!(concat!("../../python/importer/", $name, ".py")))),*] };
 }
 
-const IMPORTER: [(&str, &str); 16] = importer!(
+const IMPORTER: [(&str, &str); 19] = importer!(
     "importer" "aten_complex" "aten_math" "aten_modules" "aten_recurrent" "aten_shapes" "checking"
-    "constants" "conversion" "converter" "folding" "net" "sources" "spellings" "tracing" "writing"
+    "constants" "conversion" "converter" "folding" "limits" "masks" "net" "regions" "sources"
+    "spellings" "tracing" "writing"
 );
 
 /// A command, and the folder that must outlive it.
@@ -35,7 +36,8 @@ fn unpacked(interpreter: Option<&Path>, files: &[(&str, &str)]) -> Unpacked {
     let default = if cfg!(windows) { "python" } else { "python3" };
     let mut command =
         Command::new(interpreter.or(from_environment.as_deref()).unwrap_or(Path::new(default)));
-    command.arg(folder.path().join(files[0].0));
+    // Windows would otherwise read the order and the user's files in its local code page.
+    command.env("PYTHONUTF8", "1").arg(folder.path().join(files[0].0));
     Ok((command, folder))
 }
 

@@ -1,19 +1,22 @@
 //! Predictions are made in a worker, so that one that is slow or too large costs only itself.
 
-use crate::backend::Backend;
 use crate::cures;
+use crate::planning::{self, Goal};
 use burn_repro_model::Job;
+use burn_repro_plan::Target;
 use burn_repro_scenarios::Scenario;
 use serde::{Deserialize, Serialize};
 
-const MOST_BYTES: u64 = 2 << 30;
+pub const MOST_PREDICTION_BYTES: u64 = 2 << 30;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Topic {
-    /// Answered with a [`burn_repro_plan::Prediction`].
-    Peak,
-    /// Answered with [`cures::Outlook`].
+    /// Answered with a [`planning::Forecast`].
+    Forecast,
+    /// Answered with a [`cures::Outlook`].
     Cures,
+    /// Answered with a [`planning::Plan`].
+    Plan(Option<Goal>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,22 +24,31 @@ pub struct Question {
     pub topic: Topic,
     pub scenario_source: String,
     pub job: Job,
-    pub backend: Backend,
+    pub target: Target,
 }
 
 impl Question {
-    pub(super) fn answer(&self, available: Option<u64>) -> Result<serde_json::Value, String> {
-        burn_meter::events::limit_heap(MOST_BYTES.min(available.unwrap_or(u64::MAX)));
-        let scenario = Scenario::parse("", &self.scenario_source)?;
-        let target = self.backend.target().ok_or("this backend has no rules")?;
-        let answer = match self.topic {
-            Topic::Peak => {
-                let mut found = burn_repro_plan::predict_best(&*scenario.model, &self.job, target)
-                    .map_err(|error| error.to_string())?;
-                found.breakdown.layers.clear();
+    pub(super) fn answer(
+        &self,
+        available: Option<u64>,
+        on_stage: &dyn Fn(String),
+    ) -> Result<serde_json::Value, String> {
+        burn_meter::events::limit_heap(MOST_PREDICTION_BYTES.min(available.unwrap_or(u64::MAX)));
+        let (scenario, job) = (&Scenario::parse("", &self.scenario_source)?, &self.job);
+        let answer = match &self.topic {
+            Topic::Forecast => {
+                let mut found = planning::forecast(scenario, job, self.target)?;
+                found.prediction.breakdown.layers.clear();
                 serde_json::to_value(found)
             }
-            Topic::Cures => serde_json::to_value(cures::outlook(&scenario, &self.job, target)?),
+            Topic::Cures => serde_json::to_value(cures::outlook(scenario, job, self.target)?),
+            Topic::Plan(goal) => serde_json::to_value(planning::plan(
+                scenario,
+                job,
+                self.target,
+                goal.as_ref(),
+                on_stage,
+            )?),
         };
         answer.map_err(|error| error.to_string())
     }

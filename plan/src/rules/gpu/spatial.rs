@@ -1,6 +1,7 @@
 //! Convolutions, pools and resizing, which a GPU computes channels-last.
 
 use super::{Gpu, storage};
+use crate::card::trace::Event;
 use crate::memory::Tensor;
 use crate::rules::Rules;
 use crate::rules::conv::{self, Pass};
@@ -87,6 +88,31 @@ impl Gpu {
         whole
     }
 
+    /// Autotune also tries a convolution's gradients, and a transposed convolution, as a matmul with
+    /// the unfolded input (im2col). These are that matrix and the copies of both activations.
+    fn unfolded_candidate(
+        &self,
+        pass: Pass,
+        groups: usize,
+        [x, weight]: [&Tensor; 2],
+        gradient: Option<&Tensor>,
+    ) -> Option<Vec<u64>> {
+        // `narrow` has one position for each window, and `wide` the channels that are unfolded.
+        let (narrow, wide) = match pass {
+            Pass::OfInput | Pass::OfWeight if groups == 1 => (gradient?, x),
+            Pass::OfTransposedWeight if groups == 1 => (x, gradient?),
+            Pass::Transposed if x.rank() < 5 => (x, x),
+            _ => return None,
+        };
+        let bytes = |tensor: &Tensor, width: usize| {
+            let rows = (tensor.len() / tensor.dims()[1]) as u64;
+            let padded = storage::padded_width(width, x.element_size, self.pads_rows);
+            rows.saturating_mul(padded as u64).saturating_mul(x.element_size)
+        };
+        let unfolded = bytes(narrow, weight.len() / weight.dims()[0] * groups);
+        Some(vec![unfolded, bytes(wide, wide.dims()[1]), bytes(narrow, narrow.dims()[1])])
+    }
+
     fn pool(&self, inputs: Vec<Tensor>, outputs: &[&TensorIr]) -> Vec<Tensor> {
         let dims = &outputs[0].shape[..];
         let plane = [dims, &[1][..4 - dims.len().min(4)]].concat();
@@ -134,7 +160,9 @@ impl Gpu {
             let [Some(x), Some(weight), third] = std::array::from_fn(|_| inputs.next()) else {
                 unreachable!("a convolution has an input and a weight")
             };
-            return Some(vec![match (pass, third) {
+            let scratch =
+                self.unfolded_candidate(pass, options.groups, [&x, &weight], third.as_ref());
+            let output = match (pass, third) {
                 (Pass::Transposed, _bias) => self.conv_transposed(x, weight, dims),
                 (Pass::OfInput, Some(gradient)) => {
                     drop(x);
@@ -150,7 +178,11 @@ impl Gpu {
                     .reshape(&gradient.swapped(), &[dims[0], gradient.len() / dims[0]])
                     .like(dims),
                 (_, _bias) => self.conv(x, weight, dims),
-            }]);
+            };
+            scratch
+                .into_iter()
+                .for_each(|buffers| output.memory().record(|| Event::Candidate { buffers }));
+            return Some(vec![output]);
         }
         let only = |mut inputs: Vec<Tensor>| inputs.remove(0);
         Some(vec![match module {

@@ -18,6 +18,12 @@ pub fn channels_last(rank: usize) -> Order {
     [0].into_iter().chain(2..rank).chain([1]).collect()
 }
 
+pub fn padded_width(width: usize, element_size: u64, pads_rows: bool) -> usize {
+    let size = element_size as usize;
+    let pitch = width.saturating_mul(size).min(PITCH.1).next_power_of_two().max(PITCH.0);
+    if pads_rows && width > 1 { width.next_multiple_of(pitch / size) } else { width }
+}
+
 pub fn allocate(
     memory: &Rc<Memory>,
     dims: &[usize],
@@ -26,12 +32,9 @@ pub fn allocate(
     pads_rows: bool,
 ) -> Tensor {
     let mut stored: Vec<usize> = order.iter().map(|axis| dims[*axis]).collect();
-    let (last, size) = (stored.len() - 1, element_size as usize);
+    let last = stored.len() - 1;
     let width = stored[last];
-    if pads_rows && width > 1 {
-        let pitch = width.saturating_mul(size).min(PITCH.1).next_power_of_two().max(PITCH.0);
-        stored[last] = width.next_multiple_of(pitch / size);
-    }
+    stored[last] = padded_width(width, element_size, pads_rows);
     let mut back = row_major(order.len());
     back.sort_by_key(|place| order[*place]);
     Tensor::new(memory, &stored, element_size)

@@ -20,6 +20,11 @@ svg { max-width: 100%; height: auto; display: block; margin: 1rem 0 }
 "#;
 
 impl Document {
+    /// How every page starts, up to and with its title.
+    pub fn html_opening() -> &'static str {
+        HEAD.split_inclusive("</title>").next().unwrap_or(HEAD)
+    }
+
     pub fn to_html(&self) -> String {
         let render = |block: &Block| match block {
             Block::Heading(text) => format!("<h2>{}</h2>", escaped(text)),

@@ -1,0 +1,137 @@
+//! What a job needs of a GPU beyond its peak: the context, pages, the buffer limit and tuning.
+
+mod allocator;
+mod play;
+pub(crate) mod trace;
+
+use crate::{Error, Gpu, Prediction, Target, predict_best};
+use burn_meter::ledger::{Buffer, Card, Kind, Pages};
+use burn_repro_model::{Job, Model};
+use play::{Conditions, Outcome, play};
+use serde::{Deserialize, Serialize};
+
+const MIB: u64 = 1 << 20;
+/// A real context grows as kernels are loaded, and the driver rounds each allocation up.
+const DRIVER_MARGIN: u64 = 32 * MIB;
+/// The search for the smallest card only ever grows it, and nearly always ends in the second round.
+const MOST_ROUNDS: usize = 12;
+
+/// The parts of the card that a job needs. They add up to [`CardNeed::card_bytes`].
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Parts {
+    pub peak: u64,
+    /// The parts of pages that no tensor can use when the card is fullest.
+    pub unusable: u64,
+    /// What more is needed if the kernels with the most scratch win in autotune.
+    pub tuning: u64,
+    pub context: u64,
+    /// For the prediction's own error.
+    pub margin: u64,
+    /// What more it takes for the card to allow the largest buffer.
+    pub buffer_limit: u64,
+}
+
+impl Parts {
+    fn total(&self) -> u64 {
+        let Self { peak, unusable, tuning, context, margin, buffer_limit } = *self;
+        [peak, unusable, tuning, context, margin, buffer_limit]
+            .into_iter()
+            .fold(0, u64::saturating_add)
+    }
+}
+
+/// What a job needs, when it is run as it would be on `card`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CardNeed {
+    pub card: Card,
+    /// `None` if an adapter refuses one of its buffers, whatever its memory.
+    pub card_bytes: Option<u64>,
+    pub parts: Parts,
+    pub pages: Pages,
+    /// The largest buffer that the card's limit applies to.
+    pub largest_buffer: Buffer,
+    /// The buffers that `card` refuses, in the order in which they come.
+    pub refused: Vec<Buffer>,
+}
+
+impl CardNeed {
+    pub fn of(prediction: &Prediction, gpu: Gpu) -> Self {
+        let (card, peak) = (gpu.card, prediction.peak());
+        let has_exact_sizes = prediction.job.is_lean() && card.is_cuda();
+        let conditions = Conditions { card, peak, has_exact_sizes, is_tuned: false };
+        let untuned = play(&prediction.trace, conditions);
+        let has_candidates = gpu.is_tuned && prediction.trace.largest_candidate() > 0;
+        let tuned = has_candidates
+            .then(|| play(&prediction.trace, Conditions { is_tuned: true, ..conditions }))
+            .filter(|tuned| tuned.reserved > untuned.reserved);
+        let tuning = tuned.as_ref().map_or(0, |tuned| tuned.reserved - untuned.reserved);
+        let mut parts = Parts {
+            peak,
+            unusable: untuned.reserved.saturating_sub(peak),
+            tuning,
+            context: card.context(),
+            margin: margin(prediction, &untuned, has_exact_sizes),
+            buffer_limit: 0,
+        };
+        let for_buffer = card.smallest_for_buffer(untuned.largest.bytes);
+        parts.buffer_limit = for_buffer.unwrap_or(0).saturating_sub(parts.total());
+        Self {
+            card,
+            card_bytes: for_buffer.map(|_| parts.total()),
+            parts,
+            pages: tuned.map_or(untuned.pages, |tuned| tuned.pages),
+            largest_buffer: untuned.largest,
+            refused: untuned.oversized,
+        }
+    }
+
+    pub fn fits(&self) -> bool {
+        self.card_bytes.is_some_and(|bytes| bytes <= self.card.bytes)
+    }
+
+    /// Takes a peak that the backend has counted in place of the rules' own, whose error the margin was for.
+    pub fn correct_peak(&mut self, peak: u64) {
+        let Parts { peak: by_rules, margin, .. } = self.parts;
+        self.parts.margin = by_rules.saturating_add(margin).saturating_sub(peak).max(DRIVER_MARGIN);
+        self.parts.peak = peak;
+        self.card_bytes = self.card_bytes.map(|_| self.parts.total());
+    }
+
+    /// The smallest card of this kind that runs the job. A card's size decides `lean`'s workspace
+    /// and which kernels autotune can try, so the job is predicted again for each size that is tried.
+    pub fn smallest(model: &dyn Model, known: &Prediction, gpu: Gpu) -> Result<Self, Error> {
+        let workspace = |gpu: Gpu| burn_lean::gpu_workspace(gpu.card.buffer_limit());
+        let job = Job { is_plain: false, ..known.job.clone() };
+        let (mut need, mut latest) = (Self::of(known, gpu), (workspace(gpu), known.clone()));
+        for round in 0..MOST_ROUNDS {
+            let Some(bytes) = need.card_bytes.filter(|_| round == 0 || !need.fits()) else { break };
+            let size = bytes.checked_next_multiple_of(MIB).unwrap_or(bytes);
+            let gpu = Gpu { card: gpu.card.with_size(size), ..gpu };
+            if job.is_lean() && workspace(gpu) != latest.0 {
+                latest = (workspace(gpu), predict_best(model, &job, Target::Gpu(gpu))?);
+            }
+            need = Self::of(&latest.1, gpu);
+        }
+        if let Some(bytes) = need.card_bytes.as_mut().filter(|bytes| **bytes < need.card.bytes) {
+            // Only the size that was tried is known to do.
+            let part = if need.parts.buffer_limit > 0 {
+                &mut need.parts.buffer_limit
+            } else {
+                &mut need.parts.margin
+            };
+            *part += need.card.bytes - std::mem::replace(bytes, need.card.bytes);
+        }
+        Ok(need)
+    }
+}
+
+/// The part of the peak that comes and goes within a step, which is where the rules can be wrong.
+fn transient(prediction: &Prediction) -> u64 {
+    let held = &prediction.breakdown.by_kind;
+    prediction.peak().saturating_sub(held[Kind::Parameters] + held[Kind::OptimizerState])
+}
+
+fn margin(prediction: &Prediction, outcome: &Outcome, has_exact_sizes: bool) -> u64 {
+    let share = transient(prediction) / 10;
+    DRIVER_MARGIN + if has_exact_sizes { share } else { outcome.pages.page_bytes.max(share / 2) }
+}

@@ -1,0 +1,65 @@
+//! Every allocation of a played job, in order.
+
+use burn_meter::Phase;
+use burn_meter::ledger::Moment;
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Allocate {
+        block: u64,
+        bytes: u64,
+        is_weight: bool,
+    },
+    Free {
+        block: u64,
+    },
+    /// The scratch of the kernel that needs most, of those that autotune tries for one op.
+    Candidate {
+        buffers: Vec<u64>,
+    },
+    /// Rounds of a loop were left out, which together keep `times` as much as these buffers.
+    Kept {
+        buffers: Vec<u64>,
+        times: f64,
+    },
+    /// Where the events after it happen.
+    At(Moment),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    pub events: Vec<Event>,
+}
+
+impl Trace {
+    /// Burn initialises weights in persistent memory. They are what was allocated since the latest mark.
+    pub fn mark_weights(&mut self) {
+        let latest =
+            self.events.iter_mut().rev().take_while(|event| !matches!(event, Event::At(_)));
+        for event in latest {
+            if let Event::Allocate { is_weight, .. } = event {
+                *is_weight = true;
+            }
+        }
+    }
+
+    /// The most scratch of any kernel that autotune tries.
+    pub fn largest_candidate(&self) -> u64 {
+        let scratch = |event: &Event| match event {
+            Event::Candidate { buffers } => buffers.iter().copied().fold(0, u64::saturating_add),
+            _ => 0,
+        };
+        self.events.iter().map(scratch).max().unwrap_or(0)
+    }
+
+    /// Each event with its moment.
+    pub fn with_moments(&self) -> impl Iterator<Item = (&Event, &Moment)> {
+        static START: Moment = Moment { step: 0, phase: Phase::Setup, layer: None };
+        self.events.iter().scan(&START, |at, event| {
+            if let Event::At(moment) = event {
+                *at = moment;
+            }
+            Some((event, *at))
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! What a job is predicted to need, and what fits a budget. This runs in a worker.
+
+use crate::Fallible;
+use burn_repro_model::{Job, Remedy, Variant};
+use burn_repro_plan::budget::{Choice, Largest, Search};
+use burn_repro_plan::card::CardNeed;
+use burn_repro_plan::{Prediction, Target, predict_best};
+use burn_repro_scenarios::Scenario;
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct Forecast {
+    pub prediction: Prediction,
+    /// On a GPU, what the job needs of the target's card.
+    pub need: Option<CardNeed>,
+}
+
+/// A budget, and the flags from which the jobs that are tried are made.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Goal {
+    pub bytes: u64,
+    /// The size to make as large as fits.
+    pub key: String,
+    pub is_quick: bool,
+    pub assignments: Vec<String>,
+    pub steps: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub forecast: Forecast,
+    /// On a GPU, the need on the smallest card that runs the job.
+    pub smallest: Option<CardNeed>,
+    pub within: Option<Within>,
+}
+
+/// What fits a budget.
+#[derive(Serialize, Deserialize)]
+pub struct Within {
+    pub stock: Option<Largest>,
+    pub lean_by_default: Option<Largest>,
+    /// At any of its settings.
+    pub lean: Option<Largest>,
+    /// For the sizes as given, up to `choice`.
+    pub curve: Vec<Point>,
+    /// The quickest settings of `lean` that fit, or else those that need least.
+    pub choice: Choice,
+    pub fits: bool,
+}
+
+/// A setting of `lean`, with its memory and its work.
+#[derive(Serialize, Deserialize)]
+pub struct Point {
+    /// `KEY=VALUE`s.
+    pub set: String,
+    pub peak_bytes: u64,
+    /// What is held against the budget, or `None` if no memory is enough.
+    pub needs_bytes: Option<u64>,
+    /// As a share of a step without recomputation. It is counted from the shapes.
+    pub extra_work: Option<f64>,
+}
+
+pub fn forecast(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Forecast> {
+    let prediction =
+        predict_best(&*scenario.model, job, target).map_err(|error| error.to_string())?;
+    Ok(Forecast { need: target.gpu().map(|gpu| CardNeed::of(&prediction, gpu)), prediction })
+}
+
+/// `on_stage` is told what is being predicted.
+pub fn plan(
+    scenario: &Scenario,
+    job: &Job,
+    target: Target,
+    goal: Option<&Goal>,
+    on_stage: &dyn Fn(String),
+) -> Fallible<Plan> {
+    let forecast = forecast(scenario, job, target)?;
+    let smallest = target.gpu().map(|gpu| {
+        on_stage("Finding the smallest card".to_owned());
+        CardNeed::smallest(&*scenario.model, &forecast.prediction, gpu)
+    });
+    let smallest = smallest.transpose().map_err(|error| error.to_string())?;
+    let within = goal.map(|goal| within(scenario, job.seed, target, goal, on_stage)).transpose()?;
+    Ok(Plan { forecast, smallest, within })
+}
+
+fn within(
+    scenario: &Scenario,
+    seed: u64,
+    target: Target,
+    goal: &Goal,
+    on_stage: &dyn Fn(String),
+) -> Fallible<Within> {
+    let job = |variant: &str, more: &[String]| {
+        let settings = scenario.settings(goal.is_quick, &[&goal.assignments, more].concat())?;
+        let steps = scenario.steps(variant, &settings, goal.steps);
+        Ok(Job::new(variant, settings, steps, seed))
+    };
+    let on_try = |variant: &str, assignments: &[String]| {
+        on_stage(format!("Trying {variant} {}", assignments.join(" ")).trim_end().to_owned());
+    };
+    let search =
+        Search { model: &*scenario.model, job: &job, target, budget: goal.bytes, on_try: &on_try };
+    let stock = search.largest(&goal.key, Variant::STOCK.name);
+    let lean_by_default = search.largest(&goal.key, Variant::LEAN.name);
+    let lean = search.largest_lean(&goal.key, lean_by_default.clone());
+    let mut choices = search.curve()?;
+    let point = |Choice { assignments, prediction, need }: &Choice| {
+        let Remedy { recomputed, extra_work, .. } = scenario.model.remedy(&prediction.job);
+        Point {
+            set: assignments.join(" "),
+            peak_bytes: prediction.peak(),
+            needs_bytes: *need,
+            extra_work: extra_work.or(recomputed.is_empty().then_some(0.0)),
+        }
+    };
+    let curve = choices.iter().map(point).collect();
+    let choice = choices.pop().ok_or("lean has no setting")?;
+    Ok(Within { stock, lean_by_default, lean, curve, fits: search.fits(choice.need), choice })
+}
