@@ -3,7 +3,10 @@ set positional-arguments
 # CUDA, with fusion and autotune, where there is an NVIDIA driver. Override it as `just features=wgpu,fusion …`.
 features := `nvidia-smi -L > /dev/null 2>&1 && echo cuda,fusion,autotune || true`
 profile := "release"
-tool := "cargo run --profile " + profile + " --features '" + features + "' --"
+# Without `nvcc`, cudarc builds for the newest CUDA, which an older driver may lack.
+cuda_version := env("CUDARC_CUDA_VERSION", shell("scripts/cuda-version"))
+for_cuda := if cuda_version == "" { "" } else { "CUDARC_CUDA_VERSION=" + cuda_version + " " }
+tool := for_cuda + "cargo run --profile " + profile + " --features '" + features + "' --"
 target := env("CARGO_TARGET_DIR", "target")
 
 _default:
@@ -20,7 +23,7 @@ list *args:
 
 # Which backends work here. If the GPU build fails, the CPU build looks for the reason.
 doctor *args:
-    @if cargo build --profile {{ profile }} --features '{{ features }}'; \
+    @if {{ for_cuda }}cargo build --profile {{ profile }} --features '{{ features }}'; \
         then {{ tool }} doctor "$@"; else cargo run --release -- doctor "$@"; fi
 
 # One table across backends: just compare c3d-512 --backends flex,pytorch
@@ -109,8 +112,16 @@ bench-meter:
 
 # The tool's claims against measurements on random nets: just survey plan|budget|cures|verify|speed|convs [flags]
 survey *args:
-    cargo build --profile {{ profile }} --features '{{ features }}'
+    {{ for_cuda }}cargo build --profile {{ profile }} --features '{{ features }}'
     python3 scripts/survey/survey.py "{{ target }}/{{ profile }}/burn-repro" "$@"
+
+# What `plan --budget` says fits a card, run on stand-in cards: just survey-cards [--nets 40 | --scenarios NAME…]
+survey-cards *args:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    . scripts/cuda-toolchain.sh
+    cargo build --profile gpu-test --workspace --features "nvrtc,wgpu,fusion${STAND_IN_TUNE-,autotune}"
+    STAND_IN_COMPILE=0 stand-in/run python3 scripts/survey/survey.py "{{ target }}/gpu-test/burn-repro" cards --backend cuda "$@"
 
 # The table of docs/import.md; it needs torchvision and transformers
 import-check *args:
@@ -131,10 +142,10 @@ wgpu-check *args:
 
 # Every scenario and the libraries' tests on a real card; `just gpu-check parts` lists the parts
 gpu-check *args:
-    scripts/gather-cuda "{{ target }}/gpu-check" --profile {{ profile }} --features cuda,fusion,autotune
+    {{ for_cuda }}scripts/gather-cuda "{{ target }}/gpu-check" --profile {{ profile }} --features cuda,fusion,autotune
     "{{ target }}/gpu-check/gpu-check" "$@"
 
-# Archives of gpu-check and its toolkit, for a machine with no Cargo and no network
+# One archive of gpu-check, for a machine with CUDA 13 but no Cargo and no network
 pack-cuda folder="dist":
     #!/usr/bin/env bash
     set -euo pipefail
@@ -142,12 +153,17 @@ pack-cuda folder="dist":
     staged="$(mktemp -d)"
     trap 'rm -rf "$staged"' EXIT
     scripts/gather-cuda "$staged/gpu-check" --profile {{ profile }} --features nvrtc,wgpu,fusion,autotune
-    mkdir -p "$1" "$staged/kit/gpu-check/toolkit/lib"
-    cp -a "$BURN_REPRO_TOOLKIT/include" "$staged/kit/gpu-check/toolkit"
-    cp -L "$BURN_REPRO_TOOLKIT"/lib/libnvrtc{.so.13,-builtins.so.13.0} "$staged/kit/gpu-check/toolkit/lib"
+    mkdir -p "$1"
     # The three programs share most of their code, which a long window finds.
     tar -C "$staged" -c gpu-check | xz -T1 --lzma2=preset=2,dict=512MiB > "$1/gpu-check.tar.xz"
-    tar -C "$staged/kit" -c gpu-check | xz -2 > "$1/toolkit.tar.xz"
+
+# Assembles the scenarios' kernels for an H100 with ptxas, which needs no card: just assemble-kernels c3d-512
+assemble-kernels *args:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    . scripts/cuda-toolchain.sh
+    cargo build --profile gpu-test --workspace --features "nvrtc,wgpu,fusion${STAND_IN_TUNE-,autotune}"
+    scripts/assemble-kernels "{{ target }}/gpu-test/burn-repro" "$@"
 
 # Any recipe on the stand-in driver, with its rows thrown away: just stand-in repro c3d-512
 stand-in recipe *args:

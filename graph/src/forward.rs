@@ -242,7 +242,7 @@ impl Walk {
                     (_, Some((Lean::Own(form), conv))) => {
                         vec![form(call, &conv.unread(is_unread)).into()]
                     }
-                    (_, Some((Lean::Piece(_, form), _))) => form(call),
+                    (_, Some((Lean::Piece(_, form) | Lean::Ungraphed(form), _))) => form(call),
                     (_, Some((Lean::Projection(of), _))) => {
                         let (projection, x) =
                             (of(call.weights.expect("a matrix has weights")), call.floats());

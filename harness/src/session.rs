@@ -299,9 +299,12 @@ impl<'a> Session<'a> {
             Some(optimizer) => optimizer.step(model, gradients),
             None => {
                 if let Some(recording) = self.purpose.recording() {
-                    optimizer::by_id(&gradients.into_whole(&model), &model)
-                        .values()
-                        .for_each(|gradient| recording.read(gradient));
+                    let (whole, factors) = match gradients {
+                        Gradients::Stock(whole) => (whole, Vec::new()),
+                        Gradients::Lean(gradients) => gradients.into_parts(),
+                    };
+                    let whole = optimizer::by_id(&whole, &model);
+                    whole.values().chain(&factors).for_each(|tensor| recording.read(tensor));
                 }
                 model
             }

@@ -11,6 +11,9 @@ use std::fmt::Debug;
 pub(crate) trait Factored: Debug + Send + Sync {
     fn whole(&self) -> Raw;
 
+    /// What it is kept as.
+    fn factors(&self) -> Vec<Raw>;
+
     /// The flattened gradient, in consecutive pieces.
     fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_>;
 }

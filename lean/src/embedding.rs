@@ -103,6 +103,10 @@ impl Rows {
 }
 
 impl Factored for Rows {
+    fn factors(&self) -> Vec<Raw> {
+        vec![self.gradient.clone().into_dispatch()]
+    }
+
     fn whole(&self) -> Raw {
         if !halves::takes(&self.gradient) {
             return self.of_block(0..self.count).into_dispatch();

@@ -48,6 +48,9 @@ mod shape;
 pub use activation::Activation;
 pub use attention::{Attention, DropoutRate};
 pub use conv::{Conv, ConvLayer, conv};
+/// For burn-repro's rows, and not part of the stable interface.
+#[doc(hidden)]
+pub use cpu::vector::instruction_set;
 /// For burn-repro's `plan`, and not part of the stable interface.
 #[doc(hidden)]
 pub use device::capture;

@@ -3,6 +3,7 @@
 //! The model's own training loop runs on a capture device. Its ops are then played on memory that is
 //! only counted, by rules for what the backend's kernels keep and borrow.
 
+mod bookkeeping;
 pub mod budget;
 mod capture;
 pub mod card;
@@ -64,6 +65,8 @@ pub struct Prediction {
     pub breakdown: Breakdown,
     /// Only their results are counted.
     pub ops_without_rule: BTreeSet<String>,
+    /// Whether it needs an op that the backend does not have.
+    pub lacks_an_op: bool,
     #[serde(skip)]
     trace: Arc<Trace>,
 }
@@ -81,7 +84,12 @@ impl Prediction {
             "lean keeps Burn's own layers here, since the library's would not lower the peak"
                 .to_owned()
         });
-        plain.into_iter().chain(unknown).collect()
+        let lacking = self.lacks_an_op.then(|| {
+            "this will crash whatever the memory: on a GPU, Burn has a backward pass only for \
+             upsampling by the nearest value"
+                .to_owned()
+        });
+        plain.into_iter().chain(unknown).chain(lacking).collect()
     }
 }
 
@@ -118,6 +126,7 @@ pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Predictio
         .map_err(Error::NotCaptured)?;
     let Replayed { ledger, ops_without_rule, mut trace } =
         replay::replay(&recording, rules, gpu_buffer.is_some());
+    let lacks_an_op = recording.items().filter_map(|item| item.op()).any(|op| rules.lacks(op));
     drop(recording);
     let mut breakdown = ledger.breakdown().ok_or(Error::NoMemory)?;
     if model.fixed_steps(&job.variant, &job.settings).is_none() && steps < job.steps {
@@ -142,5 +151,11 @@ pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Predictio
     if model.defeats_autotune(job).is_some() {
         trace.events.retain(|event| !matches!(event, Event::Candidate { .. }));
     }
-    Ok(Prediction { job: job.clone(), breakdown, ops_without_rule, trace: Arc::new(trace) })
+    Ok(Prediction {
+        job: job.clone(),
+        breakdown,
+        ops_without_rule,
+        lacks_an_op,
+        trace: Arc::new(trace),
+    })
 }

@@ -1,5 +1,6 @@
 //! Plays a recording on counted memory, and books it as a measured run would be.
 
+use crate::bookkeeping::Bookkeeping;
 use crate::capture::{Item, Recording, custom};
 use crate::card::trace::{Event, Trace};
 use crate::lifetimes::Lifetimes;
@@ -43,6 +44,7 @@ pub fn replay(recording: &Recording, rules: &dyn Rules, is_gpu: bool) -> Replaye
         phase: None,
         is_playing: true,
         tensors: Tensors::default(),
+        bookkeeping: (!is_gpu).then(Bookkeeping::default),
         round_starts: HashMap::new(),
         without_rule: BTreeSet::new(),
     };
@@ -105,6 +107,8 @@ struct Player<'a> {
     phase: Option<Phase>,
     is_playing: bool,
     tensors: Tensors,
+    /// On the CPU, where it shares the memory with the tensors.
+    bookkeeping: Option<Bookkeeping>,
     /// For each depth of loop, the number of its latest round's first block.
     round_starts: HashMap<u64, u64>,
     without_rule: BTreeSet<String>,
@@ -112,6 +116,12 @@ struct Player<'a> {
 
 impl Player<'_> {
     fn mark(&mut self, mark: &Mark) {
+        if let Some(bookkeeping) = &mut self.bookkeeping {
+            bookkeeping.follow(mark, self.phase, &self.memory);
+        }
+        if matches!(mark, Mark::Graph { .. }) {
+            return;
+        }
         if *mark == Mark::PhaseEnd && self.phase.take() == Some(Phase::Backward) {
             self.tensors.orphaned.clear();
         }
@@ -154,6 +164,7 @@ impl Player<'_> {
             all_read().for_each(|input| drop(self.tensors.alive.remove(&input.id)));
             return;
         }
+        self.bookkeeping.iter_mut().for_each(|bookkeeping| bookkeeping.count_ops(kernel.len()));
         let (last_uses, tensors) = (&self.lifetimes.last_uses, &mut self.tensors);
         // One op is fused too, with the drop of an input that follows it.
         let is_dropped = |input: &TensorIr| {
@@ -239,7 +250,9 @@ impl Player<'_> {
             .map(|(_, tensor)| tensor)
             .chain(orphaned)
             .map(|tensor| &tensor.storage)
-            .chain(skipped);
+            .chain(skipped)
+            .map(Rc::as_ref)
+            .chain(self.bookkeeping.iter().flat_map(Bookkeeping::blocks));
         let own = blocks.filter(|block| block.number >= self.round_starts[&depth]);
         let sizes: BTreeMap<u64, u64> = own.map(|block| (block.number, block.bytes)).collect();
         let bytes = sizes.values().map(|bytes| *bytes as f64).sum::<f64>() * share;

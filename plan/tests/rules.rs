@@ -89,6 +89,7 @@ const OPS: &[Op] = &[
     }),
     ("pad", NONE, |a, _| a.pad([(0, 0), (0, 0), (2, 1), (0, 3)], PadMode::Constant(0.0))),
     ("reflecting pad", NONE, |a, _| a.pad([(0, 0), (0, 0), (2, 1), (0, 3)], PadMode::Reflect)),
+    ("attention", SAME, |a, b| module::attention(a, b.clone(), b, None, None, Default::default())),
     ("cumsum of rows", NONE, |a, _| a.cumsum(3)),
     ("cumsum of planes", NONE, |a, _| a.cumsum(1)),
 ];

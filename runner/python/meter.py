@@ -1,6 +1,7 @@
 """Measures phases: CUDA by its allocator's statistics, the CPU by the profiler's memory events."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -14,6 +15,16 @@ from events import emit, fail
 
 Reading = dict[str, float | None]
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def blas() -> str:
+    """The library that multiplies matrices on the CPU, which decides much of a step's time."""
+    found = re.search(r"BLAS_INFO=(\w+)", torch.__config__.show())
+    return found[1] if found else "unknown"
+
+
+def instruction_set() -> str:
+    return str(torch.backends.cpu.get_cpu_capability()).lower()
 
 
 def open_device(order: dict[str, Any], threads: int) -> torch.device:
@@ -80,6 +91,8 @@ class Meter:
             driver=self.nvml.driver() if self.nvml else "",
             dtype=dtype,
             framework_version=f"pytorch {torch.__version__}",
+            features="" if self.is_cuda else f"blas={blas()}",
+            runtime_config="" if self.is_cuda else f"simd={instruction_set()}",
             memory_source="cuda-allocator" if self.is_cuda else "profiler",
             threads=torch.get_num_threads(),
         )

@@ -109,8 +109,8 @@ class Session:
             return torch.optim.SGD(weights, LEARNING_RATE, momentum, fused=fused)
         if rule not in ADAMS:
             raise ValueError(f"unknown optimizer `{rule}`; use sgd, momentum, adam or adamw")
-        kind = ADAMS[rule]
-        return kind(weights, LEARNING_RATE, fused=fused)
+        adam: torch.optim.Optimizer = ADAMS[rule](weights, LEARNING_RATE, fused=fused)
+        return adam
 
     def optimizer(self, rule: str, model: nn.Module, may_step_early: bool = True) -> Optimizer:
         """What is left to step after backward: lean steps its large weights during it."""

@@ -180,9 +180,12 @@ impl<'a> Lab<'a> {
             row,
         );
         let (ledger, mut record) = (fold.ledger.clone(), fold.finish());
-        let was_refused = Failure::of(&record.run).is_some_and(|oom| oom.is_buffer_limit());
-        if let Some(need) = need.as_ref().filter(|_| was_refused) {
-            record.run.error += &views::card::about_refusal(need, &record.run.error);
+        let oom = Failure::of(&record.run).filter(|failure| failure.status == Status::Oom);
+        if let Some((oom, need)) = oom.zip(need.as_ref()) {
+            record.run.error += &match oom.is_buffer_limit() {
+                true => views::card::about_refusal(need, &oom.error),
+                false => views::card::about_pages(need),
+            };
         }
         self.store(record);
         Traced { ledger, need }

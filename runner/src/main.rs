@@ -6,6 +6,7 @@ mod burn_version;
 mod cli;
 mod commands;
 mod condition;
+mod cuda_release;
 mod cures;
 mod exchange;
 mod export;

@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::Sandbox;
+use common::{Outcome, Sandbox};
 
 const MODULES: &str = include_str!("imports/modules.py");
 
@@ -150,4 +150,92 @@ fn a_mistake_in_a_block_names_both_lines() {
         );
         sandbox.run("plan net.toml").exits(2).says(cause);
     }
+}
+
+fn import_faithfully(source_and_flags: &str) -> (Sandbox, Outcome) {
+    let sandbox = with_modules();
+    sandbox.write("faithful.py", include_str!("imports/faithful.py"));
+    let outcome = sandbox.run(&format!("import faithful.py:{source_and_flags} --output net.toml"));
+    (sandbox, outcome)
+}
+
+fn written(sandbox: &Sandbox) -> String {
+    std::fs::read_to_string(sandbox.path("net.toml")).unwrap()
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn only_what_the_model_trains_is_trained() {
+    for (name, params) in [("frozen_body", 27), ("shared_matrix", 64)] {
+        let (sandbox, outcome) = import_faithfully(&format!("{name} --input 2,8 --check"));
+        outcome.exits(0);
+        let rows = sandbox.run("run net.toml --backend flex --json").exits(0).json();
+        assert_eq!(rows[0]["params"], params, "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn the_file_keeps_types_classes_and_limits_and_names_what_it_drops() {
+    for (source, kept) in [
+        ("half_precision --input 2,8", "dtype = \"bf16\""),
+        ("mixed_precision --input 2,8", "autocast = false"),
+        ("checkpointed --input 2,8", "torch.utils.checkpoint"),
+        ("four_classes --input 2,8 --input 2:int", "below = 4"),
+        ("few_positions --input 2,tokens=6,8", "max = 40"),
+    ] {
+        let (sandbox, outcome) = import_faithfully(source);
+        outcome.exits(0);
+        assert!(written(&sandbox).contains(kept), "{}", written(&sandbox));
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_refusal_names_its_cause_in_a_few_lines() {
+    for (source, cause) in [
+        ("sums_over_edges --input 4,8 --input 4:int", "index_add"),
+        ("gradient_penalty --input 2,8", "second derivatives"),
+    ] {
+        let outcome = import_faithfully(source).1.exits(2).says(cause);
+        assert!(outcome.stderr.lines().count() < 12, "{}", outcome.stderr);
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+#[cfg(target_os = "linux")]
+fn a_module_that_hangs_is_stopped_and_leaves_no_process() {
+    let (sandbox, outcome) = import_faithfully("never_returns --input 2,8 --timeout 20s");
+    outcome.says("raise --timeout");
+    let pid = std::fs::read_to_string(sandbox.path("pid")).unwrap();
+    assert!(!std::path::Path::new("/proc").join(pid).exists());
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn a_configs_window_and_dtype_are_kept_and_quantization_is_refused() {
+    let sandbox = Sandbox::new();
+    let mut config = serde_json::json!({
+        "model_type": "mistral", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 50,
+        "sliding_window": 24, "torch_dtype": "bfloat16",
+    });
+    let import = |config: &serde_json::Value| {
+        sandbox.write("config.json", config.to_string());
+        let path = sandbox.path("config.json");
+        sandbox.run(&format!(
+            "import 'hf:{}' --input 1,tokens=8:int --output net.toml",
+            path.display()
+        ))
+    };
+    import(&config).exits(0).says("names no head");
+    let text = written(&sandbox);
+    assert!(
+        text.contains("window = 24") && text.contains("bf16") && !text.contains("expand"),
+        "{text}"
+    );
+    assert!(!text.contains(sandbox.path("").to_str().unwrap()), "{text}");
+    config["quantization_config"] = serde_json::json!({ "quant_method": "gptq", "bits": 4 });
+    import(&config).exits(2).says("quantization_config");
 }

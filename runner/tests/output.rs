@@ -76,3 +76,66 @@ fn verify_passes_a_net_whose_true_gradient_is_zero() {
         with_net(net).run("verify net.toml --seed 2").exits(0);
     }
 }
+
+#[test]
+fn a_trace_or_a_page_replaces_only_its_own_kind_of_file() {
+    let sandbox = with_net(SMALL);
+    for (command, file) in
+        [("explain net.toml --backend flex --trace", "model.py"), ("report --html", "notes.md")]
+    {
+        sandbox.run(&format!("{command} own.out")).exits(0);
+        sandbox.run(&format!("{command} own.out")).exits(0);
+        std::fs::remove_file(sandbox.path("own.out")).unwrap();
+        sandbox.write(file, "mine");
+        sandbox.run(&format!("{command} {file}")).exits(2).says("this flag did not write it");
+        assert_eq!(std::fs::read_to_string(sandbox.path(file)).unwrap(), "mine");
+    }
+}
+
+#[test]
+fn no_path_of_a_title_a_comment_or_a_note_is_published() {
+    let about = "# From /srv/acme/secret plans/net.py\ntitle = 'Net of /home/ada/acme/a.toml'";
+    let sandbox = with_net(&format!("{about}\n{SMALL}"));
+    sandbox.run("run net.toml --backend flex --note 'see ~/acme/x, at 3/4 of the batch'").exits(0);
+    sandbox.run("export net.toml --to pytorch --output net.py").exits(0);
+    let report = sandbox.run("report").exits(0).says("at 3/4 of the batch").stdout;
+    for text in [report, std::fs::read_to_string(sandbox.path("net.py")).unwrap()] {
+        assert!(["acme", "/ada", "secret"].iter().all(|word| !text.contains(word)), "{text}");
+    }
+}
+
+#[test]
+fn a_busy_machines_times_keep_their_warning_and_get_no_ratio() {
+    let sandbox = with_net(SMALL);
+    sandbox.run("run net.toml --backend flex").exits(0);
+    for (mut record, time) in sandbox.records().into_iter().zip([100.0, 37.0]) {
+        record.phases.clear();
+        let run = &mut record.run;
+        [run.step_ms, run.step_ms_min, run.step_ms_max] = [Some(time); 3];
+        run.warnings = if time < 50.0 { "the machine was busy: by half" } else { "" }.to_owned();
+        burn_meter::append(sandbox.path("busy"), &record).unwrap();
+    }
+    for command in ["compare --from busy", "report --from busy"] {
+        let printed = sandbox.run(command).exits(0).says("the machine was busy").stdout;
+        assert!(!printed.contains("0.37"), "{printed}");
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_write_that_fails_leaves_nothing_in_the_way() {
+    let sandbox = with_net(SMALL);
+    for args in [
+        "new fresh",
+        "export net.toml --output project",
+        "export net.toml --to pytorch --output a.py",
+    ] {
+        let tool = sandbox.command(args);
+        let mut full = std::process::Command::new("sh");
+        full.args(["-c", "trap '' XFSZ; ulimit -f 0; exec \"$@\"", "sh"])
+            .current_dir(sandbox.path(""));
+        Outcome::from(full.arg(tool.get_program()).args(tool.get_args()).output().unwrap())
+            .exits(2);
+        sandbox.run(args).exits(0);
+    }
+}

@@ -7,7 +7,7 @@ use common::Sandbox;
 const MIB: f64 = 1048576.0;
 
 /// One for each kind of net that is easy to get wrong.
-const NETS: [&str; 17] = [
+const NETS: &[&str] = &[
     "input = [2, 2048]\noptimizer = 'adamw'\nlayers = [{ op = 'linear', out = 2048 }]",
     "input = [1, 1, 4000000]\nloss = 'mean'\noptimizer = 'sgd'\nlayers = [{ op = 'conv1d', out = 1, kernel = 3 }]",
     "input = [2, 9]\nlayers = [{ op = 'embedding', count = 30000, out = 256 }]",
@@ -25,6 +25,10 @@ const NETS: [&str; 17] = [
     "input = [4, 700]\ndtype = 'bf16'\nlayers = [{ op = 'embedding', count = 30000, out = 256, name = 't' }, { op = 'attention', with = ['t', 't'], heads = 4 }]",
     "input = [2, 500000]\nlayers = [{ op = 'batch_norm' }]",
     "input = [64, 4096]\nlayers = [{ op = 'layer_norm' }, { op = 'tanh' }]\n[loop]\nmode = 'forward'\nsteps = 12",
+    "input = [8, 500, 32]\nlayers = [{ op = 'lstm', out = 32, repeat = 2 }, { op = 'linear', out = 4 }]",
+    "input = [2, 300, 8]\nlayers = [{ op = 'gru', out = 16, bias = false }]\n[loop]\nmode = 'forward'\nsteps = 5",
+    "input = [1, 2048, 256]\nlayers = [{ op = 'attention', with = ['input', 'input'], heads = 8, causal = true }]\n[loop]\nmode = 'eval'\nsteps = 1",
+    "input = [3]\nloss = 'bce'\noptimizer = 'none'\nlayers = [{ op = 'embedding', count = 30000, out = 64 }]\n[loop]\nkeep = 'outputs'",
 ];
 
 fn with_net(net: &str) -> Sandbox {
@@ -51,6 +55,16 @@ fn predictions_hold_and_lean_is_never_above_stock() {
             "{peaks:.1?} for\n{net}"
         );
     }
+}
+
+#[test]
+fn a_prediction_that_is_too_costly_ends_with_its_cause() {
+    let sandbox =
+        with_net("input = [2, 10000, 4]\nlayers = [{ op = 'lstm', out = 4, repeat = 9 }]");
+    sandbox
+        .run("plan net.toml --backend flex --timeout 200ms")
+        .exits(2)
+        .says("took more than 200ms");
 }
 
 #[test]

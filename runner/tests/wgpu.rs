@@ -18,7 +18,8 @@ fn a_failed_allocation_is_never_ok() {
 #[test]
 fn the_limit_applies_and_a_run_has_memory_launches_and_times() {
     let sandbox = Sandbox::new();
-    for limit in ["1GiB", "500KiB"] {
+    // The context is assumed to take 512 MiB, which leaves the second 500 KiB.
+    for limit in ["1GiB", "524788KiB"] {
         sandbox
             .run(&format!(
                 "run giant-conv1d --quick --variant matmul --backend wgpu --memory-limit {limit}"

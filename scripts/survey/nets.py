@@ -9,6 +9,10 @@ Shape = list[int]
 Layer = dict[str, object]
 
 ACTIVATIONS = ("relu", "relu", "sigmoid", "silu", "gelu", "tanh")
+RARER_FUNCTIONS = (
+    *("relu6", "hard_sigmoid", "log_sigmoid", "hard_swish", "gelu_tanh", "mish", "selu"),
+    *("softplus", "leaky_relu", "elu", "abs", "neg", "sin", "cos", "erf", "softmax", "log_softmax"),
+)
 # Bounds a layer's multiply-adds and tensors, so that a net runs in about a second.
 MOST_WORK = 60
 MOST_GROWTH = 3
@@ -106,6 +110,64 @@ class Net:
     def activation(self) -> None:
         self.add(self.shape, op=self.rng.choice(ACTIVATIONS))
 
+    def rarer_function(self) -> None:
+        self.add(self.shape, op=self.rng.choice(RARER_FUNCTIONS))
+
+    def other_norm(self) -> None:
+        has_sides = math.prod(self.shape[2:]) > 1
+        self.add(self.shape, op=self.rng.choice(["rms_norm"] + ["instance_norm"] * has_sides))
+
+    def as_sequence(self, most_tokens: int) -> bool:
+        """Reshapes to `[batch, tokens, width]`, if some split of the axes has few enough tokens."""
+        batch, *rest = self.shape
+        splits = [[math.prod(rest[:at]), math.prod(rest[at:])] for at in range(1, len(rest))]
+        fitting = [split for split in splits if split[0] <= most_tokens and split[1] <= 2000]
+        if fitting and len(rest) > 2:
+            split = self.rng.choice(fitting)
+            self.add([batch, *split], op="reshape", shape=[0, *split])
+        return bool(fitting)
+
+    def recurrent(self) -> None:
+        if self.as_sequence(most_tokens=100):
+            batch, tokens, width = self.shape
+            out = self.size(min(128, MOST_GROWTH * self.elements / (batch * tokens)))
+            self.add([batch, tokens, out], op=self.rng.choice(("lstm", "gru")), out=out)
+
+    def attention(self) -> None:
+        rng = self.rng
+        if not self.as_sequence(most_tokens=2000):
+            return
+        batch, tokens, _ = self.shape
+        heads, groups, head = rng.choice((1, 2, 4)), rng.choice((1, 1, 2)), self.size(64)
+        if batch * tokens * heads * groups * max(tokens, head) > MOST_GROWTH * self.elements:
+            return
+        name = f"a{len(self.layers)}"
+        self.layers.append({"op": "identity", "name": name})
+        for part, out in (("k", heads), ("v", heads), ("q", heads * groups)):
+            self.layers.append(
+                {"op": "linear", "out": out * head, "from": name, "name": name + part}
+            )
+        layer: Layer = {"with": [name + "k", name + "v"], "causal": rng.random() < 0.5}
+        if layer["causal"] and rng.random() < 0.3:
+            layer["window"] = self.size(tokens)
+        if rng.random() < 0.15:
+            layer["dropout"] = 0.1
+        self.add(
+            [batch, tokens, heads * groups * head], op="attention", heads=heads * groups, **layer
+        )
+
+    def cut_or_pad(self) -> None:
+        *others, last = self.shape
+        if self.rng.random() < 0.5:
+            start = self.rng.randrange(last)
+            self.add([*others, last - start], op="slice", start=start)
+        else:
+            self.add([*others, last + 3], op="pad", padding=[1, 2])
+
+    def reduce(self) -> None:
+        if len(self.shape) > 2:
+            self.add(self.shape[:-1], op=self.rng.choice(("sum", "mean", "max")), axes=[-1])
+
     def dropout(self) -> None:
         self.add(self.shape, op="dropout", p=0.25)
 
@@ -150,7 +212,7 @@ class Net:
         if alike:
             other: Layer = {"with": self.rng.choice(alike)}
             if self.rng.random() < 0.6:
-                self.add(self.shape, op="add", **other)
+                self.add(self.shape, op=self.rng.choice(("add", "add", "sub", "mul")), **other)
             else:
                 axis, shape = self.rng.randrange(1, len(self.shape)), list(self.shape)
                 shape[axis] *= 2
@@ -181,6 +243,8 @@ def random_net(seed: int, elements: int) -> str:
     steps: list[Callable[[], None]] = [net.conv] * 6 + [net.activation, net.linear, net.join] * 3
     steps += [net.batch_norm, net.pool, net.resize] * 2
     steps += [net.layer_norm, net.group_norm, net.dropout, net.rearrange, net.repeated, net.branch]
+    steps += [net.recurrent, net.attention] * 3
+    steps += [net.rarer_function, net.rarer_function, net.other_norm, net.cut_or_pad, net.reduce]
     count = rng.randint(1, 10)
     while len(net.layers) < count:
         rng.choice(steps)()

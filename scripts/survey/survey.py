@@ -3,53 +3,19 @@
 import argparse
 import itertools
 import json
-import shlex
+import math
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from nets import random_conv, random_net
-
-MIB = 1 << 20
-# Each claim that a net was held to, and how it missed, or "" if it did not.
-Results = Iterator[tuple[str, str]]
-
-
-@dataclass
-class Trial:
-    tool: str
-    backend: str
-    folder: Path
-    seed: int
-    # Of `lean`'s time over another's, from all trials, by what they are.
-    ratios: dict[str, list[float]]
-
-    def write(self, elements: int) -> None:
-        (self.folder / "net.toml").write_text(random_net(self.seed, elements))
-
-    def write_large(self) -> None:
-        self.write(int(10 ** Random(self.seed).uniform(5.6, 6.4)))
-
-    def call(self, words: list[str]) -> subprocess.CompletedProcess[str]:
-        command = [self.tool, *words]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
-
-    def ask(self, command: str, flags: str = "") -> Any:
-        """The command's JSON, or None where it refuses the net."""
-        words = [command, "net.toml", "--backend", self.backend, "--json", *shlex.split(flags)]
-        return json.loads(self.call(words).stdout or "null")
-
-    def may_be_in_range(self) -> bool:
-        """Leaves room for a prediction that is wrong by half."""
-        planned = self.ask("plan", "--by-rules")
-        return bool(planned) and 5 * MIB <= planned["peak_bytes"] <= 300 * MIB
+from cards import SHARES, cards
+from nets import random_conv
+from trial import MIB, Results, Trial
 
 
 def is_in_range(row: Any) -> bool:
@@ -64,8 +30,15 @@ def apart(measured: int, said: int | None, share: float, least: int = 0) -> str:
 
 def predictions(trial: Trial) -> Results:
     trial.write_large()
-    if not trial.may_be_in_range() or not is_in_range((rows := trial.ask("run"))[0]):
+    has_dropout = "dropout" in trial.text()
+    flags = "" if has_dropout or trial.backend != "flex" else "--steps 6"
+    if not trial.may_be_in_range(flags) or not is_in_range((rows := trial.ask("run", flags))[0]):
         return
+    if flags and all(row["loss"] is not None for row in rows):
+        stock, lean = (float(row["loss"]) for row in rows)
+        tolerance = 1e-3 if rows[0]["dtype"] == "f32" else 3e-2
+        agree = math.isclose(stock, lean, rel_tol=tolerance, abs_tol=tolerance)
+        yield "the losses agree after six steps", "" if agree else f"{stock} and {lean}"
     share = 0.03 if trial.backend == "flex" else 0.05
     for row in rows:
         claim = f"{row['variant']} within {share:.0%} or 1 MiB"
@@ -150,6 +123,7 @@ def convolutions(trial: Trial) -> Results:
 SURVEYS: dict[str, Callable[[Trial], Results]] = {
     "plan": predictions,
     "budget": budgets,
+    "cards": cards,
     "cures": cures,
     "verify": verifications,
     "speed": speeds,
@@ -165,6 +139,8 @@ def main() -> int:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--backend", default="flex")
     parser.add_argument("--keep", type=Path, help="a folder for the nets that miss")
+    parser.add_argument("--scenarios", nargs="+", default=[], help="for `cards`: in place of nets")
+    parser.add_argument("--cards", nargs="+", type=int, default=[4, 12, 24], help="sizes in GiB")
     args = parser.parse_args()
 
     held, tried, nets = Counter[str](), Counter[str](), 0
@@ -172,17 +148,21 @@ def main() -> int:
     for seed in itertools.count(args.first_seed):
         with tempfile.TemporaryDirectory() as folder:
             trial = Trial(str(args.tool.resolve()), args.backend, Path(folder), seed, ratios)
+            trial.cards_gib = args.cards
+            if args.scenarios:
+                trial.scenario = args.scenarios[seed - args.first_seed]
             results = list(SURVEYS[args.survey](trial))
             for claim, miss in results:
                 tried[claim] += 1
                 held[claim] += not miss
                 if miss:
-                    print(f"seed {seed} misses `{claim}`: {miss}", flush=True)
-                if miss and args.keep:
+                    name = trial.scenario if args.scenarios else f"seed {seed}"
+                    print(f"{name} misses `{claim}`: {miss}", flush=True)
+                if miss and args.keep and not args.scenarios:
                     args.keep.mkdir(parents=True, exist_ok=True)
-                    (args.keep / f"{seed}.toml").write_text((trial.folder / "net.toml").read_text())
+                    (args.keep / f"{seed}.toml").write_text(trial.text())
         nets += bool(results)
-        if nets >= args.nets:
+        if nets >= args.nets or seed + 1 - args.first_seed == len(args.scenarios):
             break
     print(f"{nets} nets from seeds {args.first_seed} to {seed}")
     for claim, count in tried.items():
@@ -190,7 +170,7 @@ def main() -> int:
     for other, found in ratios.items():
         mean, most = statistics.geometric_mean(found), max(found)
         print(f"lean takes {mean:.2f} of {other} over {len(found)} nets, and at most {most:.2f}")
-    return int(any(held[claim] < 0.99 * count for claim, count in tried.items()))
+    return int(any(held[claim] < SHARES.get(claim, 0.99) * count for claim, count in tried.items()))
 
 
 if __name__ == "__main__":

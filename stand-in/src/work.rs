@@ -16,7 +16,10 @@ exports!(cuTensorMapEncodeTiled cuTensorMapEncodeIm2col cuTensorMapEncodeIm2colW
 exports! {
     fn cuStreamCreate(stream: *mut usize) { put(stream, 1) }
     fn cuStreamCreateWithPriority(stream: *mut usize) { put(stream, 1) }
-    fn cuModuleLoadData(module: *mut usize) { put(module, 1) }
+    fn cuModuleLoadData(module: *mut usize, ptx: *const c_char) {
+        save_kernel(CStr::from_ptr(ptx).to_bytes());
+        put(module, 1)
+    }
     fn cuModuleGetFunction(function: *mut usize, _module: usize, name: *const c_char) {
         let is_probe = CStr::from_ptr(name).to_string_lossy().contains("throughput");
         put(function, if is_probe { PROBE } else { KERNEL })
@@ -38,5 +41,16 @@ exports! {
     }
     fn cuEventElapsedTime_v2(ms: *mut f32, start: *const Instant, end: *const Instant) {
         cuEventElapsedTime(ms, start, end)
+    }
+}
+
+/// Into the folder that `STAND_IN_KERNELS` names, under a name that follows from its text.
+fn save_kernel(ptx: &[u8]) {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    if let Some(folder) = std::env::var_os("STAND_IN_KERNELS") {
+        let name =
+            format!("{:x}.ptx", BuildHasherDefault::<DefaultHasher>::default().hash_one(ptx));
+        std::fs::write(std::path::Path::new(&folder).join(name), ptx)
+            .expect("STAND_IN_KERNELS is a folder");
     }
 }

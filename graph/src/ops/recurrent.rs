@@ -5,6 +5,7 @@
 
 use super::prelude::*;
 use burn::nn::{Gru, GruConfig, Lstm, LstmConfig, LstmState};
+use burn_lean::capture;
 
 inventory::submit!(Kind { names: "lstm", parse: |layer| parse(true, layer) });
 inventory::submit!(Kind { names: "gru", parse: |layer| parse(false, layer) });
@@ -31,6 +32,54 @@ fn parse(is_lstm: bool, layer: &mut Layer) -> Arc<dyn Op> {
         bias: keys.flag("bias").unwrap_or(true),
         gives_cell,
     })
+}
+
+impl Recurrent {
+    fn run(&self, mut call: Call, may_leave_autodiff: bool) -> Vec<Any> {
+        let inputs = std::mem::take(&mut call.inputs).into_iter().map(Any::floats).collect();
+        let gru = |gru: &Gru, inputs: Vec<Floats>| {
+            let mut inputs = inputs.into_iter();
+            let x = cast(inputs.next().expect("it has an input"));
+            vec![cast(gru.forward(x, inputs.next().map(cast)))]
+        };
+        let lstm = |lstm: &Lstm, inputs: Vec<Floats>| {
+            let mut inputs = inputs.into_iter();
+            let x = cast(inputs.next().expect("it has an input"));
+            let state = inputs.next().zip(inputs.next());
+            let (y, last) = lstm
+                .forward(x, state.map(|(hidden, cell)| LstmState::new(cast(cell), cast(hidden))));
+            [cast(y)].into_iter().chain(self.gives_cell.then(|| cast(last.cell))).collect()
+        };
+        let outputs = match (self.is_lstm, may_leave_autodiff) {
+            (true, true) => outside_autodiff_if_untracked(call.module(), inputs, lstm),
+            (false, true) => outside_autodiff_if_untracked(call.module(), inputs, gru),
+            (true, false) => lstm(call.module(), inputs),
+            (false, false) => gru(call.module(), inputs),
+        };
+        outputs.into_iter().map(Any::Float).collect()
+    }
+}
+
+/// Burn records even the ops that need no gradient, at some 45 KiB for each time step. That would
+/// undo what freezing or recomputing the layer saves.
+fn outside_autodiff_if_untracked<M: Module>(
+    module: &M,
+    inputs: Vec<Floats>,
+    forward: impl Fn(&M, Vec<Floats>) -> Vec<Floats>,
+) -> Vec<Floats> {
+    let mut is_tracked = inputs.iter().any(Tensor::is_tracked);
+    let values = capture::map_weights(module.clone(), |weight| {
+        is_tracked |= weight.is_tracked();
+        capture::inner(weight)
+    });
+    if is_tracked || !inputs[0].device().is_autodiff() {
+        drop(values);
+        return forward(module, inputs);
+    }
+    let inputs = Vec::from_iter(inputs.into_iter().map(capture::inner));
+    // As a layer of its own, it shows a prediction that these ops build no graph.
+    let outputs = burn_meter::layer("steps", inputs, |inputs| forward(&values, inputs));
+    outputs.into_iter().map(capture::autodiff).collect()
 }
 
 impl Op for Recurrent {
@@ -71,23 +120,12 @@ impl Op for Recurrent {
         Traits::keeping(10).in_full()
     }
 
-    fn stock(&self, mut call: Call) -> Vec<Any> {
-        let x = cast(call.floats());
-        let mut given =
-            std::mem::take(&mut call.inputs).into_iter().map(|state| cast::<1, 2>(state.floats()));
-        let hidden = given.next();
-        if !self.is_lstm {
-            return vec![call.module::<Gru>().forward(x, hidden).into()];
-        }
-        let (y, last) = call.module::<Lstm>().forward(
-            x,
-            given.next().zip(hidden).map(|(cell, hidden)| LstmState::new(cell, hidden)),
-        );
-        [y.into()].into_iter().chain(self.gives_cell.then(|| last.cell.into())).collect()
+    fn stock(&self, call: Call) -> Vec<Any> {
+        self.run(call, false)
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+        Lean::Ungraphed(Box::new(|call| self.run(call, true)))
     }
 
     fn pytorch(&self, call: &Source) -> String {

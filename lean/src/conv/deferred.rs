@@ -73,6 +73,10 @@ impl Deferred {
 }
 
 impl Factored for Deferred {
+    fn factors(&self) -> Vec<Raw> {
+        vec![self.input.clone(), self.output_gradient.clone()]
+    }
+
     fn whole(&self) -> Raw {
         let geometry = &self.plan.geometry;
         let taps = geometry.axes[geometry.first_axis].kernel;

@@ -107,6 +107,19 @@ pub(crate) fn arch() -> pulp::Arch {
     *ARCH
 }
 
+/// The name of the instruction set that the CPU kernels use.
+pub fn instruction_set() -> &'static str {
+    match arch() {
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V4(_) => "avx512",
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V3(_) => "avx2",
+        #[cfg(target_arch = "aarch64")]
+        pulp::Arch::Neon(_) => "neon",
+        _ => "none",
+    }
+}
+
 vectorized! {
     fn lanes_of<'a, S>(_simd, _unused: &'a ()) -> usize {
         S::F32_LANES

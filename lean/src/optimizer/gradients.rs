@@ -102,6 +102,13 @@ impl Gradients {
         module.visit(&mut complete);
         complete.1
     }
+
+    /// The gradients that are whole, and the factors of the others. For burn-repro's `plan`.
+    #[doc(hidden)]
+    pub fn into_parts(self) -> (GradientsParams, Vec<Tensor<1>>) {
+        let factors = self.deferred.values().flat_map(|deferred| deferred.factors());
+        (self.whole, factors.map(any_rank).collect())
+    }
 }
 
 impl From<GradientsParams> for Gradients {

@@ -4,7 +4,7 @@ use super::{Mark, mark};
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, unary};
-use burn::backend::{Backend, BackendTensor, DispatchTensorKind as Kind};
+use burn::backend::{Backend, BackendTensor, DispatchDevice, DispatchTensorKind as Kind};
 use burn::tensor::{GradientCheckpointingStrategy, Tensor};
 
 #[derive(Debug)]
@@ -25,7 +25,14 @@ fn marked<B: Backend>(tensor: BackendTensor<B>, call: u64) -> BackendTensor<B> {
     BackendTensor::Autodiff(op.compute_bound().stateless(value))
 }
 
+fn is_recorded<const D: usize>(tensor: &Tensor<D>) -> bool {
+    matches!(tensor.device().without_autodiff().as_dispatch(), DispatchDevice::Capture(_))
+}
+
 pub(crate) fn on_backward<const D: usize>(tensor: Tensor<D>, call: u64) -> Tensor<D> {
+    if tensor.device().is_autodiff() && is_recorded(&tensor) {
+        mark(|| Mark::Graph { is_tracked: tensor.is_tracked() });
+    }
     // A marker would keep what Burn's checkpointing recomputes, and so change the peak.
     if !tensor.is_tracked()
         || tensor.gradient_checkpointing_strategy() == Some(GradientCheckpointingStrategy::Balanced)

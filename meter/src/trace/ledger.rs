@@ -289,7 +289,7 @@ impl Ledger {
             }
             Mark::OptimizerState { bytes } => *self.state_bytes.get_or_insert(0) += bytes,
             Mark::Skipped { steps } => self.skipped_steps += steps,
-            Mark::Inputs { .. } | Mark::StepStart { .. } | Mark::Outside => {}
+            Mark::Inputs { .. } | Mark::StepStart { .. } | Mark::Outside | Mark::Graph { .. } => {}
         }
     }
 

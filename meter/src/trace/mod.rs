@@ -35,6 +35,10 @@ pub enum Mark {
         outputs: Vec<Vec<usize>>,
         bytes: u64,
     },
+    /// In a prediction: the layer that is about to end has run under autodiff.
+    Graph {
+        is_tracked: bool,
+    },
     /// The gradient of that call's output is complete.
     Backward {
         call: u64,

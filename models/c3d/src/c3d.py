@@ -1,6 +1,5 @@
 """The PyTorch twin of C3D."""
 
-import torch
 import torch.nn.functional as F
 from session import Session, recomputed
 from torch import Tensor, nn

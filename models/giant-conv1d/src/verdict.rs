@@ -34,6 +34,15 @@ pub fn judge(evidence: &Evidence) -> Verdict {
             }
             (Status::Oom, _) => {
                 verdict.findings.extend(holders(record, input, weights));
+                verdict.findings.extend(run.reserved_bytes.map(|reserved| {
+                    format!(
+                        "The card was full all the same, with {} in the allocator's pages. Each page \
+                         is as large as the largest buffer, the convolution's copy of the input with \
+                         its {} channels last and, on CUDA, padded. So a page holds one large tensor.",
+                        bytes(reserved),
+                        size("channels")
+                    )
+                }));
                 // It is the thread's failure if what Adam itself needs would have fitted.
                 let has_room = evidence.finished("lean").is_some() || run.steps_done >= Some(1);
                 has_room.then_some(true)

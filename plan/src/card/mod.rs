@@ -70,7 +70,7 @@ impl CardNeed {
             unusable: untuned.reserved.saturating_sub(peak),
             tuning,
             context: card.context(),
-            margin: margin(prediction, &untuned, has_exact_sizes),
+            margin: margin(prediction, &untuned, conditions),
             buffer_limit: 0,
         };
         let for_buffer = card.smallest_for_buffer(untuned.largest.bytes);
@@ -125,13 +125,19 @@ impl CardNeed {
     }
 }
 
-/// The part of the peak that comes and goes within a step, which is where the rules can be wrong.
-fn transient(prediction: &Prediction) -> u64 {
+/// The rules cannot tell exactly which ops Burn fuses, and so when a tensor is freed and whether its
+/// rows are padded. The shares here come from `just survey-cards`.
+fn margin(prediction: &Prediction, outcome: &Outcome, conditions: Conditions) -> u64 {
     let held = &prediction.breakdown.by_kind;
-    prediction.peak().saturating_sub(held[Kind::Parameters] + held[Kind::OptimizerState])
-}
-
-fn margin(prediction: &Prediction, outcome: &Outcome, has_exact_sizes: bool) -> u64 {
-    let share = transient(prediction) / 10;
-    DRIVER_MARGIN + if has_exact_sizes { share } else { outcome.pages.page_bytes.max(share / 2) }
+    let certain = held[Kind::Inputs] + held[Kind::Parameters] + held[Kind::OptimizerState];
+    let share = prediction.peak().saturating_sub(certain) / 10;
+    let one_more = match conditions.has_exact_sizes {
+        // An op that works in slices may still hold one while it starts the next.
+        true => held[Kind::Workspace].min(burn_lean::gpu_workspace(conditions.card.buffer_limit())),
+        false => outcome.pages.page_bytes,
+    };
+    let if_padded =
+        prediction.trace.all_padded().map_or(0, |trace| play(&trace, conditions).reserved);
+    let padding = if_padded.saturating_sub(outcome.reserved);
+    DRIVER_MARGIN + one_more.max(share + padding / 2)
 }

@@ -2,6 +2,7 @@
 
 use burn_meter::Phase;
 use burn_meter::ledger::Moment;
+use std::collections::HashMap;
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -29,6 +30,8 @@ pub enum Event {
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     pub events: Vec<Event>,
+    /// Sizes by block.
+    if_padded: HashMap<u64, u64>,
 }
 
 impl Trace {
@@ -41,6 +44,27 @@ impl Trace {
                 *is_weight = true;
             }
         }
+    }
+
+    /// The latest allocation is a fused kernel's, and would be `factor` times as large without fusion.
+    pub fn may_be_padded(&mut self, factor: f64) {
+        if let Some(&Event::Allocate { block, bytes, .. }) =
+            self.events.last().filter(|_| factor > 1.0)
+        {
+            self.if_padded.insert(block, (bytes as f64 * factor) as u64);
+        }
+    }
+
+    /// As it would be if no kernel were fused that saves padding. `None` if that changes nothing.
+    pub fn all_padded(&self) -> Option<Self> {
+        let pad = |mut event: Event| {
+            if let Event::Allocate { block, bytes, .. } = &mut event {
+                *bytes = self.if_padded.get(block).copied().unwrap_or(*bytes);
+            }
+            event
+        };
+        let events = || self.events.iter().cloned().map(pad).collect();
+        (!self.if_padded.is_empty()).then(|| Self { events: events(), ..Default::default() })
     }
 
     /// The most scratch of any kernel that autotune tries.

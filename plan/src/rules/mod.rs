@@ -29,6 +29,11 @@ pub trait Rules {
         new: New,
     ) -> Option<Vec<Tensor>>;
 
+    /// Whether the backend panics at this op.
+    fn lacks(&self, _op: &OperationIr) -> bool {
+        false
+    }
+
     /// Every allocation is a multiple of this many bytes.
     fn alignment(&self) -> u64 {
         1

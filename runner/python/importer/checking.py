@@ -36,7 +36,7 @@ class _NotRandom(TorchDispatchMode):
 
 
 def _without_autocast() -> Any:
-    """`verify` turns mixed precision off in the file too, since its rounding would hide a mistake."""
+    """`verify` turns mixed precision off in the file too: its rounding would hide a mistake."""
     return mock.patch.multiple(torch.autocast, __enter__=lambda _: None, __exit__=lambda *_: None)
 
 

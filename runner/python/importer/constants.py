@@ -62,7 +62,8 @@ def evaluate(
             if is_tensor and (is_unknown or math.prod(like(node, "meta").shape) > MOST_ELEMENTS):
                 known[node] = like(node, "meta")
             else:
-                known[node] = node.target(*args, **kwargs)
+                function: Any = node.target
+                known[node] = function(*args, **kwargs)
         except Unsupported:
             continue
     return known

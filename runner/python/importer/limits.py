@@ -20,7 +20,7 @@ def of_export(c: Converter) -> None:
 
 
 def of_lookup(c: Converter, indices: fx.Node, count: int) -> None:
-    """Positions that grow with a size must stay within their table. Export does not look at values."""
+    """Positions that grow with a size must stay within their table, which export cannot see."""
 
     def highest(name: str, size: int) -> int | None:
         resized = replace(c.traced, sizes=c.traced.sizes | {name: size})

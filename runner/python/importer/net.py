@@ -70,7 +70,7 @@ class Net:
         self.layers = [layer for layer in self.layers if layer in needed]
 
     def freeze_detached(self) -> None:
-        """Weights that reach the output only through `detach` get no gradient, so they do not train."""
+        """Weights that reach the output only through `detach` get no gradient, and do not train."""
 
         def reached(stops_at: str | None) -> set[Layer]:
             found = {self.layers[-1]}

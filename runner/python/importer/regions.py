@@ -1,4 +1,4 @@
-"""Opens up `torch.no_grad()` and `torch.autocast` blocks, which export wraps in graphs of their own."""
+"""Opens up `no_grad` and `autocast` blocks, which export wraps in graphs of their own."""
 
 import operator
 from typing import Any
@@ -65,6 +65,6 @@ def _inline_all(module: fx.GraphModule) -> None:
 def inline(program: torch.export.ExportedProgram) -> None:
     """What leaves a `no_grad` block is detached, and each op of an autocast block is marked."""
     module: Any = program.graph_module
-    rename: Any = program.graph_signature.get_replace_hook()  # type: ignore[no-untyped-call]
+    rename: Any = program.graph_signature.get_replace_hook()
     with module._set_replace_hook(rename):
         _inline_all(module)

@@ -256,7 +256,7 @@ def _is_in_eval_mode(node: torch.fx.Node) -> bool:
 
 
 class _Checkpoints:
-    """Stands in for `torch.utils.checkpoint.checkpoint`, whose reentrant form hides its gradients."""
+    """Stands in for PyTorch's `checkpoint`, whose reentrant form hides its gradients."""
 
     OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug")
 

@@ -1,19 +1,13 @@
-use crate::Exit;
 use crate::backend::Backend;
 use crate::cli::DoctorArgs;
 use crate::machine::Probed;
 use crate::views::{document::Document, print, print_json};
+use crate::{Exit, cuda_release};
 use burn_meter::events::available_memory;
 use burn_meter::rows::blank_run;
 use burn_repro_model::text::bytes;
 use serde_json::json;
 use std::process::Command;
-
-/// The toolkits that cudarc's build script accepts. It panics on any other `nvcc`.
-const KNOWN_TOOLKITS: [&str; 19] = [
-    "11.4", "11.5", "11.6", "11.7", "11.8", "12.0", "12.1", "12.2", "12.3", "12.4", "12.5", "12.6",
-    "12.8", "12.9", "13.0", "13.1", "13.2", "13.3", "13.4",
-];
 
 pub fn doctor(args: &DoctorArgs) -> Exit {
     let (host, mut document, mut objects) = (blank_run(), Document::default(), Vec::new());
@@ -73,12 +67,11 @@ fn unknown_nvcc() -> Option<String> {
     let output = Command::new("nvcc").arg("--version").output().ok()?;
     let text = String::from_utf8_lossy(&output.stdout);
     let release = text.split_once("release ")?.1.split(',').next()?;
-    let [.., newest] = KNOWN_TOOLKITS;
-    (!KNOWN_TOOLKITS.contains(&release)).then(|| {
-        format!(
-            "nvcc is release {release}, which stops the build of cudarc; build with \
-             CUDARC_CUDA_VERSION set to the nearest older release that it knows, such as 12060 \
-             for 12.6 (the newest is {newest})"
-        )
-    })
+    let number = cuda_release::parse(release)?;
+    let remedy = match cuda_release::buildable(number) {
+        Some(known) if known == number => return None,
+        Some(known) => format!("build with CUDARC_CUDA_VERSION={known}, as `just` does"),
+        None => "install a newer toolkit".to_owned(),
+    };
+    Some(format!("nvcc is release {release}, which stops the build of cudarc; {remedy}"))
 }

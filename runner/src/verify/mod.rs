@@ -298,7 +298,10 @@ impl<'a> Verification<'a> {
             let is_noise = errors::in_layer(&rounding, name).any(|share| share > NOISE_SHARE);
             let cancelled = if is_noise { f64::INFINITY } else { cancelled };
             let cancelled = cancelled.min(TOLERANCE * self.reference.faintness(name));
-            TOLERANCE.max(FLOOR_MULTIPLE * median(moves).unwrap_or(0.0)).max(cancelled)
+            // Another formula rounds differently where a sum cancels, and nudges do not show that.
+            let last_digit = f64::from(f32::EPSILON) * self.reference.faintness(name);
+            let floor = FLOOR_MULTIPLE * median(moves).unwrap_or(0.0);
+            TOLERANCE.max(floor).max(cancelled).max(last_digit)
         };
         Ok(Worst::of(errors, limit))
     }

@@ -55,6 +55,19 @@ pub fn about_refusal(need: &CardNeed, error: &str) -> String {
     format!("; {which}{}", limit(&need.card))
 }
 
+/// What to add to the error of a card that its pages have filled. It is empty where they waste little.
+pub fn about_pages(need: &CardNeed) -> String {
+    let Pages { page_bytes, set_by } = &need.pages;
+    if need.parts.unusable < need.card.bytes / 16 {
+        return String::new();
+    }
+    format!(
+        "; the allocator's pages take {} each, a size set by {}",
+        bytes(*page_bytes),
+        buffer(set_by)
+    )
+}
+
 fn table(heading: &str, parts: impl IntoIterator<Item = (&'static str, u64)>) -> Table {
     let mut table = Table::new(&[heading, "bytes"]);
     table.rows.extend(parts.into_iter().map(|(name, size)| vec![name.to_owned(), bytes(size)]));

@@ -80,6 +80,9 @@ fn execute(order: Order) -> Result<(), String> {
         };
         let meter = Meter::with_options(&device, options);
         let _watch = report::watch(meter.peeker());
+        if order.backend == Backend::Flex {
+            write(&Event::Setting { text: format!("simd={}", burn_lean::instruction_set()) });
+        }
         if let Some(reason) = &reason_not_to_tune {
             write(&Event::Setting { text: "autotune.convolutions=off".to_owned() });
             write(&Event::Warning { text: format!("convolutions ran untuned, since {reason}") });

@@ -1,5 +1,6 @@
 //! What CUDA needs of a machine, asked for before Burn would panic over it.
 
+use crate::cuda_release;
 use cudarc::driver::sys::{self, CUresult};
 
 const INSTALL_DRIVER: &str = "install the NVIDIA driver, and check `nvidia-smi`";
@@ -29,18 +30,34 @@ pub fn check_driver() -> Result<Option<String>, String> {
         sys::cuInit(0)
     };
     let (found, built) = (found as u32, sys::CUDA_VERSION);
-    let too_old = format!(
-        "the driver supports CUDA {0} and this build is for CUDA {1}; update the driver, or \
-         rebuild with CUDARC_CUDA_VERSION={found} and use a toolkit no newer than {0}",
-        release(found),
-        release(built),
-    );
     match started {
         CUresult::CUDA_ERROR_NO_DEVICE => Err(format!("no device was found; {INSTALL_DRIVER}")),
-        CUresult::CUDA_SUCCESS if found / 1000 < built / 1000 => Err(too_old),
-        // Within one major release, an older driver refuses only what is new since.
-        CUresult::CUDA_SUCCESS => Ok((found < built).then_some(too_old)),
+        CUresult::CUDA_SUCCESS => check_release(found, built, cfg!(feature = "nvrtc")),
         error => Err(format!("the driver did not start ({error:?}); {INSTALL_DRIVER}")),
+    }
+}
+
+fn check_release(driver: u32, built: u32, uses_nvrtc: bool) -> Result<Option<String>, String> {
+    let rebuild = cuda_release::buildable(driver).map_or_else(String::new, |known| {
+        let toolkit = format!(" and use a toolkit no newer than {}", release(driver));
+        format!(
+            ", or rebuild with CUDARC_CUDA_VERSION={known}{}",
+            if uses_nvrtc { &toolkit } else { "" }
+        )
+    });
+    let too_old = format!(
+        "the driver supports CUDA {} and this build is for CUDA {}; update the driver{rebuild}",
+        release(driver),
+        release(built),
+    );
+    match uses_nvrtc {
+        // NVRTC writes its own release's PTX. Within one major release, an older driver refuses only what is new since.
+        true if driver / 1000 < built / 1000 => Err(too_old),
+        true => Ok((driver < built).then_some(too_old)),
+        // LLVM writes PTX for the driver that it finds. Of what CubeCL calls, a build for CUDA 13
+        // needs only `cuEventElapsedTime_v2` from a newer driver, and 12.8 has it.
+        false if built >= 13000 && driver < 12080 => Err(too_old),
+        false => Ok(None),
     }
 }
 
@@ -61,4 +78,12 @@ pub fn toolkit_advice() -> Option<String> {
         ));
     }
     None
+}
+
+#[test]
+fn the_default_build_takes_every_driver_that_has_its_calls() {
+    assert_eq!(check_release(12080, 13040, false), Ok(None));
+    assert_eq!(check_release(12040, 12090, false), Ok(None));
+    assert!(check_release(12070, 13040, false).unwrap_err().ends_with("VERSION=12060"));
+    assert!(check_release(12080, 13000, true).is_err());
 }

@@ -104,9 +104,9 @@ impl Flex {
         let (_rearranged, output) =
             ([weight.like(&weight.dims()), x.like(&x.dims())], x.like(dims));
         let (tile, tasks) = (positions.min(TILE), batch * positions.div_ceil(TILE));
-        let whole_tiles = (batch * (positions / TILE).max(1)).min(self.0.threads);
+        let whole_tiles = (batch * (positions / TILE).max(1)).min(self.packing.threads);
         let unfolded = whole_tiles * tile
-            + if whole_tiles < tasks.min(self.0.threads) { positions % TILE } else { 0 };
+            + if whole_tiles < tasks.min(self.packing.threads) { positions % TILE } else { 0 };
         let _tiles = x.scratch(unfolded * (terms + outputs / groups));
         self.pack(&output, product(tile, terms, false), tasks);
         output
@@ -123,7 +123,7 @@ impl Flex {
         let (output, rows) = (x.like(dims), weight.len() / weight.dims()[0]);
         let tile = (COLUMNS_BYTES / x.element_size as usize / rows).clamp(1, volume(&x.dims()));
         let tasks = if output.len() >= PARALLEL_ELEMENTS { dims[0] * options.groups } else { 1 };
-        let _columns = x.scratch(tasks.min(self.0.threads) * rows * tile);
+        let _columns = x.scratch(tasks.min(self.packing.threads) * rows * tile);
         let k = x.dims()[1] / options.groups;
         for n in [tile, volume(&x.dims()) % tile] {
             self.pack(

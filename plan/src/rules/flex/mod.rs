@@ -1,5 +1,6 @@
 //! The CPU backend. It works in place on a row-major tensor that nothing else holds.
 
+mod attention;
 mod basic;
 mod conv;
 mod gemm;
@@ -15,11 +16,14 @@ use burn_ir::{
 };
 use gemm::{Packing, Product};
 
-pub struct Flex(Packing);
+pub struct Flex {
+    packing: Packing,
+    threads: usize,
+}
 
 impl Flex {
     pub fn new(threads: usize) -> Self {
-        Self(Packing::new(threads))
+        Self { packing: Packing::new(threads), threads }
     }
 }
 
@@ -45,6 +49,7 @@ impl Rules for Flex {
         let dims = &out.shape[..];
         let output = match (op, base(op)) {
             (Op::Init(_), _) => new(out),
+            (Op::Module(Module::Attention(op)), _) => attention::attend(op, inputs, self.threads),
             (Op::Module(module), _) => return self.module(module, inputs, op, new),
             (_, Some(base)) => rearranged(base, inputs, out, new)?,
             (Op::NumericFloat(_, numeric) | Op::NumericInt(_, numeric), _) => {
@@ -307,6 +312,6 @@ impl Flex {
     }
 
     fn pack(&self, like: &Tensor, product: Product, tasks: usize) {
-        drop(self.0.borrow(like.memory(), product, tasks.max(1), like.element_size as usize));
+        drop(self.packing.borrow(like.memory(), product, tasks.max(1), like.element_size as usize));
     }
 }

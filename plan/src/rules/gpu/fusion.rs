@@ -3,6 +3,7 @@
 //!
 //! Burn also reorders independent chains, and leaves some unfused where a phase ends. This takes
 //! the ops in the order given, but for reductions of a reshaped tensor. Only autotune fuses reductions.
+//! A matrix product is taken as a kernel of its own, which is what Burn falls back to.
 
 use super::{Gpu, storage};
 use crate::memory::{Memory, Tensor};
@@ -24,7 +25,6 @@ enum Role {
     Indexing,
     /// Of an input that is in memory.
     View,
-    Product,
 }
 
 fn role(op: &Op) -> Option<Role> {
@@ -50,10 +50,6 @@ fn role(op: &Op) -> Option<Role> {
             | Float::Recip(_)
             | Float::Powf(_)
             | Float::PowfScalar(_) => Role::ElementWise,
-            // Burn falls back to a plain product where it cannot write whole vectors.
-            Float::Matmul(product) if product.out.shape.last().is_some_and(|n| n % 4 == 0) => {
-                Role::Product
-            }
             _ => return None,
         },
         (Op::Int(Int::IntoFloat(_)), _) => Role::ElementWise,
@@ -83,7 +79,6 @@ pub fn is_element_wise(op: &Op) -> bool {
 struct Chain<'a> {
     shape: Option<&'a [usize]>,
     written: Vec<TensorId>,
-    has_product: bool,
 }
 
 impl<'a> Chain<'a> {
@@ -92,12 +87,10 @@ impl<'a> Chain<'a> {
         let (dims, shape) = (&out.shape[..], self.shape.unwrap_or(&out.shape));
         let reads_own = op.inputs().any(|input| self.written.contains(&input.id));
         let fits = match role {
-            Role::Product => self.shape.is_none(),
             Role::View | Role::Indexing if reads_own => false,
-            _ => broadcasts(dims, shape) || !self.has_product && broadcasts(shape, dims),
+            _ => broadcasts(dims, shape) || broadcasts(shape, dims),
         };
         if fits {
-            self.has_product |= role == Role::Product;
             self.shape = Some(if broadcasts(shape, dims) { dims } else { shape });
             self.written.push(out.id);
         }
@@ -147,27 +140,23 @@ pub fn run(
     };
     let shapes = kernel.iter().flat_map(|op| op.outputs()).map(|out| &out.shape[..]);
     let shape = shapes.max_by_key(|dims| dims.iter().product::<usize>()).unwrap_or_default();
-    let keeps_order = with_role(Role::Product).next().is_none();
-    let is_plain = |id: TensorId| {
-        [Role::Indexing, Role::View, Role::Product].iter().all(|role| !is_read_by(*role, id))
-    };
+    let is_plain =
+        |id: TensorId| [Role::Indexing, Role::View].iter().all(|role| !is_read_by(*role, id));
     let voters = inputs.iter().filter(|(ir, _)| {
-        keeps_order
-            && ir.shape.len() == shape.len()
+        ir.shape.len() == shape.len()
             && (is_plain(ir.id) && ir.shape[..] == *shape || is_read_by(Role::Indexing, ir.id))
     });
     let favourite = storage::favourite_order(voters.map(|(_, tensor)| tensor), shape.len());
-    let mut order = (!keeps_order).then(|| favourite.clone());
+    let mut order: Option<storage::Order> = None;
     let new = |out: &TensorIr, order: &[usize]| {
-        storage::allocate(memory, &out.shape, gpu.element_size(out.dtype), order, false)
+        let size = gpu.element_size(out.dtype);
+        let tensor = storage::allocate(memory, &out.shape, size, order, false);
+        let width = order.last().map_or(1, |axis| out.shape[*axis]);
+        let padded = storage::padded_width(width, size, gpu.pads_rows);
+        memory.with_trace(|trace| trace.may_be_padded(padded as f64 / width as f64));
+        tensor
     };
 
-    // A product's own result is allocated even where only the chain reads it.
-    let products = with_role(Role::Product).flat_map(|op| op.outputs());
-    let _unread: Vec<Tensor> = products
-        .filter(|product| outputs.iter().all(|out| out.id != product.id))
-        .map(|product| new(product, &favourite))
-        .collect();
     let mut store = |out: &TensorIr| {
         let maker = kernel.iter().find(|op| op.outputs().any(|own| own.id == out.id));
         if let Some(view) = maker.filter(|op| role(op) == Some(Role::View)) {

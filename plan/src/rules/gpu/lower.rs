@@ -285,7 +285,8 @@ impl<'w> Value<'w> {
         let x = if merges_batches(&self.ir.shape, &weight.ir.shape) { self.rows() } else { self };
         let rank = x.rank();
         let matrix = [vec![1; rank - 2], weight.like().0].concat();
+        let bias = bias.map(|bias| bias.along(rank - 1, rank));
         let product = x.times(weight.reshape(&matrix));
-        bias.into_iter().fold(product, |y, bias| y.with(bias.along(rank - 1, rank))).reshape(&dims)
+        bias.into_iter().fold(product, Self::with).reshape(&dims)
     }
 }

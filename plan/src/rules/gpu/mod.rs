@@ -70,6 +70,18 @@ impl Gpu {
         }
     }
 
+    /// Attention outside autodiff. Autotune may choose a kernel that stores no scores, or this one.
+    fn attend(&self, inputs: Vec<Tensor>, is_causal: bool, dims: &[usize]) -> Tensor {
+        let [queries, keys] = [0, 1].map(|at| inputs[at].dims()[2]);
+        let scores = self.row_major_like(&inputs[0], &[dims[0], dims[1], queries, keys]);
+        let mut inputs = inputs.into_iter();
+        drop(Vec::from_iter(inputs.by_ref().take(2).map(|operand| self.as_matrices(operand))));
+        drop(is_causal.then(|| Tensor::new(scores.memory(), &[queries, keys], self.mask_size)));
+        let output = self.row_major_like(&scores, dims);
+        drop(inputs.next().map(|values| self.as_matrices(values)));
+        output
+    }
+
     /// One axis at a time, the shortest first.
     fn reduce_all(&self, tensor: Tensor) -> Tensor {
         let mut axes = storage::row_major(tensor.rank());
@@ -84,6 +96,11 @@ impl Gpu {
 }
 
 impl Rules for Gpu {
+    fn lacks(&self, op: &Op) -> bool {
+        matches!(op, Op::Module(burn_ir::ModuleOperationIr::InterpolateBackward(resize))
+            if resize.options.mode != burn_ir::InterpolateModeIr::Nearest)
+    }
+
     fn alignment(&self) -> u64 {
         self.alignment
     }
@@ -160,7 +177,17 @@ impl Rules for Gpu {
         use Numeric::{Max, MaxDim, Mean, MeanDim, Min, MinDim, Sum, SumDim, SumDims};
         let output = match (op, base(op)) {
             _ if inputs.is_empty() => new(out),
-            (Op::Module(burn_ir::ModuleOperationIr::EmbeddingBackward(_)), _) => new(out),
+            (Op::Module(burn_ir::ModuleOperationIr::EmbeddingBackward(_)), _) => {
+                let (ids, gradient) = (inputs.remove(2), inputs.remove(1));
+                let count = ids.len();
+                let _ids = self.reshape(&ids, &[count]);
+                let _rows = self.reshape(&gradient, &[count, out.shape[1]]);
+                drop((ids, gradient));
+                new(out)
+            }
+            (Op::Module(burn_ir::ModuleOperationIr::Attention(attention)), _) => {
+                self.attend(inputs, attention.options.is_causal, &out.shape)
+            }
             (Op::Module(module), _) => {
                 return self.module(module, inputs, &op.outputs().collect::<Vec<_>>());
             }
@@ -183,6 +210,17 @@ impl Rules for Gpu {
                 if matches!(pad.mode, burn_ir::PadModeIr::Constant(_)) =>
             {
                 new(out)
+            }
+            // Fusion takes it even alone, and pads no rows.
+            (_, Some(Base::Select(_))) if self.is_fused => {
+                let order = storage::row_major(out.shape.len());
+                storage::allocate(
+                    inputs[0].memory(),
+                    &out.shape,
+                    inputs[0].element_size,
+                    &order,
+                    false,
+                )
             }
             (_, Some(Base::Cat(_) | Base::Gather(_) | Base::Select(_) | Base::Flip(_))) => new(out),
             (_, Some(Base::RepeatDim(repeat))) if repeat.tensor.shape[repeat.dim] == 1 => {

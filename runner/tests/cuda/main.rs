@@ -1,6 +1,8 @@
 //! The CUDA build on the stand-in driver: real pools, compiler and errors, and no real kernel.
 #![cfg(feature = "nvrtc")]
 
+mod cards;
+#[path = "../common/mod.rs"]
 mod common;
 
 use burn_meter::{Phase, RunRow, Status};
@@ -85,7 +87,7 @@ fn an_error_in_mid_step_is_a_crash_that_names_it() {
 
 #[test]
 fn a_refusal_that_cubecl_survives_ends_nothing() {
-    let (outcome, run) = run(TINY, &[("FAIL", "cuMemAllocAsync:1:2")], "");
+    let (outcome, run) = run(TINY, &[("FAIL", "cuMemAlloc_v2:1:2")], "");
     outcome.exits(0);
     assert_eq!(run.status, Status::Ok, "{}", run.error);
 }
@@ -94,6 +96,7 @@ fn a_refusal_that_cubecl_survives_ends_nothing() {
 fn doctor_names_what_is_missing() {
     doctor(&[], &[]).exits(0).says("cuda works: Stand-in");
     doctor(&[("DRIVER", "12040")], &[]).exits(2).says("CUDARC_CUDA_VERSION=12040");
+    doctor(&[("DRIVER", "12070")], &[]).exits(2).says("CUDARC_CUDA_VERSION=12060");
     doctor(&[("FAIL", "cuInit:1:100")], &[]).exits(2).says("no device was found");
     doctor(&[], &["CUDA_PATH=/nowhere"]).exits(2).says("toolkit was not found");
     // Only a machine with no driver of its own can lose it.

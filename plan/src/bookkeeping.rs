@@ -1,0 +1,88 @@
+//! What Burn takes on the host apart from the tensors' values. It shows where ops are many and
+//! tensors small, as in a recurrent layer. The sizes are measured, on nets with next to no values.
+
+use crate::memory::{Block, Memory};
+use burn_meter::Phase;
+use burn_meter::ledger::Mark;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+/// A node, its backward step, and the shapes and strides of what that saves.
+const TRACKED_OP: u64 = 720;
+/// Burn records these too, and each frozen weight starts a graph of its own.
+const UNTRACKED_OP: u64 = 1110;
+/// A backward pass indexes the graph in hash tables, which grow in powers of two. Part of
+/// [`TRACKED_OP`] is a table that they replace.
+const TABLE_SLOT: u64 = 190;
+const REPLACED_PER_OP: u64 = 160;
+/// A weight's `Param`, and its tensor's layout.
+const WEIGHT: u64 = 1500;
+/// For each weight, its entry in the optimizer.
+const OPTIMIZER_ENTRY: u64 = 1200;
+
+#[derive(Default)]
+pub struct Bookkeeping {
+    /// Since the latest mark.
+    ops: u64,
+    weight_count: u64,
+    weights: Option<Block>,
+    optimizer: Option<Block>,
+    graph: Graph,
+}
+
+#[derive(Default)]
+struct Graph {
+    tracked_ops: u64,
+    /// Of the layer that is ending.
+    latest: Option<Block>,
+    by_call: HashMap<u64, Block>,
+    /// Of the layer that the backward pass is in.
+    unwinding: Option<Block>,
+    tables: Option<Block>,
+}
+
+impl Bookkeeping {
+    pub fn count_ops(&mut self, count: usize) {
+        self.ops += count as u64;
+    }
+
+    /// `phase` is the one that `mark` is in, or ends.
+    pub fn follow(&mut self, mark: &Mark, phase: Option<Phase>, memory: &Rc<Memory>) {
+        let (ops, graph) = (std::mem::take(&mut self.ops), &mut self.graph);
+        match mark {
+            &Mark::Graph { is_tracked } if ops > 0 => {
+                graph.tracked_ops += if is_tracked { ops } else { 0 };
+                let each = if is_tracked { TRACKED_OP } else { UNTRACKED_OP };
+                graph.latest = Some(memory.count(ops * each));
+            }
+            Mark::LayerEnd { call, .. } => {
+                graph.by_call.extend(graph.latest.take().map(|block| (*call, block)));
+            }
+            Mark::Backward { call } => {
+                // A recomputed segment has a backward pass, and so tables, of its own.
+                if let ops @ 1.. = std::mem::take(&mut graph.tracked_ops) {
+                    let slots = (ops * 8 / 7).next_power_of_two();
+                    graph.tables = None;
+                    graph.tables = Some(memory.count(slots * TABLE_SLOT - ops * REPLACED_PER_OP));
+                }
+                graph.unwinding = graph.by_call.remove(call);
+            }
+            // The end of a backward pass frees the graphs that it has not reached, too.
+            Mark::PhaseEnd if phase == Some(Phase::Backward) => *graph = Graph::default(),
+            Mark::Weights { tensors, .. } => {
+                (self.weight_count, self.weights, self.optimizer) =
+                    (tensors.len() as u64, None, None);
+                self.weights = Some(memory.count(self.weight_count * WEIGHT));
+            }
+            Mark::PhaseEnd if phase == Some(Phase::Optimizer) && self.optimizer.is_none() => {
+                self.optimizer = Some(memory.count(self.weight_count * OPTIMIZER_ENTRY));
+            }
+            _ => {}
+        }
+    }
+
+    /// What the graphs so far hold.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.graph.by_call.values()
+    }
+}

@@ -1,0 +1,134 @@
+//! What `plan` says about a card of a given size, against runs on such a card.
+
+use super::common::{Outcome, Sandbox};
+use super::{MIB, on_stand_in};
+use serde_json::Value;
+
+struct Card {
+    sandbox: Sandbox,
+    mib: u64,
+}
+
+impl Card {
+    const CONTEXT_MIB: u64 = 350;
+
+    fn of(mib: u64) -> Self {
+        let nets = ["encoder.toml", "one-buffer.toml", "wide-conv.toml"];
+        Self { sandbox: nets.into_iter().fold(Sandbox::new(), Sandbox::with_net), mib }
+    }
+
+    fn call(&self, args: &str) -> Outcome {
+        let (size, context) = (self.mib.to_string(), Self::CONTEXT_MIB.to_string());
+        let settings = [("MIB", &*size), ("CONTEXT_MIB", &context), ("COMPILE", "0")];
+        on_stand_in(&self.sandbox, &settings, &[], &format!("{args} --backend cuda")).exits(0)
+    }
+
+    fn json(&self, args: &str) -> Value {
+        self.call(&format!("{args} --json")).json()
+    }
+
+    fn row(&self, args: &str) -> Value {
+        self.json(&format!("run {args}"))[0].take()
+    }
+}
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+#[test]
+fn the_largest_batches_run() {
+    for (scenario, gib) in [("c3d-512", 8), ("encoder.toml", 12)] {
+        let card = Card::of(gib << 10);
+        let budget = card.json(&format!("plan {scenario} --budget {gib}GiB"))["budget"].take();
+        for variant in ["stock", "lean"] {
+            let flags = budget["largest_flags"][variant].as_str().unwrap();
+            let row = card.row(&format!("{scenario} {flags} --steps 2"));
+            assert_eq!(row["status"], "ok", "{scenario} {flags}: {}", row["error"]);
+        }
+    }
+}
+
+#[test]
+fn the_smallest_card_runs_the_job_and_its_parts_add_up() {
+    for variant in ["stock", "lean"] {
+        let job = format!("encoder.toml --set batch=32 --variant {variant}");
+        let planned = Card::of(24 << 10).json(&format!("plan {job}"));
+        let (size, parts) = (number(&planned["card_bytes"]), &planned["card"]["parts"]);
+        assert_eq!(parts.as_object().unwrap().values().map(number).sum::<u64>(), size);
+        assert_eq!(number(&parts["context"]), Card::CONTEXT_MIB * MIB);
+        assert_eq!(Card::of(size.div_ceil(MIB)).row(&job)["status"], "ok");
+        assert_eq!(Card::of(size / MIB * 2 / 3).row(&job)["status"], "oom");
+    }
+}
+
+#[test]
+fn a_buffer_that_the_card_refuses_does_not_fit() {
+    let card = Card::of(2 << 10);
+    let planned = card.json("plan one-buffer.toml --budget 2GiB");
+    assert_eq!(planned["budget"]["fits"], false);
+    assert!(number(&planned["card_bytes"]) >= 4 * 898 * MIB);
+    card.call("run one-buffer.toml --variant stock").says("allows 512 MiB in one buffer");
+}
+
+#[test]
+fn the_giant_filter_fails_as_in_its_thread_and_says_why() {
+    let card = Card::of(12 << 10);
+    card.call("run giant-conv1d --steps 2")
+        .says("should need a card of")
+        .says("in conv")
+        .says("Verdict: reproduces");
+    let [stock, lean] = &card.sandbox.records()[..] else { panic!("two runs") };
+    assert_eq!([stock, lean].map(|record| record.run.status.to_string()), ["oom", "ok"]);
+    assert!(stock.run.error.contains("pages take 3,053 MiB each"), "{}", stock.run.error);
+    let ran_untuned = stock.run.runtime_config.contains("autotune.convolutions=off");
+    assert_eq!(ran_untuned, cfg!(feature = "autotune"));
+}
+
+#[test]
+fn padding_is_not_booked_as_inputs_or_weights() {
+    for command in ["plan", "explain"] {
+        let by_kind = &Card::of(12 << 10).json(&format!("{command} wide-conv.toml"))["by_kind"];
+        let weights = 4 * (1024 * 1024 * 9 + 1024);
+        let found = ["inputs", "parameters", "optimizer_state"].map(|kind| number(&by_kind[kind]));
+        assert_eq!(found, [512 << 10, weights, 2 * weights], "{command}");
+    }
+}
+
+#[test]
+fn lean_peaks_as_planned_and_wastes_little() {
+    let row = Card::of(12 << 10).row("c3d-512 --variant lean");
+    let [peak, predicted, reserved] =
+        ["peak_bytes", "predicted_bytes", "reserved_bytes"].map(|key| number(&row[key]));
+    // Autotune's winners are arbitrary here, and may need more.
+    if !cfg!(feature = "autotune") {
+        assert!(peak.abs_diff(predicted) < 2 * MIB && reserved < peak + 32 * MIB, "{row}");
+    }
+    assert_eq!(predicted.div_ceil(MIB), 408);
+}
+
+#[test]
+fn explain_splits_what_the_card_holds() {
+    let card = Card::of(12 << 10);
+    let found = card.json("explain growing-input --quick");
+    let parts = ["live_bytes", "unusable_bytes", "cache_bytes"];
+    let held: u64 = parts.iter().map(|part| number(&found["card"][part])).sum();
+    let phases = card.sandbox.records().remove(0).phases;
+    assert_eq!(Some(held), phases[phases.len() - 2].reserved_bytes);
+    assert_eq!(number(&found["card"]["context_bytes"]), Card::CONTEXT_MIB * MIB);
+    card.call("explain wide-conv.toml").says("pages take").says("in 1:conv2d").says("gives back");
+}
+
+#[test]
+fn a_memory_limit_imitates_the_card_with_its_context() {
+    let job = "encoder.toml --set batch=32 --variant lean";
+    let real = Card::of(1500).row(job);
+    let imitated = Card::of(24 << 10).row(&format!("{job} --memory-limit 1500MiB"));
+    assert_eq!(
+        (&real["status"], &real["predicted_bytes"]),
+        (&"ok".into(), &imitated["predicted_bytes"])
+    );
+    let without_context = number(&imitated["peak_bytes"]) + 100 * MIB;
+    let tight = Card::of(24 << 10).row(&format!("{job} --memory-limit {without_context}"));
+    assert!(tight["error"].as_str().unwrap().contains("context of 350 MiB"), "{tight}");
+}

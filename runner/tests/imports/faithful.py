@@ -1,0 +1,74 @@
+"""Modules whose meaning is easy to lose on import."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from net import Function
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def frozen_body():
+    def forward(m, x):
+        with torch.no_grad():
+            x = m.body(x).relu()
+        return m.head(x)
+
+    return Function(forward, body=nn.Linear(8, 8), head=nn.Linear(8, 3))
+
+
+def shared_matrix():
+    first, second = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+    first.weight = second.weight = nn.Parameter(torch.randn(8, 8))
+    return nn.Sequential(first, nn.Tanh(), second)
+
+
+def half_precision():
+    return nn.Linear(8, 4).bfloat16()
+
+
+def mixed_precision():
+    def forward(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            x = m.body(x)
+        return m.head(x.float())
+
+    return Function(forward, body=nn.Linear(8, 8), head=nn.Linear(8, 3))
+
+
+def checkpointed():
+    return Function(lambda m, x: checkpoint(m.body, x, use_reentrant=False), body=nn.Linear(8, 8))
+
+
+def four_classes():
+    return Function(lambda m, x, labels: m.body(x) * F.one_hot(labels, 4), body=nn.Linear(8, 4))
+
+
+def few_positions():
+    def forward(m, x):
+        return x + m.places(torch.arange(x.shape[1]))
+
+    return Function(forward, places=nn.Embedding(40, 8))
+
+
+def sums_over_edges():
+    def forward(m, x, edges):
+        return torch.zeros_like(x).index_add(0, edges, m.body(x))
+
+    return Function(forward, body=nn.Linear(8, 8))
+
+
+def gradient_penalty():
+    def forward(m, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(m.body(x).tanh().sum(), x, create_graph=True)[0]
+
+    return Function(forward, body=nn.Linear(8, 8))
+
+
+def never_returns():
+    Path("pid").write_text(str(os.getpid()))
+    time.sleep(1000)
