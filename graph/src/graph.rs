@@ -242,7 +242,7 @@ impl Graph {
     /// Whether it is deep, every weight gets one gradient, and none is a large share of them.
     pub fn is_deep_and_even(&self) -> bool {
         let sizes = || self.weights.iter().map(|(shape, _)| shape.iter().product::<usize>() as f64);
-        self.nodes.len() > 600
+        self.nodes.len() > 300
             && self.nodes.iter().filter(|node| node.weights.is_some()).count() == self.weights.len()
             && 16.0 * sizes().fold(0.0, f64::max) <= sizes().sum()
             && !self.nodes.iter().any(|node| node.op.traits().stops_gradient)

@@ -2,19 +2,20 @@
 //! tensors small, as in a recurrent layer. The sizes are measured, on nets with next to no values.
 
 use crate::memory::{Block, Memory};
+use burn_ir::{BaseOperationIr as Base, OperationIr};
 use burn_meter::Phase;
 use burn_meter::ledger::Mark;
 use std::collections::HashMap;
 use std::rc::Rc;
 
 /// A node, its backward step, and the shapes and strides of what that saves.
-const TRACKED_OP: u64 = 720;
+const TRACKED_OP: u64 = 900;
 /// Burn records these too, and each frozen weight starts a graph of its own.
-const UNTRACKED_OP: u64 = 1110;
+const UNTRACKED_OP: u64 = 1380;
 /// A backward pass indexes the graph in hash tables, which grow in powers of two. Part of
 /// [`TRACKED_OP`] is a table that they replace.
 const TABLE_SLOT: u64 = 190;
-const REPLACED_PER_OP: u64 = 160;
+const REPLACED_PER_OP: u64 = 200;
 /// A weight's `Param`, and its tensor's layout.
 const WEIGHT: u64 = 1500;
 /// For each weight, its entry in the optimizer.
@@ -42,8 +43,11 @@ struct Graph {
 }
 
 impl Bookkeeping {
-    pub fn count_ops(&mut self, count: usize) {
-        self.ops += count as u64;
+    pub fn count(&mut self, op: &OperationIr) {
+        // Reshaping a bias and adding it save nothing, and together take as much as one other op.
+        let is_bias =
+            matches!(op, OperationIr::BaseFloat(Base::Reshape(op)) if op.input.shape.len() == 1);
+        self.ops += u64::from(!is_bias);
     }
 
     /// `phase` is the one that `mark` is in, or ends.
@@ -61,7 +65,7 @@ impl Bookkeeping {
             Mark::Backward { call } => {
                 // A recomputed segment has a backward pass, and so tables, of its own.
                 if let ops @ 1.. = std::mem::take(&mut graph.tracked_ops) {
-                    let slots = (ops * 8 / 7).next_power_of_two();
+                    let slots = (ops * 4 / 3).next_power_of_two();
                     graph.tables = None;
                     graph.tables = Some(memory.count(slots * TABLE_SLOT - ops * REPLACED_PER_OP));
                 }

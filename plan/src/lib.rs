@@ -67,6 +67,9 @@ pub struct Prediction {
     pub ops_without_rule: BTreeSet<String>,
     /// Whether it needs an op that the backend does not have.
     pub lacks_an_op: bool,
+    /// How many ops were played, which is what a prediction's time goes by.
+    #[serde(skip)]
+    op_count: usize,
     #[serde(skip)]
     trace: Arc<Trace>,
 }
@@ -127,6 +130,7 @@ pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Predictio
     let Replayed { ledger, ops_without_rule, mut trace } =
         replay::replay(&recording, rules, gpu_buffer.is_some());
     let lacks_an_op = recording.items().filter_map(|item| item.op()).any(|op| rules.lacks(op));
+    let op_count = recording.items().count();
     drop(recording);
     let mut breakdown = ledger.breakdown().ok_or(Error::NoMemory)?;
     if model.fixed_steps(&job.variant, &job.settings).is_none() && steps < job.steps {
@@ -156,6 +160,7 @@ pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Predictio
         breakdown,
         ops_without_rule,
         lacks_an_op,
+        op_count,
         trace: Arc::new(trace),
     })
 }

@@ -164,7 +164,7 @@ impl Player<'_> {
             all_read().for_each(|input| drop(self.tensors.alive.remove(&input.id)));
             return;
         }
-        self.bookkeeping.iter_mut().for_each(|bookkeeping| bookkeeping.count_ops(kernel.len()));
+        self.bookkeeping.iter_mut().for_each(|bookkeeping| bookkeeping.count(kernel[0]));
         let (last_uses, tensors) = (&self.lifetimes.last_uses, &mut self.tensors);
         // One op is fused too, with the drop of an input that follows it.
         let is_dropped = |input: &TensorIr| {

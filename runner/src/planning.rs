@@ -2,7 +2,7 @@
 
 use crate::Fallible;
 use burn_repro_model::{Job, Remedy, Variant};
-use burn_repro_plan::budget::{Choice, Largest, Search};
+use burn_repro_plan::budget::{self, Choice, Largest, Search};
 use burn_repro_plan::card::CardNeed;
 use burn_repro_plan::{Prediction, Target, predict_best};
 use burn_repro_scenarios::Scenario;
@@ -38,6 +38,7 @@ pub struct Plan {
 #[derive(Serialize, Deserialize)]
 pub struct Within {
     pub stock: Option<Largest>,
+    /// For the batch only.
     pub lean_by_default: Option<Largest>,
     /// At any of its settings.
     pub lean: Option<Largest>,
@@ -80,13 +81,15 @@ pub fn plan(
         CardNeed::smallest(&*scenario.model, &forecast.prediction, gpu)
     });
     let smallest = smallest.transpose().map_err(|error| error.to_string())?;
-    let within = goal.map(|goal| within(scenario, job.seed, target, goal, on_stage)).transpose()?;
+    let within = goal
+        .map(|goal| within(scenario, &forecast.prediction, target, goal, on_stage))
+        .transpose()?;
     Ok(Plan { forecast, smallest, within })
 }
 
 fn within(
     scenario: &Scenario,
-    seed: u64,
+    as_given: &Prediction,
     target: Target,
     goal: &Goal,
     on_stage: &dyn Fn(String),
@@ -94,15 +97,24 @@ fn within(
     let job = |variant: &str, more: &[String]| {
         let settings = scenario.settings(goal.is_quick, &[&goal.assignments, more].concat())?;
         let steps = scenario.steps(variant, &settings, goal.steps);
-        Ok(Job::new(variant, settings, steps, seed))
+        Ok(Job::new(variant, settings, steps, as_given.job.seed))
     };
     let on_try = |variant: &str, assignments: &[String]| {
         on_stage(format!("Trying {variant} {}", assignments.join(" ")).trim_end().to_owned());
     };
-    let search =
-        Search { model: &*scenario.model, job: &job, target, budget: goal.bytes, on_try: &on_try };
+    let search = Search {
+        model: &*scenario.model,
+        job: &job,
+        target,
+        budget: goal.bytes,
+        on_try: &on_try,
+        is_costly: budget::is_costly(as_given),
+    };
     let stock = search.largest(&goal.key, Variant::STOCK.name);
-    let lean_by_default = search.largest(&goal.key, Variant::LEAN.name);
+    let lean_by_default = match goal.key.as_str() {
+        "batch" => search.largest(&goal.key, Variant::LEAN.name),
+        _ => None,
+    };
     let lean = search.largest_lean(&goal.key, lean_by_default.clone());
     let mut choices = search.curve()?;
     let point = |Choice { assignments, prediction, need }: &Choice| {

@@ -47,9 +47,9 @@ fn the_command_for_a_recurrent_net_runs_within_its_budget() {
     let sandbox = Sandbox::new();
     sandbox.write(
         "net.toml",
-        "input = [8, 500, 32]\nlayers = [{ op = 'lstm', out = 32, repeat = 2 }]",
+        "input = [8, 150, 32]\nlayers = [{ op = 'lstm', out = 32, repeat = 2 }]",
     );
-    for mib in [30, 60] {
+    for mib in [9, 18] {
         let found = budget(&sandbox, &format!("net.toml --backend flex --budget {mib}MiB"));
         let flags = found["flags"].as_str().unwrap();
         let run = format!("run net.toml --backend flex {flags} --memory-limit {mib}MiB --json");
@@ -98,4 +98,51 @@ fn an_op_that_a_gpu_lacks_is_named() {
     sandbox.write("net.toml", format!("input = [2, 2, 8, 8]\nlayers = {layers}"));
     sandbox.run("plan net.toml --backend cuda --by-rules").exits(0).says("will crash");
     assert!(!sandbox.run("plan net.toml --backend flex").stdout.contains("will crash"));
+}
+
+#[test]
+fn the_search_agrees_with_trying_every_size_on_small_nets() {
+    use burn_repro_model::Job;
+    use burn_repro_plan::{Target, budget::Search, predict_best};
+    let layers = [
+        "{ op = 'conv1d', out = 24, kernel = 3, padding = 1 }",
+        "{ op = 'linear', out = 96 }",
+        "{ op = 'max_pool1d', kernel = 2 }",
+        "{ op = 'gelu' }",
+        "{ op = 'layer_norm' }",
+        "{ op = 'reshape', shape = [0, -1, 4] }",
+    ];
+    let (mut rng, mut searched) = (fastrand::Rng::with_seed(0), 0);
+    while searched < 50 {
+        let chosen = Vec::from_iter((0..3).map(|_| rng.choice(layers).unwrap())).join(", ");
+        let net = format!(
+            "input = [64, 7, 'n']\nlayers = [{chosen}, {}]\nsizes.n = 16\nlimits.n.max = 40",
+            layers[1]
+        );
+        let scenario = burn_repro_scenarios::Scenario::parse("", &net).unwrap();
+        let job = |variant: &str, more: &[String]| {
+            Ok(Job::new(variant, scenario.settings(false, more)?, 2, 0))
+        };
+        let peak = |n: u64| {
+            let job: Result<Job, String> = job("stock", &[format!("n={n}")]);
+            Some(predict_best(&*scenario.model, &job.ok()?, Target::Flex).ok()?.peak())
+        };
+        let peaks = Vec::from_iter((1..=40).filter_map(|n| Some((n, peak(n)?))));
+        let Some(&(_, allowed)) = rng.choice(&peaks).filter(|_| peak(16).is_some()) else {
+            continue;
+        };
+        let expected = peaks.iter().rfind(|(_, peak)| *peak <= allowed).map(|(n, _)| *n);
+        // A small budget's margin is 1.5 MiB.
+        let (model, budget) = (&*scenario.model, allowed + (3 << 19));
+        let search = Search {
+            model,
+            job: &job,
+            target: Target::Flex,
+            budget,
+            on_try: &|_, _| {},
+            is_costly: false,
+        };
+        assert_eq!(search.largest("n", "stock").map(|largest| largest.size), expected, "{net}");
+        searched += 1;
+    }
 }

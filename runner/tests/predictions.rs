@@ -78,12 +78,12 @@ fn repeats_of_a_step_cost_the_prediction_nothing() {
     assert!(run.predicted_bytes.is_some_and(|bytes| bytes < 1 << 20), "{run:?}");
 }
 
-/// Beyond 600 layers, the first step is predicted without its passes.
+/// Beyond 300 layers, the first step is predicted without its passes.
 #[test]
 fn a_deep_nets_prediction_is_in_line_with_a_shallower_ones() {
     let block = "{ op = 'linear', out = 130 }, { op = 'layer_norm' }, { op = 'tanh' }";
     for variant in ["stock", "lean"] {
-        let [lower, middle, deep] = [170, 190, 210].map(|blocks| {
+        let [lower, middle, deep] = [80, 95, 110].map(|blocks| {
             let layers = format!("layers = [{{ op = 'block', repeat = {blocks} }}]");
             let sandbox =
                 with_net(&format!("input = [64, 130]\n{layers}\nblocks.block.layers = [{block}]"));

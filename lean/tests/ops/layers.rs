@@ -371,9 +371,8 @@ fn gradients_that_go_into_the_moments_early_give_the_same_weights() {
                 } else {
                     burn_lean::backward(loss(&model), &model)
                 };
-                let whole = gradients.to_params(&model);
                 let is_taken = is_early && step > 0 && model.own.weight.val().dtype().size() == 4;
-                assert_eq!(whole.get::<2>(model.own.weight.id).is_none(), is_taken);
+                assert_eq!(!format!("{gradients:?}").contains("absorbed: {}"), is_taken);
                 model = optimizer.step(0.02, model, gradients);
             }
             let weights: [&Param<Tensor<2>>; 4] = [

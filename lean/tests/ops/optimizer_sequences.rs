@@ -28,7 +28,7 @@ fn with_new_ids(model: &Linear) -> Linear {
 
 #[test]
 fn anything_but_a_step_after_its_backward_pass_panics() {
-    let (_guard, device) = (devices().0, cpu());
+    let (_guard, device) = (devices().0, cpu().autodiff());
     for (width, steps) in [(2, 0), (2, 2), (128, 0), (128, 2)] {
         let begun = || {
             let mut optimizer = Optimizer::adam();
@@ -58,7 +58,8 @@ fn a_saved_state_finds_weights_whose_ids_have_changed() {
     let path = folder.path().join("state.bpk");
     for width in [2, 128] {
         let mut optimizer = Optimizer::adam();
-        let model = trained(LinearConfig::new(width, width).init(&cpu()), &mut optimizer, 3);
+        let model =
+            trained(LinearConfig::new(width, width).init(&cpu().autodiff()), &mut optimizer, 3);
         optimizer.save(&path).unwrap();
         let load = || Optimizer::adam().load(&path).unwrap();
         let change = |model: Linear, optimizer: &mut Optimizer| {

@@ -7,6 +7,7 @@ use crate::{Prediction, Target, or_plain, predict, predict_best};
 use burn_repro_model::{Job, Knob, Model, Variant};
 use serde::{Deserialize, Serialize};
 use sizes::Sizes;
+use std::cell::Cell;
 use std::collections::HashSet;
 
 /// In KiB, after the default. Below these a GPU spends its time on launches.
@@ -39,6 +40,14 @@ pub struct Search<'a> {
     pub budget: u64,
     /// Is told each variant and its `KEY=VALUE`s, before they are predicted.
     pub on_try: &'a dyn Fn(&str, &[String]),
+    /// From [`is_costly`]. The search then ends within 1% of the largest size, and trusts that the
+    /// last of `lean`'s settings needs least.
+    pub is_costly: bool,
+}
+
+/// Whether predicting this job takes a good part of a second.
+pub fn is_costly(prediction: &Prediction) -> bool {
+    prediction.op_count > 15_000
 }
 
 impl Search<'_> {
@@ -66,12 +75,21 @@ impl Search<'_> {
     ) -> T {
         let with = |size: u64| [assignments, &[format!("{key}={size}")]].concat();
         let can_be_built = |size| (self.job)(variant, &with(size)).is_ok();
+        let form = Cell::new(None);
         let need = |size| {
             (self.on_try)(variant, &with(size));
             let job = (self.job)(variant, &with(size)).ok()?;
-            self.need(&predict_best(self.model, &job, self.target).ok()?)
+            let prediction = match form.get() {
+                Some(is_plain) => predict(self.model, &Job { is_plain, ..job }, self.target),
+                None => predict_best(self.model, &job, self.target),
+            };
+            // A run takes the form with the lower peak, so keeping to one form errs on the safe side.
+            let prediction = prediction.ok()?;
+            form.set(self.is_costly.then_some(prediction.job.is_plain));
+            self.need(&prediction)
         };
-        search(&Sizes { can_be_built: &can_be_built, need: &need, budget: self.budget })
+        let (budget, is_rough) = (self.budget, self.is_costly);
+        search(&Sizes { can_be_built: &can_be_built, need: &need, budget, is_rough })
     }
 
     /// With the variant's default settings. `None` if the scenario has no such key, or no value of it fits.
@@ -92,7 +110,9 @@ impl Search<'_> {
             let low = known.unwrap_or(0);
             // Some nets cannot run on a single sample, or on a small image.
             let next = sizes.buildable_near(low + 1, low, u64::MAX);
-            sizes.largest_from(next.into_iter().chain((given > low).then_some(given)).min()?)
+            let least = next.into_iter().chain((given > low).then_some(given)).min()?;
+            // The size as given is nearer to the answer than the least, as a rule.
+            sizes.largest_from(least, if self.is_costly { given.max(least) } else { least })
         })
     }
 
@@ -101,7 +121,8 @@ impl Search<'_> {
     pub fn largest_lean(&self, key: &str, by_default: Option<Largest>) -> Option<Largest> {
         let (mut best, lean) = (by_default, Variant::LEAN.name);
         // The last needs least as a rule, so each of the others takes one prediction to rule out.
-        for assignments in self.combinations().ok()?.into_iter().rev() {
+        let tried = if self.is_costly { 1 } else { usize::MAX };
+        for assignments in self.combinations().ok()?.into_iter().rev().take(tried) {
             let known = best.as_ref().map(|best| best.size);
             if let Some(size) = self.largest_above(known, key, lean, &assignments) {
                 best = Some(Largest { size, assignments });

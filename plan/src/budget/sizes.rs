@@ -11,6 +11,8 @@ pub struct Sizes<'a> {
     /// The bytes that a size needs, or `None` if no memory is enough.
     pub need: &'a dyn Fn(u64) -> Option<u64>,
     pub budget: u64,
+    /// Whether a size within 1% of the largest will do.
+    pub is_rough: bool,
 }
 
 /// Where the curve through the latest sizes and their needs reaches `level`. A peak is nearly a line
@@ -38,14 +40,27 @@ impl Sizes<'_> {
         sizes.into_iter().find(|size| (self.can_be_built)(*size))
     }
 
-    /// `None` unless `start` fits.
-    pub fn largest_from(&self, start: u64) -> Option<u64> {
-        let at_start = (self.need)(start).filter(|need| *need <= self.budget)?;
-        let (mut fits, mut too_large) = (start, None::<u64>);
-        let mut tried = vec![(start as f64, at_start as f64)];
-        let mut is_bisecting = false;
-        while too_large != Some(fits + 1) {
+    /// `None` unless `least` fits. `first` is tried before it.
+    pub fn largest_from(&self, least: u64, first: u64) -> Option<u64> {
+        let (mut tried, mut too_large, mut fits) = (Vec::new(), None::<u64>, None);
+        for size in [first].into_iter().chain((least < first).then_some(least)) {
+            let need = (self.need)(size);
+            tried.extend(need.map(|need| (size as f64, need as f64)));
+            if need.is_some_and(|need| need <= self.budget) {
+                fits = Some(size);
+                break;
+            }
+            too_large = Some(size);
+        }
+        let (mut fits, mut is_bisecting) = (fits?, false);
+        let slack = |size: u64| if self.is_rough { size / 100 } else { 0 };
+        while too_large.is_none_or(|limit| limit > fits + 1 + slack(fits)) {
             let guess = crossing(&tried, self.budget as f64).map_or(fits * 2, |size| size as u64);
+            // Aiming just beside the crossing closes the gap from both sides.
+            let guess = match guess - slack(guess) / 2 {
+                below if below > fits + slack(fits) / 2 => below,
+                _ => fits + 1 + slack(fits),
+            };
             is_bisecting |= tried.len() > MOST_GUESSES;
             let wanted = match too_large {
                 Some(limit) if is_bisecting => fits.midpoint(limit),
@@ -84,8 +99,17 @@ mod tests {
             let budget = 1 << rng.u64(8..26);
             let expected =
                 (1..=most).rfind(|size| can_be_built(*size) && need(*size) <= Some(budget));
-            let sizes = Sizes { can_be_built: &can_be_built, need: &need, budget };
-            assert_eq!(sizes.largest_from(multiple), expected, "multiples of {multiple} to {most}");
+            let sizes = Sizes { can_be_built: &can_be_built, need: &need, budget, is_rough: false };
+            let rough = Sizes { is_rough: true, ..sizes }.largest_from(multiple, 4 * multiple);
+            assert!(
+                rough <= expected && rough >= expected.map(|size| size - size / 100),
+                "{rough:?}"
+            );
+            assert_eq!(
+                sizes.largest_from(multiple, multiple),
+                expected,
+                "multiples of {multiple} to {most}"
+            );
         }
     }
 }

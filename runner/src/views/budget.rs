@@ -86,7 +86,9 @@ impl Budget<'_> {
         if let Some(largest) = lean.as_ref().filter(|largest| !largest.assignments.is_empty()) {
             let command = self.command(&self.flags_of_largest(Variant::LEAN.name, largest));
             lines[1] += &format!(" It takes these settings: `{command}`");
-            lines.push(line("lean with its default settings", lean_by_default));
+            lines.extend(
+                (key == "batch").then(|| line("lean with its default settings", lean_by_default)),
+            );
         }
         lines
     }
@@ -103,7 +105,6 @@ impl Budget<'_> {
             "over": self.goal.key,
             "largest": { "stock": size(stock), "lean": size(lean) },
             "largest_flags": { "stock": flags(Variant::STOCK, stock), "lean": flags(Variant::LEAN, lean) },
-            "largest_by_default": by_default,
             "largest_batch": (self.goal.key == "batch").then_some(&by_default),
             "fits": fits,
             "flags": self.flags(Variant::LEAN.name, &choice.assignments),

@@ -38,20 +38,23 @@ fn role(op: &Op) -> Option<Role> {
             | GreaterEqualElem(_) => Role::ElementWise,
             _ => return None,
         },
-        (Op::Float(_, float), _) => match float {
-            Float::Exp(_)
-            | Float::Log(_)
-            | Float::Log1p(_)
-            | Float::Erf(_)
-            | Float::Tanh(_)
-            | Float::Sin(_)
-            | Float::Cos(_)
-            | Float::Sqrt(_)
-            | Float::Recip(_)
-            | Float::Powf(_)
-            | Float::PowfScalar(_) => Role::ElementWise,
-            _ => return None,
-        },
+        (
+            Op::Float(
+                _,
+                Float::Exp(_)
+                | Float::Log(_)
+                | Float::Log1p(_)
+                | Float::Erf(_)
+                | Float::Tanh(_)
+                | Float::Sin(_)
+                | Float::Cos(_)
+                | Float::Sqrt(_)
+                | Float::Recip(_)
+                | Float::Powf(_)
+                | Float::PowfScalar(_),
+            ),
+            _,
+        ) => Role::ElementWise,
         (Op::Int(Int::IntoFloat(_)), _) => Role::ElementWise,
         (_, Some(base)) => match base {
             Base::Equal(_)
