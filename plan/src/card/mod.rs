@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 const MIB: u64 = 1 << 20;
 /// A real context grows as kernels are loaded, and the driver rounds each allocation up.
 const DRIVER_MARGIN: u64 = 32 * MIB;
-/// The search for the smallest card only ever grows it, and nearly always ends in the second round.
+/// The search for the smallest card tries what the latest one needs, which settles in two or three rounds.
 const MOST_ROUNDS: usize = 12;
 
 /// The parts of the card that a job needs. They add up to [`CardNeed::card_bytes`].
@@ -103,25 +103,24 @@ impl CardNeed {
         let workspace = |gpu: Gpu| burn_lean::gpu_workspace(gpu.card.buffer_limit());
         let job = Job { is_plain: false, ..known.job.clone() };
         let (mut need, mut latest) = (Self::of(known, gpu), (workspace(gpu), known.clone()));
-        for round in 0..MOST_ROUNDS {
-            let Some(bytes) = need.card_bytes.filter(|_| round == 0 || !need.fits()) else { break };
-            let size = bytes.checked_next_multiple_of(MIB).unwrap_or(bytes);
+        let mut smallest: Option<Self> = None;
+        for _ in 0..MOST_ROUNDS {
+            let size = need.card_bytes.and_then(|bytes| bytes.checked_next_multiple_of(MIB));
+            let is_smaller =
+                |size: &u64| smallest.as_ref().is_none_or(|best| *size < best.card.bytes);
+            let Some(size) = size.filter(is_smaller) else { break };
             let gpu = Gpu { card: gpu.card.with_size(size), ..gpu };
             if job.is_lean() && workspace(gpu) != latest.0 {
                 latest = (workspace(gpu), predict_best(model, &job, Target::Gpu(gpu))?);
             }
             need = Self::of(&latest.1, gpu);
+            smallest = need.fits().then(|| need.clone()).or(smallest);
         }
-        if let Some(bytes) = need.card_bytes.as_mut().filter(|bytes| **bytes < need.card.bytes) {
-            // Only the size that was tried is known to do.
-            let part = if need.parts.buffer_limit > 0 {
-                &mut need.parts.buffer_limit
-            } else {
-                &mut need.parts.margin
-            };
-            *part += need.card.bytes - std::mem::replace(bytes, need.card.bytes);
-        }
-        Ok(need)
+        let Some(mut smallest) = smallest else { return Ok(need) };
+        // Only the size that was tried is known to do.
+        let (spare, parts) = (smallest.card.bytes - smallest.parts.total(), &mut smallest.parts);
+        *if parts.buffer_limit > 0 { &mut parts.buffer_limit } else { &mut parts.margin } += spare;
+        Ok(Self { card_bytes: Some(smallest.card.bytes), ..smallest })
     }
 }
 

@@ -38,7 +38,8 @@ fn number(value: &Value) -> u64 {
 
 #[test]
 fn the_largest_batches_run() {
-    for (scenario, gib) in [("c3d-512", 8), ("encoder.toml", 12)] {
+    let cases = [("c3d-512", 8), ("encoder.toml", 12)];
+    for &(scenario, gib) in &cases[..if cfg!(feature = "autotune") { 1 } else { 2 }] {
         let card = Card::of(gib << 10);
         let budget = card.json(&format!("plan {scenario} --budget {gib}GiB"))["budget"].take();
         for variant in ["stock", "lean"] {
@@ -50,6 +51,7 @@ fn the_largest_batches_run() {
 }
 
 #[test]
+#[cfg_attr(feature = "autotune", ignore = "tuning these nets takes minutes")]
 fn the_smallest_card_runs_the_job_and_its_parts_add_up() {
     for variant in ["stock", "lean"] {
         let job = format!("encoder.toml --set batch=32 --variant {variant}");
@@ -108,6 +110,7 @@ fn lean_peaks_as_planned_and_wastes_little() {
 }
 
 #[test]
+#[cfg_attr(feature = "autotune", ignore = "tuning these nets takes minutes")]
 fn explain_splits_what_the_card_holds() {
     let card = Card::of(12 << 10);
     let found = card.json("explain growing-input --quick");
@@ -120,6 +123,7 @@ fn explain_splits_what_the_card_holds() {
 }
 
 #[test]
+#[cfg_attr(feature = "autotune", ignore = "tuning these nets takes minutes")]
 fn a_memory_limit_imitates_the_card_with_its_context() {
     let job = "encoder.toml --set batch=32 --variant lean";
     let real = Card::of(1500).row(job);
