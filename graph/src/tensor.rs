@@ -4,6 +4,7 @@ use crate::types::Element;
 use burn::backend::Dispatch;
 use burn::backend::ops::{BoolTensorOps, FloatTensorOps, IntTensorOps};
 use burn::prelude::*;
+use burn::tensor::ops::PadMode;
 
 /// Floats of any rank. Use them through [`ranked`](crate::ranked).
 pub type Floats = Tensor<1>;
@@ -139,4 +140,21 @@ fn with_rank<const D: usize>(dims: &[usize]) -> [usize; D] {
 pub(crate) fn widened<const D: usize>(x: Floats) -> Tensor<D> {
     let shape = x.shape();
     cast(if shape.len() == D { x } else { reshaped(x, &with_rank::<D>(&shape)) })
+}
+
+/// `Tensor::pad`. Under autodiff Burn fills a constant border's whole result on the host, which a
+/// prediction cannot afford at a card's sizes. It records the same allocation without the values.
+pub(crate) fn padded<const D: usize>(
+    x: Tensor<D>,
+    padding: [(usize, usize); D],
+    mode: PadMode,
+) -> Tensor<D> {
+    if !matches!(mode, PadMode::Constant(_)) || !burn_lean::capture::is_capture(&x.device()) {
+        return x.pad(padding, mode);
+    }
+    let dims = x.dims();
+    let whole: [usize; D] =
+        std::array::from_fn(|axis| padding[axis].0 + dims[axis] + padding[axis].1);
+    let middle: [_; D] = std::array::from_fn(|axis| padding[axis].0..padding[axis].0 + dims[axis]);
+    Tensor::ones(whole, (&x.device(), x.dtype())).slice_assign(middle, x)
 }

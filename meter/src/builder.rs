@@ -3,7 +3,8 @@
 use crate::ResultsError;
 use crate::environment::describe;
 use crate::gauge::heap;
-use crate::meter::{Meter, NO_ALLOCATOR, Options, is_cpu};
+use crate::meter::{Meter, NO_ALLOCATOR, is_cpu};
+use crate::options::Options;
 use crate::own::Identity;
 use burn::tensor::Device;
 use std::collections::BTreeMap;

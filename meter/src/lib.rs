@@ -34,6 +34,7 @@ mod host;
 mod layer;
 mod lines;
 mod meter;
+mod options;
 mod output;
 mod own;
 mod privacy;
@@ -64,7 +65,7 @@ pub mod events {
     pub use crate::gauge::allocator::{has_worker_packed, limit_heap, own_bytes, stop_counting};
     pub use crate::gauge::limit::{Barrier, Exhausted, on_exhausted};
     pub use crate::host::available_memory;
-    pub use crate::meter::Options;
+    pub use crate::options::Options;
 }
 
 /// What the memory holds: marks go into a [`Ledger`](ledger::Ledger), and a breakdown comes out.

@@ -1,6 +1,5 @@
 //! Measures phases and steps.
 
-use crate::card::Card;
 use crate::compiles::Compiles;
 use crate::counters::exported;
 use crate::environment::describe;
@@ -8,6 +7,7 @@ use crate::event::{Event, Pass, Reading};
 use crate::failure::Failure;
 use crate::gauge::{Gauge, Unprobed, allocator::limit_heap, heap};
 use crate::lines::sampler;
+use crate::options::Options;
 use crate::output::{Output, Tracer};
 use crate::own::{Identity, Shared, Stored, crash};
 use crate::trace::{self, Mark};
@@ -21,24 +21,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 pub(crate) const NO_ALLOCATOR: &str = "memory on the CPU is not measured without `#[global_allocator] static ALLOCATOR: burn_meter::CountingAllocator = burn_meter::CountingAllocator;`";
-
-/// How a worker process measures.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
-    pub pass: Pass,
-    /// Whether to measure at the borders of layers too.
-    pub is_traced: bool,
-    /// On a GPU, a smaller card to imitate.
-    pub imitated_card: Option<Card>,
-    /// Makes convolutions run the kernels of a build without autotune. It needs `is_alone`.
-    pub skips_convolution_tuning: bool,
-    /// The most that the heap may hold beyond what it does at the start.
-    pub heap_limit: Option<u64>,
-    /// Promises that no other thread uses a GPU, which lets the tuner's launches be told apart.
-    pub is_alone: bool,
-    /// Takes the events, in place of the meter's own record.
-    pub listener: Option<fn(&Event)>,
-}
 
 /// Measures a training loop on one device. The [crate's page](crate) has an example.
 ///

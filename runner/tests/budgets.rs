@@ -92,6 +92,15 @@ fn a_dtype_can_be_set_and_is_in_the_heading() {
 }
 
 #[test]
+fn padding_takes_a_prediction_no_memory() {
+    let sandbox = Sandbox::new();
+    let layers = "[{ op = 'pad', padding = [1, 2] }, { op = 'conv1d', out = 8, kernel = 2, padding = 'same' }]";
+    sandbox.write("net.toml", format!("input = [4096, 8, 65536]\nlayers = {layers}"));
+    let planned = sandbox.run("plan net.toml --backend flex --json").exits(0).json();
+    assert!(planned["peak_bytes"].as_u64() > Some(3 * (8 << 30)), "{planned}");
+}
+
+#[test]
 fn an_op_that_a_gpu_lacks_is_named() {
     let sandbox = Sandbox::new();
     let layers = "[{ op = 'conv2d', out = 2, kernel = 1 }, { op = 'upsample', mode = 'bilinear' }]";

@@ -1,6 +1,7 @@
 """Holds the tool's claims against measurements, on seeded random nets. It prints every miss."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import math
@@ -145,25 +146,27 @@ def main() -> int:
 
     held, tried, nets = Counter[str](), Counter[str](), 0
     ratios: dict[str, list[float]] = {}
-    for seed in itertools.count(args.first_seed):
-        with tempfile.TemporaryDirectory() as folder:
-            trial = Trial(str(args.tool.resolve()), args.backend, Path(folder), seed, ratios)
-            trial.cards_gib = args.cards
-            if args.scenarios:
-                trial.scenario = args.scenarios[seed - args.first_seed]
-            results = list(SURVEYS[args.survey](trial))
-            for claim, miss in results:
-                tried[claim] += 1
-                held[claim] += not miss
-                if miss:
-                    name = trial.scenario if args.scenarios else f"seed {seed}"
-                    print(f"{name} misses `{claim}`: {miss}", flush=True)
-                if miss and args.keep and not args.scenarios:
-                    args.keep.mkdir(parents=True, exist_ok=True)
-                    (args.keep / f"{seed}.toml").write_text(trial.text())
-        nets += bool(results)
-        if nets >= args.nets or seed + 1 - args.first_seed == len(args.scenarios):
-            break
+    # Ctrl-C ends it early, with the counts so far.
+    with contextlib.suppress(KeyboardInterrupt):
+        for seed in itertools.count(args.first_seed):
+            with tempfile.TemporaryDirectory() as folder:
+                trial = Trial(str(args.tool.resolve()), args.backend, Path(folder), seed, ratios)
+                trial.cards_gib = args.cards
+                if args.scenarios:
+                    trial.scenario = args.scenarios[seed - args.first_seed]
+                results = list(SURVEYS[args.survey](trial))
+                for claim, miss in results:
+                    tried[claim] += 1
+                    held[claim] += not miss
+                    if miss:
+                        name = trial.scenario if args.scenarios else f"seed {seed}"
+                        print(f"{name} misses `{claim}`: {miss}", flush=True)
+                    if miss and args.keep and not args.scenarios:
+                        args.keep.mkdir(parents=True, exist_ok=True)
+                        (args.keep / f"{seed}.toml").write_text(trial.text())
+            nets += bool(results)
+            if nets >= args.nets or seed + 1 - args.first_seed == len(args.scenarios):
+                break
     print(f"{nets} nets from seeds {args.first_seed} to {seed}")
     for claim, count in tried.items():
         print(f"{held[claim]} of {count}: {claim}")

@@ -145,7 +145,7 @@ impl Op for Conv {
             let padding =
                 [vec![(0, 0); 2], std::mem::replace(&mut conv.padding, vec![(0, 0); axes])]
                     .concat();
-            x = ranked!(axes + 2, D in [3 4 5] => cast::<1, D>(x).pad(array::<_, D>(&padding), PadMode::Constant(0.0)));
+            x = ranked!(axes + 2, D in [3 4 5] => padded(cast::<1, D>(x), array::<_, D>(&padding), PadMode::Constant(0.0)));
         }
         vec![match (axes, self.output_padding.is_some()) {
             (1, false) => module::conv1d(cast(x), cast(weight), bias, conv.options::<1>()).into(),

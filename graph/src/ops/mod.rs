@@ -50,7 +50,7 @@ mod prelude {
     };
     pub use crate::ranked;
     pub use crate::rust::{Rust, rust_float};
-    pub(crate) use crate::tensor::{Any, Floats, array, cast, reshaped, widened};
+    pub(crate) use crate::tensor::{Any, Floats, array, cast, padded, reshaped, widened};
     pub use crate::types::{
         Element, Type, broadcast, checked, floats, require, require_axes, require_spatial, show,
         wide,

@@ -39,14 +39,14 @@ impl Op for Pad {
         require(self.mode == "constant" || is_spatial, || {
             format!("`{}` pads the spatial axes of {}, all and only those", self.mode, show(x))
         })?;
-        let padded = |axis: usize| {
+        let size = |axis: usize| {
             let (before, after) = self.of_axis(axis, x.len());
             require(self.mode != "reflect" || before.max(after) < x[axis], || {
                 format!("{} is too short to reflect that far", show(x))
             })?;
             Ok((x[axis] + before + after) as i128)
         };
-        floats((0..x.len()).map(padded).collect::<Result<Vec<_>, String>>()?)
+        floats((0..x.len()).map(size).collect::<Result<Vec<_>, String>>()?)
     }
 
     bare!(Traits::keeping(0));
@@ -57,7 +57,7 @@ impl Op for Pad {
             "replicate" => PadMode::Edge,
             _ => PadMode::Constant(self.value as f32),
         };
-        vec![ranked!(call.input.len(), D => cast::<1, D>(call.floats()).pad(std::array::from_fn::<_, D, _>(|axis| self.of_axis(axis, D)), mode)).into()]
+        vec![ranked!(call.input.len(), D => padded(cast::<1, D>(call.floats()), std::array::from_fn::<_, D, _>(|axis| self.of_axis(axis, D)), mode)).into()]
     }
 
     fn pytorch(&self, call: &Source) -> String {

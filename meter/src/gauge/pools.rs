@@ -7,7 +7,7 @@ use super::card::{Pools, refusal};
 use super::{Gauge, gpu::Gpu, limit};
 use crate::card::{Card, Occupancy};
 use crate::event::Reading;
-use crate::meter::Options;
+use crate::options::Options;
 use crate::trace::Level;
 use burn::cubecl::dry_run::{DryRun, launch_mode};
 use burn::cubecl::logging::{LaunchObservation, LaunchObserver};

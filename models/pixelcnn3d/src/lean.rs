@@ -2,7 +2,7 @@
 
 use crate::stock::{PixelCnn, Stacks, Stage};
 use burn::prelude::*;
-use burn::tensor::ops::{ConvOptions, PadMode};
+use burn::tensor::ops::ConvOptions;
 use burn_lean::{Conv, Fused, Tensors, checkpoint, conv};
 use burn_meter::layer;
 
@@ -51,9 +51,11 @@ impl Stage {
     fn stem_lean(&self, x: Tensor<5>) -> Stacks {
         let side = x.dims()[2];
         let shifted = |axis: usize| {
-            let mut padding = [(0, 0); 5];
-            padding[axis].0 = 1;
-            x.clone().pad(padding, PadMode::Constant(0.0)).narrow(axis, 0, side)
+            // Under autodiff, `pad` fills its whole result on the host, even on a GPU.
+            let mut border = x.dims();
+            border[axis] = 1;
+            let zeros = Tensor::zeros(border, (&x.device(), x.dtype()));
+            Tensor::cat(vec![zeros, x.clone()], axis).narrow(axis, 0, side)
         };
         self.stacks([shifted(2), shifted(3), x.clone()], self.masked_weight())
     }

@@ -131,6 +131,8 @@ fn margin(prediction: &Prediction, outcome: &Outcome, conditions: Conditions) ->
     let certain = held[Kind::Inputs] + held[Kind::Parameters] + held[Kind::OptimizerState];
     let share = prediction.peak().saturating_sub(certain) / 10;
     let one_more = match conditions.has_exact_sizes {
+        // Which of Burn's own ops write in place depends on how they are fused.
+        true if prediction.job.is_plain => prediction.trace.largest_in_a_step(),
         // An op that works in slices may still hold one while it starts the next.
         true => held[Kind::Workspace].min(burn_lean::gpu_workspace(conditions.card.buffer_limit())),
         false => outcome.pages.page_bytes,

@@ -67,6 +67,14 @@ impl Trace {
         (!self.if_padded.is_empty()).then(|| Self { events: events(), ..Default::default() })
     }
 
+    pub fn largest_in_a_step(&self) -> u64 {
+        let sizes = self.with_moments().filter_map(|(event, at)| match event {
+            Event::Allocate { bytes, .. } if at.phase != Phase::Setup => Some(*bytes),
+            _ => None,
+        });
+        sizes.max().unwrap_or(0)
+    }
+
     /// The most scratch of any kernel that autotune tries.
     pub fn largest_candidate(&self) -> u64 {
         let scratch = |event: &Event| match event {
