@@ -15,6 +15,7 @@ const UNTRACKED_OP: u64 = 1380;
 /// A backward pass indexes the graph in hash tables, which grow in powers of two. Part of
 /// [`TRACKED_OP`] is a table that they replace.
 const TABLE_SLOT: u64 = 190;
+const LEAST_TABLE_SLOTS: u64 = 4;
 const REPLACED_PER_OP: u64 = 200;
 /// A weight's `Param`, and its tensor's layout.
 const WEIGHT: u64 = 1500;
@@ -65,7 +66,7 @@ impl Bookkeeping {
             Mark::Backward { call } => {
                 // A recomputed segment has a backward pass, and so tables, of its own.
                 if let ops @ 1.. = std::mem::take(&mut graph.tracked_ops) {
-                    let slots = (ops * 4 / 3).next_power_of_two();
+                    let slots = (ops * 4 / 3).next_power_of_two().max(LEAST_TABLE_SLOTS);
                     graph.tables = None;
                     graph.tables = Some(memory.count(slots * TABLE_SLOT - ops * REPLACED_PER_OP));
                 }

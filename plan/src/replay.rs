@@ -6,6 +6,7 @@ use crate::card::trace::{Event, Trace};
 use crate::lifetimes::Lifetimes;
 use crate::memory::{Block, Memory, Tensor};
 use crate::rules::{Rules, lean};
+use burn::tensor::DType;
 use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_meter::Phase;
 use burn_meter::ledger::{Ledger, Mark};
@@ -54,6 +55,9 @@ pub fn replay(recording: &Recording, rules: &dyn Rules, is_gpu: bool) -> Replaye
         let op = match *item {
             Item::Mark(mark) => {
                 player.mark(mark);
+                if matches!(mark, Mark::PhaseStart { phase: Phase::Setup, step: 1.. }) {
+                    player.tensors.drop_replaced(&items[at..]);
+                }
                 continue;
             }
             Item::Op(op) => op,
@@ -89,13 +93,24 @@ struct Tensors {
     /// Those of `alive` that the loop holds: data and weights.
     held: HashSet<TensorId>,
     /// What the loop holds after its last use. It goes when the next set-up replaces it.
-    spent: Vec<Tensor>,
+    spent: Vec<(DType, Tensor)>,
     /// Until the end of a backward pass.
     orphaned: Vec<Tensor>,
     /// A batch norm's statistic, and its update that waits for the next forward pass.
     statistics: HashMap<u64, Vec<Tensor>>,
     /// What rounds that were left out have kept.
     skipped: Vec<Rc<Block>>,
+}
+
+impl Tensors {
+    /// Drops what the set-up phase at the start of `items` replaces. A recording does not show a CPU
+    /// kernel read its labels or tokens, so they stay until a set-up draws new integers.
+    fn drop_replaced(&mut self, items: &[Item]) {
+        let phase = items.iter().take_while(|item| !matches!(item, Item::Mark(Mark::PhaseEnd)));
+        let mut made = phase.filter_map(Item::op).flat_map(|op| op.outputs());
+        let draws_integers = made.any(|tensor| tensor.dtype.is_int());
+        self.spent.retain(|(dtype, _)| dtype.is_int() && !draws_integers);
+    }
 }
 
 struct Player<'a> {
@@ -127,10 +142,7 @@ impl Player<'_> {
         }
         self.ledger.apply(mark, &self.memory.lap());
         match mark {
-            Mark::PhaseStart { phase, step } => {
-                self.phase = Some(*phase);
-                self.tensors.spent.retain(|_| *phase != Phase::Setup || *step == 0);
-            }
+            Mark::PhaseStart { phase, .. } => self.phase = Some(*phase),
             Mark::Weights { .. } => {
                 self.tensors.statistics.clear();
                 self.memory.with_trace(Trace::mark_weights);
@@ -194,7 +206,7 @@ impl Player<'_> {
             let tensor = tensors.alive.remove(&input.id).filter(|_| !is_gone);
             // An optimizer replaces the weights that it reads.
             if tensors.held.remove(&input.id) && self.phase != Some(Phase::Optimizer) {
-                tensors.spent.extend(tensor);
+                tensors.spent.extend(tensor.map(|tensor| (input.dtype, tensor)));
             } else if self.lifetimes.orphaned.contains(&input.id) {
                 tensors.orphaned.extend(tensor);
             } else if !is_fused {
@@ -234,7 +246,7 @@ impl Player<'_> {
                 tensors.held.extend(is_held.then_some(output.id));
                 tensors.alive.insert(output.id, tensor);
             } else if is_held {
-                tensors.spent.push(tensor);
+                tensors.spent.push((output.dtype, tensor));
             } else if self.lifetimes.orphaned.contains(&output.id) {
                 tensors.orphaned.push(tensor);
             }

@@ -28,6 +28,7 @@ const NETS: &[&str] = &[
     "input = [8, 500, 32]\nlayers = [{ op = 'lstm', out = 32, repeat = 2 }, { op = 'linear', out = 4 }]",
     "input = [2, 300, 8]\nlayers = [{ op = 'gru', out = 16, bias = false }]\n[loop]\nmode = 'forward'\nsteps = 5",
     "input = [1, 2048, 256]\nlayers = [{ op = 'attention', with = ['input', 'input'], heads = 8, causal = true }]\n[loop]\nmode = 'eval'\nsteps = 1",
+    "input = [2000, 500]\nloss = 'bce'\nlayers = [{ op = 'linear', out = 1000 }]\n[loop]\ncleanup = true",
     "input = [3]\nloss = 'bce'\noptimizer = 'none'\nlayers = [{ op = 'embedding', count = 30000, out = 64 }]\n[loop]\nkeep = 'outputs'",
 ];
 
@@ -85,8 +86,9 @@ fn a_deep_nets_prediction_is_in_line_with_a_shallower_ones() {
     for variant in ["stock", "lean"] {
         let [lower, middle, deep] = [80, 95, 110].map(|blocks| {
             let layers = format!("layers = [{{ op = 'block', repeat = {blocks} }}]");
-            let sandbox =
-                with_net(&format!("input = [64, 130]\n{layers}\nblocks.block.layers = [{block}]"));
+            let sandbox = with_net(&format!(
+                "input = [1024, 130]\n{layers}\nblocks.block.layers = [{block}]"
+            ));
             let command = format!(
                 "plan net.toml --backend flex --variant {variant} --set keep_percent=100 --json"
             );

@@ -7,11 +7,13 @@ use crate::{Prediction, Target, or_plain, predict, predict_best};
 use burn_repro_model::{Job, Knob, Model, Variant};
 use serde::{Deserialize, Serialize};
 use sizes::Sizes;
-use std::cell::Cell;
-use std::collections::HashSet;
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, HashSet};
 
 /// In KiB, after the default. Below these a GPU spends its time on launches.
 const GPU_WORKSPACES: [u64; 2] = [64 << 10, 16 << 10];
+/// The most that a thread keeps for its matrix products. Only some shapes take it, so a larger size can need less.
+const THREAD_BUFFER: u64 = 2 << 20;
 
 /// A way to run the job, as flags for `run`.
 #[derive(Serialize, Deserialize)]
@@ -76,7 +78,7 @@ impl Search<'_> {
         let with = |size: u64| [assignments, &[format!("{key}={size}")]].concat();
         let can_be_built = |size| (self.job)(variant, &with(size)).is_ok();
         let form = Cell::new(None);
-        let need = |size| {
+        let predict_need = |size| {
             (self.on_try)(variant, &with(size));
             let job = (self.job)(variant, &with(size)).ok()?;
             let prediction = match form.get() {
@@ -88,8 +90,11 @@ impl Search<'_> {
             form.set(self.is_costly.then_some(prediction.job.is_plain));
             self.need(&prediction)
         };
+        let known = RefCell::new(HashMap::new());
+        let need = |size| *known.borrow_mut().entry(size).or_insert_with(|| predict_need(size));
         let (budget, is_rough) = (self.budget, self.is_costly);
-        search(&Sizes { can_be_built: &can_be_built, need: &need, budget, is_rough })
+        let dip = rayon::current_num_threads() as u64 * THREAD_BUFFER;
+        search(&Sizes { can_be_built: &can_be_built, need: &need, budget, dip, is_rough })
     }
 
     /// With the variant's default settings. `None` if the scenario has no such key, or no value of it fits.

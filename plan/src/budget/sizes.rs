@@ -11,6 +11,8 @@ pub struct Sizes<'a> {
     /// The bytes that a size needs, or `None` if no memory is enough.
     pub need: &'a dyn Fn(u64) -> Option<u64>,
     pub budget: u64,
+    /// By how many bytes a larger size may need less than a smaller one.
+    pub dip: u64,
     /// Whether a size within 1% of the largest will do.
     pub is_rough: bool,
 }
@@ -40,8 +42,30 @@ impl Sizes<'_> {
         sizes.into_iter().find(|size| (self.can_be_built)(*size))
     }
 
-    /// `None` unless `least` fits. `first` is tried before it.
+    /// The largest size from `least` on that fits. `first` is tried first.
     pub fn largest_from(&self, least: u64, first: u64) -> Option<u64> {
+        let mut largest = self.last_before_too_large(least, first);
+        while let Some(size) = self.in_a_dip_from(largest.map_or(least, |size| size + 1)) {
+            largest = self.last_before_too_large(size, size);
+        }
+        largest
+    }
+
+    /// A size that fits, among those from `start` on that are at most [`Self::dip`] above the budget.
+    fn in_a_dip_from(&self, start: u64) -> Option<u64> {
+        let mut size =
+            self.buildable_near(start, start - 1, u64::MAX).filter(|_| !self.is_rough)?;
+        loop {
+            let excess = (self.need)(size)?.saturating_sub(self.budget);
+            if excess == 0 || excess > self.dip {
+                return (excess == 0).then_some(size);
+            }
+            size = self.buildable_near(size + (size / 20).max(1), size, u64::MAX)?;
+        }
+    }
+
+    /// `None` unless `first` or `least` fits.
+    fn last_before_too_large(&self, least: u64, first: u64) -> Option<u64> {
         let (mut tried, mut too_large, mut fits) = (Vec::new(), None::<u64>, None);
         for size in [first].into_iter().chain((least < first).then_some(least)) {
             let need = (self.need)(size);
@@ -88,6 +112,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn it_looks_beyond_sizes_that_need_a_little_more_than_larger_ones() {
+        let need = |size: u64| Some(1000 + size + if size < 12 { 50 } else { 0 });
+        for (budget, expected) in [(1030, 30), (1055, 55)] {
+            let sizes =
+                Sizes { can_be_built: &|_| true, need: &need, budget, dip: 50, is_rough: false };
+            assert_eq!(sizes.largest_from(1, 1), Some(expected));
+        }
+    }
+
+    #[test]
     fn it_agrees_with_trying_every_size() {
         let mut rng = fastrand::Rng::with_seed(0);
         for _ in 0..500 {
@@ -99,7 +133,8 @@ mod tests {
             let budget = 1 << rng.u64(8..26);
             let expected =
                 (1..=most).rfind(|size| can_be_built(*size) && need(*size) <= Some(budget));
-            let sizes = Sizes { can_be_built: &can_be_built, need: &need, budget, is_rough: false };
+            let sizes =
+                Sizes { can_be_built: &can_be_built, need: &need, budget, dip: 0, is_rough: false };
             let rough = Sizes { is_rough: true, ..sizes }.largest_from(multiple, 4 * multiple);
             assert!(
                 rough <= expected && rough >= expected.map(|size| size - size / 100),
