@@ -12,11 +12,13 @@ use std::rc::Rc;
 const TRACKED_OP: u64 = 900;
 /// Burn records these too, and each frozen weight starts a graph of its own.
 const UNTRACKED_OP: u64 = 1380;
-/// A backward pass indexes the graph in hash tables, which grow in powers of two. Part of
+/// A backward pass first indexes the graph in hash tables, which grow in powers of two. Part of
 /// [`TRACKED_OP`] is a table that they replace.
 const TABLE_SLOT: u64 = 190;
 const LEAST_TABLE_SLOTS: u64 = 4;
 const REPLACED_PER_OP: u64 = 200;
+/// What is left of those tables once the steps of the pass are in order.
+const ORDERED_OP: u64 = 50;
 /// A weight's `Param`, and its tensor's layout.
 const WEIGHT: u64 = 1500;
 /// For each weight, its entry in the optimizer.
@@ -68,7 +70,8 @@ impl Bookkeeping {
                 if let ops @ 1.. = std::mem::take(&mut graph.tracked_ops) {
                     let slots = (ops * 4 / 3).next_power_of_two().max(LEAST_TABLE_SLOTS);
                     graph.tables = None;
-                    graph.tables = Some(memory.count(slots * TABLE_SLOT - ops * REPLACED_PER_OP));
+                    drop(memory.count(slots * TABLE_SLOT - ops * REPLACED_PER_OP));
+                    graph.tables = Some(memory.count(ops * ORDERED_OP));
                 }
                 graph.unwinding = graph.by_call.remove(call);
             }
