@@ -109,7 +109,12 @@ pub(crate) fn backward_from(seeds: Vec<(Raw, Raw)>) -> Option<device::Found> {
     let (outputs, gradients): (Vec<Raw>, Flow) =
         seeds.into_iter().map(|(output, gradient)| (output, Some(gradient))).unzip();
     let device = any_rank(outputs.first()?.clone()).device().inner();
-    let sources = outputs.into_iter().map(|output| split(any_rank(output)).1).collect();
+    let without_values = |output| {
+        let (values, source) = split(any_rank(output));
+        device::release(values.into_dispatch());
+        source
+    };
+    let sources = outputs.into_iter().map(without_values).collect();
     let root = attach(sources, Tensor::<1>::empty([1], &device), |_| gradients);
     root.is_tracked().then(|| device::Found::backward(root))
 }

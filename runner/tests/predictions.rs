@@ -28,6 +28,10 @@ const NETS: &[&str] = &[
     "input = [8, 500, 32]\nlayers = [{ op = 'lstm', out = 32, repeat = 2 }, { op = 'linear', out = 4 }]",
     "input = [2, 300, 8]\nlayers = [{ op = 'gru', out = 16, bias = false }]\n[loop]\nmode = 'forward'\nsteps = 5",
     "input = [1, 2048, 256]\nlayers = [{ op = 'attention', with = ['input', 'input'], heads = 8, causal = true }]\n[loop]\nmode = 'eval'\nsteps = 1",
+    "input = [1, 2, 44601, 13]\nloss = 'cross_entropy'\ndtype = 'bf16'\nlayers = [{ op = 'rms_norm' }]",
+    "input = [1112, 102, 4]\nlayers = [{ op = 'pad', padding = [1, 2] }, { op = 'silu' }, { op = 'selu' }, { op = 'silu' }, { op = 'layer_norm' }]",
+    "input = [11, 2, 59724, 1]\nlayers = [{ op = 'layer_norm', name = 'a' }, { op = 'batch_norm' }, { op = 'sub', with = 'a' }, { op = 'tanh' }]",
+    "input = [55, 54, 244]\nlayers = [{ op = 'conv1d', out = 13, kernel = 5, stride = 2 }]",
     "input = [2000, 500]\nloss = 'bce'\nlayers = [{ op = 'linear', out = 1000 }]\n[loop]\ncleanup = true",
     "input = [3]\nloss = 'bce'\noptimizer = 'none'\nlayers = [{ op = 'embedding', count = 30000, out = 64 }]\n[loop]\nkeep = 'outputs'",
 ];

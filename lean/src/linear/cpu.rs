@@ -96,7 +96,7 @@ impl Losses {
         if let Some(label) = labels.all().find(|label| !(0..classes as i64).contains(label)) {
             panic!("the label {label} is not one of {classes} classes");
         }
-        let losses = labels.all().map(|_| AtomicU32::new(0)).collect();
+        let losses = (0..labels.len()).map(|_| AtomicU32::new(0)).collect();
         Self(labels, losses)
     }
 

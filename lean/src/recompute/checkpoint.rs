@@ -42,9 +42,12 @@ pub fn checkpoint<M: Module + 'static, I: Tensors, O: Tensors>(
 
     let (seed, snapshot) = (Seed::begin(&device), Snapshot::of(module, &device));
     let input = segment::untracked(input);
-    let output = segment::values(forward(&module.clone().no_grad(), input.clone()))?;
+    // Where nothing needs a gradient, there will be no second pass to keep the input for.
+    let kept = sources.iter().any(Source::is_tracked).then(|| input.clone());
+    let output = segment::values(forward(&module.clone().no_grad(), input))?;
 
     let backward = move |gradients| {
+        let Some(input) = kept else { return Vec::new() };
         let again = |module: &M, input| seed.again(&device, || forward(module, input));
         segment::recompute(&snapshot, (input, &is_wanted), again, gradients)
     };

@@ -97,7 +97,7 @@ impl Flex {
                 && positions <= 800)
         {
             let output = x.like(dims);
-            self.pack(&output, product(positions, per_group, true), batch);
+            self.pack(&output, product(positions, per_group, stride[2] == 1), batch);
             return output;
         }
         // The weights and the input are rearranged once, and each thread unfolds a tile.
