@@ -152,7 +152,7 @@ pack-cuda folder="dist":
     scripts/gather-cuda "$staged/gpu-check" --profile {{ profile }} --features nvrtc,wgpu,fusion,autotune
     mkdir -p "$1"
     # The three programs share most of their code, which a long window finds.
-    tar -C "$staged" -c gpu-check | xz -T1 --lzma2=preset=2,dict=512MiB > "$1/gpu-check.tar.xz"
+    tar -C "$staged" -c gpu-check | xz -T1 --lzma2=preset=6,dict=384MiB,pb=0 > "$1/gpu-check.tar.xz"
 
 # Assembles the scenarios' kernels for an H100 with ptxas, which needs no card: just assemble-kernels c3d-512
 assemble-kernels *args:

@@ -10,6 +10,8 @@ use std::rc::Rc;
 
 /// A node, its backward step, and the shapes and strides of what that saves.
 const TRACKED_OP: u64 = 900;
+/// The part of that which outlives the step, until the backward pass ends.
+const LASTING_PER_OP: u64 = 600;
 /// Burn records these too, and each frozen weight starts a graph of its own.
 const UNTRACKED_OP: u64 = 1380;
 /// A backward pass first indexes the graph in hash tables, which grow in powers of two. Part of
@@ -26,8 +28,8 @@ const OPTIMIZER_ENTRY: u64 = 1200;
 
 #[derive(Default)]
 pub struct Bookkeeping {
-    /// Since the latest mark.
-    ops: u64,
+    /// Whether the ops up to the next mark need a gradient. `None` if they build no graph.
+    is_tracked: Option<bool>,
     weight_count: u64,
     weights: Option<Block>,
     optimizer: Option<Block>,
@@ -37,33 +39,46 @@ pub struct Bookkeeping {
 #[derive(Default)]
 struct Graph {
     tracked_ops: u64,
-    /// Of the layer that is ending.
-    latest: Option<Block>,
-    by_call: HashMap<u64, Block>,
+    /// Of the layer that is running.
+    latest: Vec<Block>,
+    by_call: HashMap<u64, Vec<Block>>,
+    lasting: Vec<Block>,
     /// Of the layer that the backward pass is in.
-    unwinding: Option<Block>,
+    unwinding: Option<Vec<Block>>,
     tables: Option<Block>,
 }
 
 impl Bookkeeping {
-    pub fn count(&mut self, op: &OperationIr) {
+    /// A layer tells of its graph after its ops, but the graph grows while their tensors are alive.
+    pub fn expect(&mut self, next: Option<&Mark>) {
+        self.is_tracked = match next {
+            Some(&Mark::Graph { is_tracked }) => Some(is_tracked),
+            _ => None,
+        };
+    }
+
+    pub fn count(&mut self, op: &OperationIr, phase: Option<Phase>, memory: &Rc<Memory>) {
         // Reshaping a bias and adding it save nothing, and together take as much as one other op.
         let is_bias =
             matches!(op, OperationIr::BaseFloat(Base::Reshape(op)) if op.input.shape.len() == 1);
-        self.ops += u64::from(!is_bias);
+        let Some(is_tracked) = self.is_tracked.filter(|_| !is_bias) else { return };
+        let (graph, mut bytes) =
+            (&mut self.graph, if is_tracked { TRACKED_OP } else { UNTRACKED_OP });
+        graph.tracked_ops += u64::from(is_tracked);
+        // A recomputed segment's own pass ends soon after its steps.
+        if is_tracked && phase == Some(Phase::Forward) {
+            graph.lasting.push(memory.count(LASTING_PER_OP));
+            bytes -= LASTING_PER_OP;
+        }
+        graph.latest.push(memory.count(bytes));
     }
 
     /// `phase` is the one that `mark` is in, or ends.
     pub fn follow(&mut self, mark: &Mark, phase: Option<Phase>, memory: &Rc<Memory>) {
-        let (ops, graph) = (std::mem::take(&mut self.ops), &mut self.graph);
+        let graph = &mut self.graph;
         match mark {
-            &Mark::Graph { is_tracked } if ops > 0 => {
-                graph.tracked_ops += if is_tracked { ops } else { 0 };
-                let each = if is_tracked { TRACKED_OP } else { UNTRACKED_OP };
-                graph.latest = Some(memory.count(ops * each));
-            }
-            Mark::LayerEnd { call, .. } => {
-                graph.by_call.extend(graph.latest.take().map(|block| (*call, block)));
+            Mark::LayerEnd { call, .. } if !graph.latest.is_empty() => {
+                graph.by_call.insert(*call, std::mem::take(&mut graph.latest));
             }
             Mark::Backward { call } => {
                 // A recomputed segment has a backward pass, and so tables, of its own.
@@ -91,6 +106,6 @@ impl Bookkeeping {
 
     /// What the graphs so far hold.
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.graph.by_call.values()
+        self.graph.by_call.values().flatten().chain(&self.graph.lasting)
     }
 }

@@ -55,6 +55,12 @@ pub fn replay(recording: &Recording, rules: &dyn Rules, is_gpu: bool) -> Replaye
         let op = match *item {
             Item::Mark(mark) => {
                 player.mark(mark);
+                if let Some(bookkeeping) = &mut player.bookkeeping {
+                    bookkeeping.expect(items[at + 1..].iter().find_map(|item| match item {
+                        Item::Mark(next) => Some(*next),
+                        Item::Op(_) => None,
+                    }));
+                }
                 if matches!(mark, Mark::PhaseStart { phase: Phase::Setup, step: 1.. }) {
                     player.tensors.drop_replaced(&items[at..]);
                 }
@@ -176,7 +182,9 @@ impl Player<'_> {
             all_read().for_each(|input| drop(self.tensors.alive.remove(&input.id)));
             return;
         }
-        self.bookkeeping.iter_mut().for_each(|bookkeeping| bookkeeping.count(kernel[0]));
+        if let Some(bookkeeping) = &mut self.bookkeeping {
+            bookkeeping.count(kernel[0], self.phase, &memory);
+        }
         let (last_uses, tensors) = (&self.lifetimes.last_uses, &mut self.tensors);
         // One op is fused too, with the drop of an input that follows it.
         let is_dropped = |input: &TensorIr| {

@@ -32,6 +32,8 @@ const NETS: &[&str] = &[
     "input = [1112, 102, 4]\nlayers = [{ op = 'pad', padding = [1, 2] }, { op = 'silu' }, { op = 'selu' }, { op = 'silu' }, { op = 'layer_norm' }]",
     "input = [11, 2, 59724, 1]\nlayers = [{ op = 'layer_norm', name = 'a' }, { op = 'batch_norm' }, { op = 'sub', with = 'a' }, { op = 'tanh' }]",
     "input = [55, 54, 244]\nlayers = [{ op = 'conv1d', out = 13, kernel = 5, stride = 2 }]",
+    "input = [490, 85, 24]\nlayers = [{ op = 'silu' }, { op = 'gru', out = 1 }]",
+    "input = [20, 11, 12, 32, 20]\nlayers = [{ op = 'conv3d', out = 20, kernel = 3, stride = [2, 1, 1] }, { op = 'reshape', shape = [0, 100, -1] }, { op = 'lstm', out = 8 }]",
     "input = [2000, 500]\nloss = 'bce'\nlayers = [{ op = 'linear', out = 1000 }]\n[loop]\ncleanup = true",
     "input = [3]\nloss = 'bce'\noptimizer = 'none'\nlayers = [{ op = 'embedding', count = 30000, out = 64 }]\n[loop]\nkeep = 'outputs'",
 ];
