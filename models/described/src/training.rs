@@ -60,7 +60,13 @@ impl Loop<'_> {
         } else {
             self.session.device.clone()
         };
-        let model = self.session.adopt(self.net.graph.network(&device));
+        // Burn keeps weights out of a card's pages, but not a batch norm's statistics. Those could
+        // each hold on to a page as large as the batch.
+        let build = || self.net.graph.network(&device);
+        let model = self.session.adopt(match self.session.job.is_lean() {
+            true => burn_lean::allocator::with_exact_sizes(&device, build),
+            false => build(),
+        });
         let optimizer = self
             .net
             .optimizer

@@ -5,6 +5,7 @@ mod play;
 pub(crate) mod trace;
 
 use crate::{Error, Gpu, Prediction, Target, predict_best};
+use burn_meter::Phase;
 use burn_meter::ledger::{Buffer, Card, Kind, Pages};
 use burn_repro_model::{Job, Model};
 use play::{Conditions, Outcome, play};
@@ -135,7 +136,9 @@ fn margin(prediction: &Prediction, outcome: &Outcome, conditions: Conditions) ->
         true if prediction.job.is_plain => prediction.trace.largest_in_a_step(),
         // An op that works in slices may still hold one while it starts the next.
         true => held[Kind::Workspace].min(burn_lean::gpu_workspace(conditions.card.buffer_limit())),
-        false => outcome.pages.page_bytes,
+        false if outcome.pages.set_by.at.phase == Phase::Setup => outcome.pages.page_bytes,
+        // One tensor more can also keep the data from moving out of the smaller pages of the set-up.
+        false => outcome.pages.page_bytes.saturating_add(share),
     };
     let if_padded =
         prediction.trace.all_padded().map_or(0, |trace| play(&trace, conditions).reserved);

@@ -65,6 +65,25 @@ fn the_smallest_card_runs_the_job_and_its_parts_add_up() {
 }
 
 #[test]
+#[cfg_attr(feature = "autotune", ignore = "tuning these nets takes minutes")]
+fn the_largest_batch_runs_where_a_page_stays_pinned() {
+    let wide_norm = "input = [1, 400000]\nloss = 'mean'\nlayers = [{ op = 'layer_norm' }, \
+                     { op = 'batch_norm', frozen = true }, { op = 'group_norm', groups = 2 }]";
+    let growing_pages = "input = [264, 10, 247]\ndtype = 'bf16'\nlayers = [\
+        { op = 'pad', padding = [1, 2] }, { op = 'group_norm', groups = 2 }, \
+        { op = 'layer_norm', axes = 2 }, { op = 'log_softmax', name = 'x' }, \
+        { op = 'linear', out = 13, name = 'k' }, { op = 'linear', out = 13, from = 'x', name = 'v' }, \
+        { op = 'linear', out = 13, from = 'x' }, { op = 'attention', heads = 1, with = ['k', 'v'] }]";
+    let card = Card::of(12 << 10);
+    for (net, variant) in [(wide_norm, "lean"), (growing_pages, "stock")] {
+        card.sandbox.write("net.toml", net);
+        let batch = &card.json("plan net.toml --budget 12GiB")["budget"]["largest_batch"][variant];
+        let row = card.row(&format!("net.toml --variant {variant} --set batch={batch}"));
+        assert_eq!(row["status"], "ok", "{row}");
+    }
+}
+
+#[test]
 fn a_buffer_that_the_card_refuses_does_not_fit() {
     let card = Card::of(2 << 10);
     let planned = card.json("plan one-buffer.toml --budget 2GiB");
