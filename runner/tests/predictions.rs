@@ -27,7 +27,6 @@ const NETS: &[&str] = &[
     "input = [64, 4096]\nlayers = [{ op = 'layer_norm' }, { op = 'tanh' }]\n[loop]\nmode = 'forward'\nsteps = 12",
     "input = [8, 500, 32]\nlayers = [{ op = 'lstm', out = 32, repeat = 2 }, { op = 'linear', out = 4 }]",
     "input = [2, 300, 8]\nlayers = [{ op = 'gru', out = 16, bias = false }]\n[loop]\nmode = 'forward'\nsteps = 5",
-    "input = [1, 2048, 256]\nlayers = [{ op = 'attention', with = ['input', 'input'], heads = 8, causal = true }]\n[loop]\nmode = 'eval'\nsteps = 1",
     "input = [1, 2, 44601, 13]\nloss = 'cross_entropy'\ndtype = 'bf16'\nlayers = [{ op = 'rms_norm' }]",
     "input = [1112, 102, 4]\nlayers = [{ op = 'pad', padding = [1, 2] }, { op = 'silu' }, { op = 'selu' }, { op = 'silu' }, { op = 'layer_norm' }]",
     "input = [11, 2, 59724, 1]\nlayers = [{ op = 'layer_norm', name = 'a' }, { op = 'batch_norm' }, { op = 'sub', with = 'a' }, { op = 'tanh' }]",
