@@ -85,19 +85,22 @@ memcheck *args:
     export "CARGO_TARGET_$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER=valgrind -q --error-exitcode=1 --fair-sched=yes"; \
         BURN_TEST_CASES="${BURN_TEST_CASES:-12}" cargo test --release --workspace --test ops -- "$@"
 
-# The tables of docs/performance.md, against the faster of PyTorch's builds: just bench PYTHON… [flags]
-bench *args:
-    cargo run --release --example machine
-    cargo build --release
-    python3 scripts/bench.py "{{ target }}/release/burn-repro" "$@"
+# The tables of docs/performance.md: flex and PyTorch, interleaved, at full size
+bench *args: (bench-threads args) (bench-zoo args)
 
-# Their rows for the problems
+# The table of the problems
 bench-threads *args:
-    @just bench "$@" --only threads
+    cargo run --release --example machine
+    for scenario in split-regressor giant-conv1d c3d-256 c3d-512 nas-15 unet2d; do \
+        cargo run --release -- compare $scenario --backends flex,pytorch --relative-to pytorch {{ args }} || exit; \
+    done
+    cargo run --release -- compare pixelcnn3d --backends flex,pytorch --relative-to pytorch --steps 30 {{ args }}
 
-# Their rows for the zoo
+# The zoo's table in docs/performance.md: `lean` on flex and on PyTorch, by default and without recomputation
 bench-zoo *args:
-    @just bench "$@" --only zoo
+    for scenario in gpt2 vit-b-16 resnet50 mobilenet-v2; do for keep in "" "--set keep_percent=100"; do \
+        cargo run --release -- compare $scenario --variant lean $keep --backends flex,pytorch --relative-to pytorch {{ args }} || exit; \
+    done; done
 
 # The convolutions' cost model against the clock, on seeded shapes: just bench-convs [FIRST_SEED COUNT]
 bench-convs *args:
