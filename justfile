@@ -70,7 +70,7 @@ new *args:
 test *args:
     cargo test --release --workspace "$@"
 
-# rustfmt, clippy, ruff, mypy and import cycles. DOCS_RS lets the CUDA build type-check without its LLVM download.
+# rustfmt, clippy, ruff, mypy, import cycles and the docs' links. DOCS_RS lets the CUDA build type-check without its LLVM download.
 lint:
     cargo fmt --all --check
     cargo clippy --locked --workspace --all-targets -- -D warnings
@@ -79,28 +79,26 @@ lint:
     ruff check .
     mypy runner/python/*.py runner/python/*/*.py graph/src/*.py models/*/src/*.py scripts/*.py scripts/survey/*.py
     python3 scripts/check_imports.py
+    lychee --offline --include-fragments --no-progress *.md docs
 
 # The CPU kernels' tests under Valgrind, which sees a stray access or a value that was never written
 memcheck *args:
     export "CARGO_TARGET_$(rustc --print host-tuple | tr a-z- A-Z_)_RUNNER=valgrind -q --error-exitcode=1 --fair-sched=yes"; \
         BURN_TEST_CASES="${BURN_TEST_CASES:-12}" cargo test --release --workspace --test ops -- "$@"
 
-# The tables of docs/performance.md: flex and PyTorch, interleaved, at full size
-bench *args: (bench-threads args) (bench-zoo args)
-
-# The table of the problems
-bench-threads *args:
+# The tables of docs/performance.md, against the faster of PyTorch's builds: just bench [--pythons A B] [compare's flags]
+bench *args:
     cargo run --release --example machine
-    for scenario in split-regressor giant-conv1d c3d-256 c3d-512 nas-15 unet2d; do \
-        cargo run --release -- compare $scenario --backends flex,pytorch --relative-to pytorch {{ args }} || exit; \
-    done
-    cargo run --release -- compare pixelcnn3d --backends flex,pytorch --relative-to pytorch --steps 30 {{ args }}
+    cargo build --release
+    python3 scripts/bench.py "{{ target }}/release/burn-repro" "$@"
 
-# The zoo's table in docs/performance.md: `lean` on flex and on PyTorch, by default and without recomputation
+# Their rows for the problems
+bench-threads *args:
+    @just bench "$@" --only threads
+
+# Their rows for the zoo
 bench-zoo *args:
-    for scenario in gpt2 vit-b-16 resnet50 mobilenet-v2; do for keep in "" "--set keep_percent=100"; do \
-        cargo run --release -- compare $scenario --variant lean $keep --backends flex,pytorch --relative-to pytorch {{ args }} || exit; \
-    done; done
+    @just bench "$@" --only zoo
 
 # The convolutions' cost model against the clock, on seeded shapes: just bench-convs [FIRST_SEED COUNT]
 bench-convs *args:
