@@ -239,9 +239,10 @@ impl Graph {
         matches!(self.lean(last), Lean::Projection(_)).then_some(&last.name)
     }
 
-    /// Whether it is deep, every weight gets one gradient, and none is a large share of them.
+    /// Whether the net is deep, each trained weight gets one gradient, and none is a large share of them.
     pub fn is_deep_and_even(&self) -> bool {
-        let sizes = || self.weights.iter().map(|(shape, _)| shape.iter().product::<usize>() as f64);
+        let trained = || self.weights.iter().filter(|(_, spec)| !spec.is_frozen);
+        let sizes = || trained().map(|(shape, _)| shape.iter().product::<usize>() as f64);
         self.nodes.len() > 300
             && self.nodes.iter().filter(|node| node.weights.is_some()).count() == self.weights.len()
             && 16.0 * sizes().fold(0.0, f64::max) <= sizes().sum()

@@ -63,6 +63,7 @@ impl<'a> Purpose<'a> {
         settle();
         let gradients = pass();
         settle();
+        self.recording().inspect(|recording| recording.free_unreferenced_graphs());
         gradients
     }
 }

@@ -22,8 +22,8 @@ pub struct Session<'a> {
     purpose: Purpose<'a>,
     /// The bytes of the latest model's trainable weights.
     trainable_bytes: Cell<u64>,
-    /// Whether the latest model has yet to finish a step.
-    is_model_new: Cell<bool>,
+    /// How many models have been adopted and have yet to be updated or to finish a step.
+    new_models: Cell<usize>,
 }
 
 impl<'a> Session<'a> {
@@ -47,7 +47,7 @@ impl<'a> Session<'a> {
             meter,
             purpose,
             trainable_bytes: Cell::new(0),
-            is_model_new: Cell::new(false),
+            new_models: Cell::new(0),
         }
     }
 
@@ -126,7 +126,7 @@ impl<'a> Session<'a> {
 
     pub fn step<T>(&self, work: impl FnOnce() -> T) -> T {
         let output = self.meter.step(work);
-        if self.is_model_new.take() {
+        if self.new_models.take() > 0 {
             self.release_leftovers();
         }
         output
@@ -161,8 +161,15 @@ impl<'a> Session<'a> {
         let bytes =
             |Weight { dims, value, .. }| dims.iter().product::<usize>() * value.dtype().size();
         self.trainable_bytes.set(trained.map(bytes).sum::<usize>() as u64);
-        self.is_model_new.set(true);
+        self.new_models.update(|count| count + 1);
         self.purpose.model(model)
+    }
+
+    /// Drops a model that the loop replaces. Graphs that only its weights kept alive go with the
+    /// next backward pass.
+    pub fn discard(&self, model: impl Sized) {
+        self.purpose.recording().inspect(|recording| recording.drop_model());
+        drop(model);
     }
 
     /// Seeded standard normal values.
@@ -311,6 +318,18 @@ impl<'a> Session<'a> {
         });
         self.purpose.recording().inspect(|recording| recording.hold(&model));
         self.confirm(|| weights(&model).into_iter().map(|weight| weight.value).collect());
+        // A step that trains a population would otherwise hold the replaced weights of all of it.
+        if self.new_models.get() > 1 {
+            self.new_models.update(|count| count - 1);
+            self.release_leftovers();
+        }
+        model
+    }
+
+    /// Takes the place of [`Self::update`] in a step that trains nothing. A prediction does not see
+    /// every use of a weight, so it has to be told that the loop still holds the model.
+    pub fn without_update<M: Module>(&self, model: M) -> M {
+        self.purpose.recording().inspect(|recording| recording.hold(&model));
         model
     }
 

@@ -198,9 +198,6 @@ pub struct VerifyArgs {
     /// Print JSON in place of a table
     #[arg(long)]
     pub json: bool,
-    /// Accepted like everywhere else; verify stores no rows
-    #[arg(long, hide = true)]
-    pub results: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -311,9 +308,6 @@ pub struct ShrinkArgs {
     /// Print JSON in place of text
     #[arg(long)]
     pub json: bool,
-    /// Accepted like everywhere else; shrink stores no rows
-    #[arg(long, hide = true)]
-    pub results: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -343,9 +337,6 @@ pub struct PlanArgs {
     /// Print JSON in place of tables
     #[arg(long)]
     pub json: bool,
-    /// Accepted like everywhere else; plan stores no rows
-    #[arg(long, hide = true)]
-    pub results: Option<PathBuf>,
 }
 
 #[derive(Args)]

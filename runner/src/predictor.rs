@@ -6,13 +6,15 @@ use crate::cli::Machine;
 use crate::cures::Outlook;
 use crate::planning::{Forecast, Goal, Plan};
 use crate::views::progress::Activity;
-use crate::worker::{MOST_PREDICTION_BYTES, Order, Question, Supervisor, Topic};
+use crate::worker::{Order, Question, Supervisor, Topic};
 use burn_meter::Status;
 use burn_meter::events::{Event, Failure};
 use burn_repro_model::{Job, Precision, text::bytes};
 use burn_repro_plan::Target;
 use burn_repro_scenarios::Scenario;
 use std::time::{Duration, Instant};
+
+const MOST_PREDICTION_BYTES: u64 = 2 << 30;
 
 pub struct Predictor<'a> {
     pub scenario: &'a Scenario,
@@ -49,10 +51,9 @@ impl<'a> Predictor<'a> {
         let remedy = if matches!(topic, Topic::Plan(_)) { "; --timeout allows more" } else { "" };
         let question =
             Question { topic, scenario_source: scenario.source.clone(), job: job.clone(), target };
-        let order = Order {
-            question: Some(question),
-            ..Machine::unlimited(timeout).order(Backend::Flex, Precision::F32, None)
-        };
+        let order = Machine::unlimited(timeout).order(Backend::Flex, Precision::F32, None);
+        let cap = MOST_PREDICTION_BYTES.min(order.host_available.unwrap_or(u64::MAX));
+        let order = Order { question: Some(question), host_available: Some(cap), ..order };
         let supervisor = Supervisor { python: None, twin: "", started: Instant::now(), timeout };
         let activity = Activity::new(stage);
         let mut answer = Err("its worker reported nothing".to_owned());
@@ -69,7 +70,7 @@ impl<'a> Predictor<'a> {
                 answer = Err(format!(
                     "predicting took too much memory (the cap is {}); its cost grows with the \
                      number of layers and time steps",
-                    bytes(MOST_PREDICTION_BYTES)
+                    bytes(cap)
                 ));
             }
             Event::Failed(failure) => answer = Err(burn_meter::rows::scrub(&failure.error)),

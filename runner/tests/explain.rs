@@ -166,3 +166,28 @@ fn what_a_checkpoint_recomputes_is_activations_and_not_gradients() {
     // Twelve recomputed layers keep 1 MiB each, and a gradient has 1 MiB.
     assert!(most(Kind::Activations) >= Some(12) && most(Kind::Gradients) <= Some(4));
 }
+
+#[test]
+fn a_new_batch_leaves_the_weights_and_the_optimizers_state_where_they_were_booked() {
+    const MIB: f64 = (1 << 20) as f64;
+    let layers = "layers = [{ op = 'linear', out = 1024 }]";
+    for (net, expected) in [
+        (
+            format!("input = [2048, 1024]\n{layers}\n[loop]\nmode = 'eval'\nkeep = 'outputs'"),
+            [16.0, 4.0, 0.0],
+        ),
+        (
+            format!("{layers}\n[loop]\ninputs = [[1024, 1024], [512, 1024], [2048, 1024]]"),
+            [16.0, 4.0, 8.0],
+        ),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write("net.toml", &net);
+        for command in ["explain", "plan"] {
+            let found = sandbox.run(&format!("{command} net.toml --backend flex --json")).json();
+            let mib = ["inputs", "parameters", "optimizer_state"]
+                .map(|kind| (number(&found["by_kind"][kind]) as f64 / MIB).round());
+            assert_eq!(mib, expected, "{command} of\n{net}");
+        }
+    }
+}

@@ -192,6 +192,19 @@ fn the_file_keeps_types_classes_and_limits_and_names_what_it_drops() {
 
 #[test]
 #[ignore = "needs PyTorch"]
+fn a_program_that_was_exported_in_eval_mode_says_so() {
+    let (sandbox, outcome) = import_faithfully("saves_exported_programs --input 4,8");
+    outcome.exits(0);
+    for (mode, is_eval) in [("eval", true), ("train", false)] {
+        sandbox.run(&format!("import {mode}.pt2 --output net.toml")).exits(0);
+        let text = written(&sandbox);
+        assert_eq!(text.contains("exported in eval mode"), is_eval, "{text}");
+        assert_eq!(text.contains("op = \"dropout\""), !is_eval, "{text}");
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
 fn a_refusal_names_its_cause_in_a_few_lines() {
     for (source, cause) in [
         ("sums_over_edges --input 4,8 --input 4:int", "index_add"),

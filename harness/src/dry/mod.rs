@@ -69,6 +69,8 @@ fn without_untrained_graphs<M: Module>(module: M) -> M {
 pub(crate) struct Recording {
     tensors: RefCell<Vec<Tensor<1>>>,
     graphs: RefCell<Vec<Tensor<1>>>,
+    /// Graphs whose weights have been dropped. Burn frees them at the end of the next backward pass.
+    unreferenced_graphs: RefCell<Vec<Tensor<1>>>,
     depth: Cell<u64>,
 }
 
@@ -152,9 +154,24 @@ impl Recording {
         self.graphs.borrow_mut().extend(sum.inspect(|sum| self.read(sum)));
     }
 
+    pub fn drop_model(&self) {
+        self.unreferenced_graphs.borrow_mut().append(&mut self.graphs.borrow_mut());
+    }
+
+    /// Gives all that those graphs have saved its last use.
+    pub fn free_unreferenced_graphs(&self) {
+        for root in self.unreferenced_graphs.take() {
+            let device = root.device();
+            capture::note(&device, notes::UNPLAYED, &[1], Vec::new());
+            drop(Found::backward(root));
+            capture::note(&device, notes::UNPLAYED, &[0], Vec::new());
+        }
+    }
+
     /// Uses what is held to the end: the tensors themselves, and all that the graphs have saved.
     pub fn reveal(&self) {
         self.tensors.take().into_iter().for_each(capture::read);
-        self.graphs.take().into_iter().for_each(|root| drop(Found::backward(root)));
+        self.drop_model();
+        self.unreferenced_graphs.take().into_iter().for_each(|root| drop(Found::backward(root)));
     }
 }

@@ -42,6 +42,8 @@ pub struct Ledger {
     graphs: VecDeque<u64>,
     /// What the current set-up phase has declared.
     declared: [Option<u64>; 2],
+    /// What was held when the current phase began.
+    held_at_start: Kinds,
     /// The step in which the optimizer builds its state; later growth there is something else.
     state_step: Option<u32>,
     /// Parameters by the path of the module that holds them.
@@ -184,7 +186,6 @@ impl Ledger {
     /// Set-up is told what it builds. Until its end, all of that waits as `other`.
     fn book_setup(&mut self, change: i128, mark: &Mark) {
         let (held, [weights, inputs]) = (&mut self.held, &mut self.declared);
-        held.adjust(change, &[Other, OptimizerState, Parameters, Inputs]);
         match mark {
             Mark::Weights { bytes, .. } => *weights.get_or_insert(0) += bytes,
             Mark::Inputs { bytes } => *inputs.get_or_insert(0) += bytes,
@@ -192,10 +193,17 @@ impl Ledger {
         }
         let replaced =
             [(Parameters, *weights), (Inputs, *inputs), (OptimizerState, weights.map(|_| 0))];
-        let mut rest = std::mem::take(&mut held[Other]);
+        // Whether a drop was of the model or of the batch shows only when its replacement is declared.
+        // So at each mark, the whole phase is booked again from its start.
+        let total = i128::from(held.total()) + change;
+        let workspace = held[Workspace];
+        *held = self.held_at_start;
+        held[Workspace] = workspace;
         for (kind, _) in replaced.iter().filter(|(_, bytes)| bytes.is_some()) {
-            rest += std::mem::take(&mut held[*kind]);
+            held[Other] += std::mem::take(&mut held[*kind]);
         }
+        held.adjust(total - i128::from(held.total()), &[Other, OptimizerState, Parameters, Inputs]);
+        let mut rest = std::mem::take(&mut held[Other]);
         for (kind, bytes) in replaced {
             let taken = bytes.unwrap_or(0).min(rest);
             held[kind] += taken;
@@ -227,6 +235,7 @@ impl Ledger {
             Mark::PhaseStart { step, phase } => {
                 (self.step, self.phase, self.declared) =
                     (step + self.skipped_steps, Some(*phase), [None; 2]);
+                self.held_at_start = self.held;
                 let own_graph =
                     if *phase == Phase::Backward { self.graphs.pop_front() } else { Some(0) };
                 self.base = own_graph.map_or(0, |kept| self.held[Activations].saturating_sub(kept));

@@ -88,7 +88,7 @@ impl Model for Described {
     fn warnings(&self, settings: &Settings) -> Vec<String> {
         let Ok(net) = self.resolve(settings) else { return Vec::new() };
         let stranded = Vec::from_iter(net.graph.stranded().into_iter().map(|(_, name)| name));
-        let leak = (net.mode == Mode::Train && !stranded.is_empty()).then(|| {
+        let leak = (net.mode == Mode::Train && !net.rebuild && !stranded.is_empty()).then(|| {
             format!("the branch that ends in {} never meets the loss's graph, so Burn keeps it after every step of stock", some_of(&stranded))
         });
         net.warnings.iter().cloned().chain(leak).collect()

@@ -101,7 +101,10 @@ impl Loop<'_> {
             session.step(|| {
                 if step > 0 && (net.rebuild || renews_batch || cleans_up) {
                     session.phase(Phase::Setup, || {
-                        drop((learner.take_if(|_| net.rebuild), batch.take_if(|_| renews_batch)));
+                        if net.rebuild {
+                            session.discard(learner.take());
+                        }
+                        drop(batch.take_if(|_| renews_batch));
                         if cleans_up {
                             session.device.memory_cleanup();
                         }
@@ -192,7 +195,7 @@ impl Loop<'_> {
         });
         let model = match total {
             Some(gradients) => session.update(optimizer.as_mut(), model, gradients),
-            None => model,
+            None => session.without_update(model),
         };
         Learner { model, optimizer }
     }

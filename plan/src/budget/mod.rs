@@ -93,7 +93,10 @@ impl Search<'_> {
         let known = RefCell::new(HashMap::new());
         let need = |size| *known.borrow_mut().entry(size).or_insert_with(|| predict_need(size));
         let (budget, is_rough) = (self.budget, self.is_costly);
-        let dip = rayon::current_num_threads() as u64 * THREAD_BUFFER;
+        let dip = match self.target {
+            Target::Flex => rayon::current_num_threads() as u64 * THREAD_BUFFER,
+            Target::Gpu(_) => 0,
+        };
         search(&Sizes { can_be_built: &can_be_built, need: &need, budget, dip, is_rough })
     }
 

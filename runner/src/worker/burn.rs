@@ -33,7 +33,7 @@ pub fn serve() -> ! {
 fn execute(order: Order) -> Result<(), String> {
     if let Some(question) = &order.question {
         let on_stage = |text| write(&Event::Stage { text });
-        write(&Event::Answer { json: question.answer(order.host_available, &on_stage)? });
+        write(&Event::Answer { json: question.answer(&on_stage)? });
         return Ok(());
     }
     let warning = check_driver(order.backend)?;

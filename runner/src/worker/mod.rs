@@ -13,7 +13,7 @@ mod report;
 mod supervise;
 mod watchdog;
 
-pub use question::{MOST_PREDICTION_BYTES, Question, Topic};
+pub use question::{Question, Topic};
 pub use supervise::{Supervisor, catch_interruptions, is_interrupted, reason_to_stop};
 
 use crate::backend::Backend;

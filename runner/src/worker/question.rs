@@ -7,8 +7,6 @@ use burn_repro_plan::Target;
 use burn_repro_scenarios::Scenario;
 use serde::{Deserialize, Serialize};
 
-pub const MOST_PREDICTION_BYTES: u64 = 2 << 30;
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Topic {
     /// Answered with a [`planning::Forecast`].
@@ -28,12 +26,9 @@ pub struct Question {
 }
 
 impl Question {
-    pub(super) fn answer(
-        &self,
-        available: Option<u64>,
-        on_stage: &dyn Fn(String),
-    ) -> Result<serde_json::Value, String> {
-        burn_meter::events::limit_heap(MOST_PREDICTION_BYTES.min(available.unwrap_or(u64::MAX)));
+    pub(super) fn answer(&self, on_stage: &dyn Fn(String)) -> Result<serde_json::Value, String> {
+        // The runner enforces the cap on memory by watching this process.
+        burn_meter::events::stop_counting();
         let (scenario, job) = (&Scenario::parse("", &self.scenario_source)?, &self.job);
         let answer = match &self.topic {
             Topic::Forecast => {

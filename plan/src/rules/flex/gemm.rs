@@ -60,6 +60,22 @@ impl Packing {
         tasks: usize,
         element_size: usize,
     ) -> Block {
+        self.borrow_for(memory, product, tasks, element_size, product.work() >= PARALLEL_FROM)
+    }
+
+    /// [`Self::borrow`] where each product stays on one thread, however large it is.
+    pub fn borrow_serial(&self, memory: &Rc<Memory>, product: Product, tasks: usize) -> Block {
+        self.borrow_for(memory, product, tasks, size_of::<f32>(), false)
+    }
+
+    fn borrow_for(
+        &self,
+        memory: &Rc<Memory>,
+        product: Product,
+        tasks: usize,
+        element_size: usize,
+        is_parallel: bool,
+    ) -> Block {
         // The crate computes the transpose, so that its result is column-major.
         let Product { m: columns, n: rows, k, left_is_row_major, right_is_row_major } = product;
         // Half precision is widened as it is packed, so it has fewer short cuts.
@@ -68,7 +84,6 @@ impl Packing {
         if k <= 2 || rows <= 1 || columns <= 1 || is_tiny {
             return memory.allocate(0);
         }
-        let is_parallel = product.work() >= PARALLEL_FROM;
         let cache = CACHE_INFO[1].cache_bytes;
         let blocks = kernel_params(rows, columns, k, ROWS, COLUMNS, element_size);
         let (depth, row_block, column_block) = match blocks.nc {

@@ -18,12 +18,11 @@ use gemm::{Packing, Product};
 
 pub struct Flex {
     packing: Packing,
-    threads: usize,
 }
 
 impl Flex {
     pub fn new(threads: usize) -> Self {
-        Self { packing: Packing::new(threads), threads }
+        Self { packing: Packing::new(threads) }
     }
 }
 
@@ -49,7 +48,7 @@ impl Rules for Flex {
         let dims = &out.shape[..];
         let output = match (op, base(op)) {
             (Op::Init(_), _) => new(out),
-            (Op::Module(Module::Attention(op)), _) => attention::attend(op, inputs, self.threads),
+            (Op::Module(Module::Attention(op)), _) => attention::attend(op, inputs, &self.packing),
             (Op::Module(module), _) => return self.module(module, inputs, op, new),
             (_, Some(base)) => rearranged(base, inputs, out, new)?,
             (Op::NumericFloat(_, numeric) | Op::NumericInt(_, numeric), _) => {
