@@ -39,7 +39,7 @@ impl Variant {
 }
 
 /// What to train, with every choice made.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub variant: String,
     pub settings: Settings,

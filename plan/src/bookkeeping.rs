@@ -5,7 +5,7 @@ use crate::memory::{Block, Memory};
 use burn_ir::{BaseOperationIr as Base, OperationIr};
 use burn_meter::Phase;
 use burn_meter::ledger::Mark;
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
 /// A node, its backward step, and the shapes and strides of what that saves.
@@ -41,7 +41,7 @@ struct Graph {
     tracked_ops: u64,
     /// Of the layer that is running.
     latest: Vec<Block>,
-    by_call: HashMap<u64, Vec<Block>>,
+    by_call: FxHashMap<u64, Vec<Block>>,
     lasting: Vec<Block>,
     /// Of the layer that the backward pass is in.
     unwinding: Option<Vec<Block>>,

@@ -12,7 +12,7 @@ use std::sync::mpsc;
 
 /// Every op of the forward passes, the backward passes and the optimizer, with the marks between them.
 pub struct Recording {
-    ops: Vec<OperationIr>,
+    pub ops: Vec<OperationIr>,
     /// Each with the clock of tensor ids at its moment. As an op, a mark would take many times the room.
     marks: Vec<(u64, Mark)>,
     kernels: Vec<Needs>,
@@ -54,6 +54,10 @@ impl Recording {
             marks: marks.try_iter().collect(),
             kernels: recorder.kernels(),
         })
+    }
+
+    pub fn item_count(&self) -> usize {
+        self.ops.len() + self.marks.len()
     }
 
     pub fn items(&self) -> impl Iterator<Item = Item<'_>> {

@@ -129,8 +129,8 @@ pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Predictio
         .map_err(Error::NotCaptured)?;
     let Replayed { ledger, ops_without_rule, mut trace } =
         replay::replay(&recording, rules, gpu_buffer.is_some());
-    let lacks_an_op = recording.items().filter_map(|item| item.op()).any(|op| rules.lacks(op));
-    let op_count = recording.items().count();
+    let lacks_an_op = recording.ops.iter().any(|op| rules.lacks(op));
+    let op_count = recording.item_count();
     drop(recording);
     let mut breakdown = ledger.breakdown().ok_or(Error::NoMemory)?;
     if model.fixed_steps(&job.variant, &job.settings).is_none() && steps < job.steps {

@@ -5,15 +5,15 @@ use crate::capture::{Item, custom};
 use burn_ir::{OperationIr, TensorId, TensorStatus};
 use burn_meter::{Phase, ledger::Mark};
 use burn_repro_model::notes;
-use std::collections::{HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 #[derive(Default)]
 pub struct Lifetimes {
     /// By place among the items.
-    pub last_uses: HashMap<TensorId, usize>,
+    pub last_uses: FxHashMap<TensorId, usize>,
     pub teardown: usize,
     /// What branches that never reach the loss have saved. Only the end of a backward pass frees it.
-    pub orphaned: HashSet<TensorId>,
+    pub orphaned: FxHashSet<TensorId>,
 }
 
 impl Lifetimes {
@@ -45,9 +45,10 @@ impl Lifetimes {
 }
 
 /// `ops` go from the last to the first, each with whether it is in a forward pass.
-fn orphaned<'a>(ops: impl Iterator<Item = (&'a OperationIr, bool)>) -> HashSet<TensorId> {
-    let (mut needed, mut consumed, mut saved) = (HashSet::new(), HashSet::new(), HashSet::new());
-    let mut statistics = HashSet::new();
+fn orphaned<'a>(ops: impl Iterator<Item = (&'a OperationIr, bool)>) -> FxHashSet<TensorId> {
+    let (mut needed, mut consumed, mut saved) =
+        (FxHashSet::default(), FxHashSet::default(), FxHashSet::default());
+    let mut statistics = FxHashSet::default();
     for (op, is_forward) in ops {
         let is_needed = op.outputs().filter(|out| needed.remove(&out.id)).count() > 0;
         consumed.extend(

@@ -11,7 +11,8 @@ use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_meter::Phase;
 use burn_meter::ledger::{Ledger, Mark};
 use burn_repro_model::notes;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 /// Far above the ids that a capture gives.
@@ -26,10 +27,11 @@ pub struct Replayed {
 
 pub fn replay(recording: &Recording, rules: &dyn Rules, is_gpu: bool) -> Replayed {
     let mut next_id = FIRST_OWN_ID;
-    let spell_out = |item: Item| rules.spell_out(item.op()?, &mut next_id);
-    let spelled: Vec<Option<Vec<OperationIr>>> = recording.items().map(spell_out).collect();
+    let recorded = Vec::from_iter(recording.items());
+    let spell_out = |item: &Item| rules.spell_out(item.op()?, &mut next_id);
+    let spelled: Vec<Option<Vec<OperationIr>>> = recorded.iter().map(spell_out).collect();
     let mut items = Vec::with_capacity(spelled.len());
-    for (item, parts) in recording.items().zip(&spelled) {
+    for (item, parts) in recorded.into_iter().zip(&spelled) {
         match parts {
             Some(parts) => parts.iter().for_each(|op| enqueue(&mut items, Item::Op(op), rules)),
             None => enqueue(&mut items, item, rules),
@@ -46,7 +48,7 @@ pub fn replay(recording: &Recording, rules: &dyn Rules, is_gpu: bool) -> Replaye
         is_playing: true,
         tensors: Tensors::default(),
         bookkeeping: (!is_gpu).then(Bookkeeping::default),
-        round_starts: HashMap::new(),
+        round_starts: FxHashMap::default(),
         without_rule: BTreeSet::new(),
     };
     // The ops of the kernel that is being gathered, and how many it will have.
@@ -95,15 +97,15 @@ fn enqueue<'a>(items: &mut Vec<Item<'a>>, item: Item<'a>, rules: &dyn Rules) {
 #[derive(Default)]
 struct Tensors {
     /// A later op reads these.
-    alive: HashMap<TensorId, Tensor>,
+    alive: FxHashMap<TensorId, Tensor>,
     /// Those of `alive` that the loop holds: data and weights.
-    held: HashSet<TensorId>,
+    held: FxHashSet<TensorId>,
     /// What the loop holds after its last use. It goes when the next set-up replaces it.
     spent: Vec<(DType, Tensor)>,
     /// Until the end of a backward pass.
     orphaned: Vec<Tensor>,
     /// A batch norm's statistic, and its update that waits for the next forward pass.
-    statistics: HashMap<u64, Vec<Tensor>>,
+    statistics: FxHashMap<u64, Vec<Tensor>>,
     /// What rounds that were left out have kept.
     skipped: Vec<Rc<Block>>,
 }
@@ -131,7 +133,7 @@ struct Player<'a> {
     /// On the CPU, where it shares the memory with the tensors.
     bookkeeping: Option<Bookkeeping>,
     /// For each depth of loop, the number of its latest round's first block.
-    round_starts: HashMap<u64, u64>,
+    round_starts: FxHashMap<u64, u64>,
     without_rule: BTreeSet<String>,
 }
 
@@ -194,7 +196,7 @@ impl Player<'_> {
         };
         let is_fused = is_fusable && (kernel.len() > 1 || all_read().any(is_dropped));
         let mut written: Vec<&TensorIr> = kernel.iter().flat_map(|op| op.outputs()).collect();
-        let mut seen: HashSet<TensorId> =
+        let mut seen: FxHashSet<TensorId> =
             written.iter().filter(|_| is_fused).map(|output| output.id).collect();
         let read: Vec<&TensorIr> =
             all_read().filter(|input| !is_fused || seen.insert(input.id)).collect();

@@ -68,7 +68,7 @@ pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Outlo
     let peak_bytes = predict(scenario, job)?.peak();
     let lean = predict(scenario, &job_of(Variant::LEAN.name, &[])?)?;
     let search =
-        Search { model, job: &job_of, target, budget: 0, on_try: &|_, _| {}, is_costly: false };
+        Search { model, job: &job_of, target, budget: 0, on_try: &|_, _| {}, as_given: None };
     let others = search.predictions()?.flatten().take_while(|_| started.elapsed() < SEARCH_TIME);
     let cure = |prediction: Prediction| {
         let Remedy { changes, recomputed, .. } = model.remedy(&prediction.job);

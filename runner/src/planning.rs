@@ -2,7 +2,7 @@
 
 use crate::Fallible;
 use burn_repro_model::{Job, Remedy, Variant};
-use burn_repro_plan::budget::{self, Choice, Largest, Search};
+use burn_repro_plan::budget::{Choice, Largest, Search};
 use burn_repro_plan::card::CardNeed;
 use burn_repro_plan::{Prediction, Target, predict_best};
 use burn_repro_scenarios::Scenario;
@@ -108,7 +108,7 @@ fn within(
         target,
         budget: goal.bytes,
         on_try: &on_try,
-        is_costly: budget::is_costly(as_given),
+        as_given: Some(as_given),
     };
     let stock = search.largest(&goal.key, Variant::STOCK.name);
     let lean_by_default = match goal.key.as_str() {

@@ -149,7 +149,7 @@ fn the_search_agrees_with_trying_every_size_on_small_nets() {
             target: Target::Flex,
             budget,
             on_try: &|_, _| {},
-            is_costly: false,
+            as_given: None,
         };
         assert_eq!(search.largest("n", "stock").map(|largest| largest.size), expected, "{net}");
         searched += 1;

@@ -47,6 +47,12 @@ impl Stage {
         x.detach()
     }
 
+    fn tutorial_stage(&self, x: Tensor<5>) -> Tensor<5> {
+        let x = burn_lean::conv(&self.conv, x);
+        let x = burn_lean::Fused::new().norm(&self.norm).relu().forward(x);
+        x.detach()
+    }
+
     fn recomputed(&self, block: &Self, mut stacks: Tensor<5>, signals: Tensor<3>) -> Fallible {
         stacks = burn_lean::checkpoint(block, stacks, Stage::block_lean)?;
         let features = burn_lean::chunked(&self.temporal, signals, 512, Temporal::forward)?;

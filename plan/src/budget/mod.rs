@@ -42,17 +42,17 @@ pub struct Search<'a> {
     pub budget: u64,
     /// Is told each variant and its `KEY=VALUE`s, before they are predicted.
     pub on_try: &'a dyn Fn(&str, &[String]),
-    /// From [`is_costly`]. The search then ends within 1% of the largest size, and trusts that the
-    /// last of `lean`'s settings needs least.
-    pub is_costly: bool,
-}
-
-/// Whether predicting this job takes a good part of a second.
-pub fn is_costly(prediction: &Prediction) -> bool {
-    prediction.op_count > 15_000
+    /// The prediction at the sizes as given, if the caller has it.
+    pub as_given: Option<&'a Prediction>,
 }
 
 impl Search<'_> {
+    /// Whether a prediction takes a good part of a second. The search then ends within 1% of the
+    /// largest size, and trusts that the last of `lean`'s settings needs least.
+    fn is_costly(&self) -> bool {
+        self.as_given.is_some_and(|prediction| prediction.op_count > 15_000)
+    }
+
     /// On the CPU the peak with a safety margin of 3%, and on a GPU the size of the card.
     /// `None` if no memory is enough.
     fn need(&self, prediction: &Prediction) -> Option<u64> {
@@ -81,18 +81,21 @@ impl Search<'_> {
         let predict_need = |size| {
             (self.on_try)(variant, &with(size));
             let job = (self.job)(variant, &with(size)).ok()?;
+            if let Some(known) = self.as_given.filter(|known| known.job == job) {
+                return self.need(known);
+            }
             let prediction = match form.get() {
                 Some(is_plain) => predict(self.model, &Job { is_plain, ..job }, self.target),
                 None => predict_best(self.model, &job, self.target),
             };
             // A run takes the form with the lower peak, so keeping to one form errs on the safe side.
             let prediction = prediction.ok()?;
-            form.set(self.is_costly.then_some(prediction.job.is_plain));
+            form.set(self.is_costly().then_some(prediction.job.is_plain));
             self.need(&prediction)
         };
         let known = RefCell::new(HashMap::new());
         let need = |size| *known.borrow_mut().entry(size).or_insert_with(|| predict_need(size));
-        let (budget, is_rough) = (self.budget, self.is_costly);
+        let (budget, is_rough) = (self.budget, self.is_costly());
         let dip = match self.target {
             Target::Flex => rayon::current_num_threads() as u64 * THREAD_BUFFER,
             Target::Gpu(_) => 0,
@@ -120,7 +123,7 @@ impl Search<'_> {
             let next = sizes.buildable_near(low + 1, low, u64::MAX);
             let least = next.into_iter().chain((given > low).then_some(given)).min()?;
             // The size as given is nearer to the answer than the least, as a rule.
-            sizes.largest_from(least, if self.is_costly { given.max(least) } else { least })
+            sizes.largest_from(least, if self.is_costly() { given.max(least) } else { least })
         })
     }
 
@@ -129,7 +132,7 @@ impl Search<'_> {
     pub fn largest_lean(&self, key: &str, by_default: Option<Largest>) -> Option<Largest> {
         let (mut best, lean) = (by_default, Variant::LEAN.name);
         // The last needs least as a rule, so each of the others takes one prediction to rule out.
-        let tried = if self.is_costly { 1 } else { usize::MAX };
+        let tried = if self.is_costly() { 1 } else { usize::MAX };
         for assignments in self.combinations().ok()?.into_iter().rev().take(tried) {
             let known = best.as_ref().map(|best| best.size);
             if let Some(size) = self.largest_above(known, key, lean, &assignments) {

@@ -5,7 +5,7 @@ use super::trace::{Event, Trace};
 use burn_meter::Phase;
 use burn_meter::ledger::{Buffer, Card, Moment, Pages};
 use cubecl_server::memory_management::ManagedMemoryHandle;
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 /// CubeCL keeps buffers up to this size in pages of their own, and they are too many to play one by one.
 const SMALL_BUFFER: u64 = 64 << 10;
@@ -42,7 +42,7 @@ struct Player {
     conditions: Conditions,
     allocator: Allocator,
     /// The size of each live block, and its place unless it is small.
-    live: HashMap<u64, (u64, Option<ManagedMemoryHandle>)>,
+    live: FxHashMap<u64, (u64, Option<ManagedMemoryHandle>)>,
     kept: Vec<ManagedMemoryHandle>,
     live_bytes: u64,
     small_bytes: u64,
@@ -50,7 +50,7 @@ struct Player {
     /// What was kept and not played.
     unplayed_bytes: u64,
     /// For each candidate's scratch, whether it fitted when its op was tuned.
-    could_win: HashMap<Vec<u64>, bool>,
+    could_win: FxHashMap<Vec<u64>, bool>,
     outcome: Outcome,
 }
 
@@ -65,13 +65,13 @@ pub fn play(trace: &Trace, conditions: Conditions) -> Outcome {
     let mut player = Player {
         conditions,
         allocator: Allocator::new(&card, conditions.peak.min(HUGE), page_limit.max(SMALL_PAGE)),
-        live: HashMap::new(),
+        live: FxHashMap::default(),
         kept: Vec::new(),
         live_bytes: 0,
         small_bytes: 0,
         most_small_bytes: 0,
         unplayed_bytes: 0,
-        could_win: HashMap::new(),
+        could_win: FxHashMap::default(),
         outcome: Outcome::default(),
     };
     // A run trains twice, and the timed pass starts with the page size that the first one has left.

@@ -2,7 +2,7 @@
 
 use burn_meter::Phase;
 use burn_meter::ledger::Moment;
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -31,7 +31,7 @@ pub enum Event {
 pub struct Trace {
     pub events: Vec<Event>,
     /// Sizes by block.
-    if_padded: HashMap<u64, u64>,
+    if_padded: FxHashMap<u64, u64>,
 }
 
 impl Trace {
