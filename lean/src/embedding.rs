@@ -58,7 +58,12 @@ impl Rows {
                 [block.len() + 2 * margin, width],
                 (&gradient.device(), gradient.dtype()),
             );
-            let sums = zeros.select_assign(0, places, gradient, IndexingUpdateOp::Add);
+            let sums = device::once_allocated(zeros).select_assign(
+                0,
+                places,
+                gradient,
+                IndexingUpdateOp::Add,
+            );
             return if margin == 0 { sums } else { sums.narrow(0, margin, block.len()) };
         }
         let dims = [block.len(), width];

@@ -32,8 +32,12 @@ pub fn used() -> usize {
 }
 
 unsafe fn allocate(address: *mut usize, size: usize) -> Code {
+    // A real driver takes a while to map memory, and other threads go on meanwhile.
+    let ms = setting("MS_PER_GIB", 0.0) * size as f64 / f64::from(1 << 30);
+    std::thread::sleep(std::time::Duration::from_secs_f64(ms / 1e3));
     let card = &mut *CARD.lock().unwrap();
     if size > capacity() - context() - card.used {
+        assert!(setting("MAY_FILL", 1) == 1, "the card is full");
         return OUT_OF_MEMORY;
     }
     let start = card.next;

@@ -52,7 +52,10 @@ fn place(
         return Some(part);
     }
     let whole = whole.unwrap_or_else(|| {
-        Tensor::empty([batch, heads, count, width], (&part.device(), part.dtype()))
+        device::once_allocated(Tensor::empty(
+            [batch, heads, count, width],
+            (&part.device(), part.dtype()),
+        ))
     });
     Some(whole.slice_assign([0..batch, 0..heads, rows.clone(), 0..width], part))
 }

@@ -2,6 +2,7 @@
 
 use super::geometry::{Geometry, Task};
 use super::sliced::{Piece, part};
+use crate::device;
 use crate::shape::{elements, of_rank, pieces};
 use burn::tensor::{Slice, Tensor};
 use std::ops::Range;
@@ -105,7 +106,7 @@ pub(super) fn weight_gradient<const D: usize>(
     let (x, dims) = (rank3(x), of_rank::<_, 3>(task.geometry.weight()));
     let [outputs, inputs, _] = dims;
     let gradient: Tensor<2> = rank3(gradient).swap_dims(0, 1).flatten(1, 2);
-    let mut whole = Tensor::<3>::empty(dims, (&x.device(), x.dtype()));
+    let mut whole = device::once_allocated(Tensor::<3>::empty(dims, (&x.device(), x.dtype())));
     for (taps, geometry) in blocks(task) {
         let rows = unfolded(&x, geometry)
             .swap_dims(1, 2)

@@ -162,7 +162,7 @@ impl Piece {
         let target: [_; D] = self.ranges(self.samples.clone(), |overlap| overlap.inside.clone());
         match total {
             None if share.dims() == dims => share,
-            None => zeros(&share).slice_assign(target, share),
+            None => device::once_allocated(zeros(&share)).slice_assign(target, share),
             Some(total) => {
                 let sum = share + total.clone().slice(target.clone());
                 total.slice_assign(target, sum)
@@ -243,7 +243,7 @@ pub(super) fn forward<const D: usize>(
 ) -> Tensor<D> {
     let dims: [usize; D] = of_rank(task.geometry.output());
     let mut whole = None;
-    let empty = || Tensor::empty(dims, (&x.device(), x.dtype()));
+    let empty = || device::once_allocated(Tensor::empty(dims, (&x.device(), x.dtype())));
     for (piece, ranges) in device::rounds(&x.device(), slices::<D>(task)) {
         let output = piece.forward(piece.input(x), weight.clone(), bias.cloned());
         if output.dims() == dims {

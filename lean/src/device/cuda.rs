@@ -67,3 +67,15 @@ fn switch(device: &Device, mode: MemoryAllocationMode) {
     // SAFETY: the mode belongs to this thread's stream, and `ExactSizes` restores it.
     unsafe { client.allocation_mode(mode) };
 }
+
+/// Waits for CubeCL's thread, and not for the GPU, if a copy of so many elements would matter.
+pub(super) fn await_allocation(device: &Device, elements: usize) {
+    const LEAST_ELEMENTS: usize = 1 << 22;
+    let inner = device.clone().inner();
+    let is_cuda =
+        matches!(inner.as_dispatch(), DispatchDevice::Cube(burn::cubecl::Device::Cuda(_)));
+    if is_cuda && elements >= LEAST_ELEMENTS {
+        // A device that has failed reports it at the caller's next read.
+        let _ = device.flush();
+    }
+}

@@ -15,6 +15,7 @@ pub(crate) use needs::{Access, Needs, Output, Storage};
 use crate::raw::{Raw, any_rank};
 use burn::backend::DispatchDevice;
 use burn::module::Module;
+use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Device, Distribution, GradientCheckpointingStrategy, Tensor};
 use capture::is_capture;
 
@@ -95,6 +96,16 @@ pub(crate) fn launch<const D: usize, const E: usize>(
 /// shows all that there is to see.
 pub(crate) fn rounds<I: Iterator>(device: &Device, all: I) -> std::iter::Take<I> {
     all.take(if is_capture(device) { 3 } else { usize::MAX })
+}
+
+/// A new tensor that the caller is about to fill part by part, once it is safe to write in place.
+///
+/// CubeCL allocates on a thread of its own, and on CUDA a buffer counts as shared while the driver
+/// is allocating it. A write at that moment would copy the whole tensor first.
+pub(crate) fn once_allocated<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Tensor<D, K> {
+    #[cfg(feature = "cuda")]
+    cuda::await_allocation(&tensor.device(), tensor.shape().num_elements());
+    tensor
 }
 
 /// Drops a tensor here, and not before.

@@ -34,7 +34,9 @@ fn place<const D: usize>(
     if part.dims() == dims {
         return part;
     }
-    let whole = whole.unwrap_or_else(|| Tensor::empty(dims, (&part.device(), part.dtype())));
+    let whole = whole.unwrap_or_else(|| {
+        device::once_allocated(Tensor::empty(dims, (&part.device(), part.dtype())))
+    });
     whole.slice_assign([0..dims[0], channels.clone()], part)
 }
 

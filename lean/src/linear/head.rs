@@ -83,7 +83,8 @@ fn portable(
     factor: Option<&Tensor<1>>,
 ) -> Vec<Raw> {
     let ([count, width], device) = (x.dims(), x.device());
-    let mut of_x = wanted[0].then(|| Tensor::<2>::empty([count, width], (&device, x.dtype())));
+    let mut of_x = wanted[0]
+        .then(|| device::once_allocated(Tensor::<2>::empty([count, width], (&device, x.dtype()))));
     let (mut total, mut of_weight, mut of_bias) = (None, None, None);
     for rows in device::rounds(&device, pieces(count, rows_at_once)) {
         let own = x.clone().slice_dim(0, rows.clone());

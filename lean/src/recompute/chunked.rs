@@ -121,8 +121,10 @@ fn with_rows(whole: Option<Raw>, batch: usize, rows: &Range<usize>, part: Raw) -
     let mut shape = part.shape();
     shape[0] = batch;
     let (slices, device) = (slices(shape.num_dims(), rows), any_rank(part.clone()).device());
-    let whole = whole
-        .unwrap_or_else(|| Dispatch::float_zeros(shape, device.as_dispatch(), part.dtype().into()));
+    let whole = whole.unwrap_or_else(|| {
+        let zeros = Dispatch::float_zeros(shape, device.as_dispatch(), part.dtype().into());
+        device::once_allocated(any_rank(zeros)).into_dispatch()
+    });
     Dispatch::float_slice_assign(whole, &slices, part)
 }
 

@@ -54,8 +54,11 @@ macro_rules! tensor {
                 Some(match whole {
                     _ if !has_its_rows => return None,
                     None if rows.len() == batch => self,
-                    None => Self::empty(dims, (&self.device(), self.dtype()))
-                        .slice_assign(rows.clone(), self),
+                    None => crate::device::once_allocated(Self::empty(
+                        dims,
+                        (&self.device(), self.dtype()),
+                    ))
+                    .slice_assign(rows.clone(), self),
                     Some(whole) if whole.dims() == dims => whole.slice_assign(rows.clone(), self),
                     Some(_) => return None,
                 })

@@ -138,3 +138,15 @@ fn plan_has_the_padding_of_rows_with_and_without_the_backend() {
     assert!(by_rules.abs_diff(measured) < measured / 20, "{by_rules} against {measured}");
     plan(&[("FAIL", "cuInit:1:100")], "").says("could not be asked: no device was found");
 }
+
+#[test]
+#[cfg_attr(feature = "autotune", ignore = "tuning fills the card")]
+fn lean_fills_a_large_output_in_place_while_the_driver_is_slow_to_allocate_it() {
+    // The first convolution's output takes 224 MiB, and the card has 86 MiB to spare.
+    let sandbox = Sandbox::new();
+    let settings = [("MIB", "832"), ("MS_PER_GIB", "200"), ("MAY_FILL", "0"), ("COMPILE", "0")];
+    let args = "run c3d-512 --backend cuda --variant lean --steps 4 --set batch=4 --set width=8 \
+                --set checkpoints=4 --set workspace_kib=16384";
+    on_stand_in(&sandbox, &settings, &[], args).exits(0);
+    assert_eq!(sandbox.records()[0].run.status, Status::Ok);
+}
