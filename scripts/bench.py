@@ -14,10 +14,19 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-THREADS = ["split-regressor", "giant-conv1d", "c3d-256", "c3d-512", "pixelcnn3d", "nas-15", "unet2d"]
+THREADS = [
+    "split-regressor",
+    "giant-conv1d",
+    "c3d-256",
+    "c3d-512",
+    "pixelcnn3d",
+    "nas-15",
+    "unet2d",
+]
 ZOO = ["gpt2", "vit-b-16", "resnet50", "mobilenet-v2"]
-# The step of pixelcnn3d takes milliseconds, so two samples would be noise.
-STEPS = {"pixelcnn3d": 30}
+# The step of pixelcnn3d takes milliseconds, so two samples would be noise. The stock steps of the
+# other two take up to a minute.
+STEPS = {"pixelcnn3d": 30, "split-regressor": 2, "giant-conv1d": 2}
 DEFAULT_STEPS = 3
 WITHOUT_RECOMPUTATION = ["--variant", "lean", "--set", "keep_percent=100"]
 
