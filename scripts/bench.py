@@ -107,7 +107,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int)
     parser.add_argument("--repeat", default="1")
     parser.add_argument("--results", type=Path, default=Path("results"))
-    args, args.compare_flags = parser.parse_known_args()
+    args, compare_flags = parser.parse_known_args()
+    args.compare_flags = compare_flags
 
     groups = {"threads": THREADS, "zoo": ZOO}
     for scenario in (name for given in args.only for name in groups.get(given, [given])):

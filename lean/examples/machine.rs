@@ -1,4 +1,4 @@
-//! Measures this machine's ceilings, which docs/performance.md holds the kernels against.
+//! Measures this machine's ceilings, which docs/performance.md gives with its times.
 //!
 //! `cargo run --release --example machine`
 
