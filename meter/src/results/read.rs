@@ -54,7 +54,7 @@ fn read_rows<R: Row>(path: &Path) -> Result<Vec<R>, ResultsError> {
         let kind = match name.as_str() {
             "loss" => Kind::Decimal,
             "schema" => Kind::Count(newer_schema),
-            "note" | "error" | "scenario_file" | "warnings" => Kind::FreeText,
+            "note" | "error" | "scenario_file" => Kind::FreeText,
             name if name.contains("_ms") => Kind::Duration,
             name if name == "status" || name.ends_with("phase") => Kind::Word,
             _ if default.is_string() => Kind::Text,
