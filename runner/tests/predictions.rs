@@ -30,6 +30,7 @@ const NETS: &[&str] = &[
     "input = [1, 2048, 256]\nlayers = [{ op = 'attention', with = ['input', 'input'], heads = 8, causal = true }]\n[loop]\nmode = 'eval'\nsteps = 1",
     "input = [2000, 500]\nlayers = [{ op = 'linear', out = 500 }, { op = 'tanh' }, { op = 'silu' }, { op = 'linear', out = 2, from = 'input' }]\n[loop]\nrebuild = true\nsteps = 9",
     "input = [1, 300, 1500]\nlayers = [{ op = 'layer_norm' }, { op = 'concat', axis = 1, with = 'input' }, { op = 'layer_norm', axes = 2 }]\n[loop]\nmode = 'eval'\nkeep = 'outputs'\nsteps = 6",
+    "input = [1, 4, 117832, 2]\nlayers = [{ op = 'relu', name = 'a' }, { op = 'concat', with = 'a' }, { op = 'batch_norm' }, { op = 'max', axes = [-1] }, { op = 'hard_swish' }]",
     "input = [1, 2, 44601, 13]\nloss = 'cross_entropy'\ndtype = 'bf16'\nlayers = [{ op = 'rms_norm' }]",
     "input = [1112, 102, 4]\nlayers = [{ op = 'pad', padding = [1, 2] }, { op = 'silu' }, { op = 'selu' }, { op = 'silu' }, { op = 'layer_norm' }]",
     "input = [11, 2, 59724, 1]\nlayers = [{ op = 'layer_norm', name = 'a' }, { op = 'batch_norm' }, { op = 'sub', with = 'a' }, { op = 'tanh' }]",
@@ -74,6 +75,7 @@ fn a_prediction_that_is_too_costly_ends_with_its_cause() {
         .run("plan net.toml --backend flex --timeout 200ms")
         .exits(2)
         .says("took more than 200ms");
+    sandbox.run("plan net.toml --backend flex --timeout 10m").exits(2).says("too much memory");
 }
 
 #[test]

@@ -60,13 +60,14 @@ pub enum Reduction {
     Sum,
     Mean,
     Extreme,
+    ExtremeWithIndices,
 }
 
 pub fn reduced(x: Tensor, axis: usize, kind: Reduction) -> Tensor {
     let (mut dims, is_half) = (x.dims(), x.element_size == 2);
     dims[axis] = 1;
     let reads_in_place = x.layout.is_contiguous() || axis <= 1 && x.rank() - axis <= 2;
-    let source = if reads_in_place && !is_half && kind != Reduction::Extreme {
+    let source = if reads_in_place && !is_half && matches!(kind, Reduction::Sum | Reduction::Mean) {
         x.clone()
     } else {
         x.contiguous()
@@ -83,6 +84,11 @@ pub fn reduced(x: Tensor, axis: usize, kind: Reduction) -> Tensor {
             converted(&sums(&wide), 2)
         }
         Reduction::Sum | Reduction::Mean if !is_half => sums(&source),
+        Reduction::ExtremeWithIndices => {
+            // They are found as `isize`, while the input's copy is still alive.
+            let _indices = Tensor::new(source.memory(), &dims, size_of::<isize>() as u64);
+            source.like(&dims)
+        }
         _ => source.like(&dims),
     }
 }

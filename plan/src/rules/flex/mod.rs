@@ -142,7 +142,7 @@ fn arithmetic(op: &Numeric, mut inputs: Vec<Tensor>, out: &TensorIr, new: New) -
         MeanDim(op) => reduced(inputs.remove(0), op.axis, Reduction::Mean),
         MaxDim(op) | MinDim(op) => reduced(inputs.remove(0), op.axis, Reduction::Extreme),
         MaxDimWithIndices(op) | MinDimWithIndices(op) => {
-            reduced(inputs.remove(0), op.dim, Reduction::Extreme)
+            reduced(inputs.remove(0), op.dim, Reduction::ExtremeWithIndices)
         }
         CumSum(op) => {
             let (read, sums) = (inputs.remove(0).contiguous(), new(out));
