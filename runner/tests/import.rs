@@ -193,8 +193,11 @@ fn the_file_keeps_types_classes_and_limits_and_names_what_it_drops() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn a_program_that_was_exported_in_eval_mode_says_so() {
-    let (sandbox, outcome) = import_faithfully("saves_exported_programs --input 4,8");
-    outcome.exits(0);
+    let sandbox = Sandbox::new();
+    let python = std::env::var("BURN_REPRO_PYTHON").unwrap_or_else(|_| "python3".into());
+    let mut save = std::process::Command::new(python);
+    save.current_dir(sandbox.path("")).args(["-c", include_str!("imports/save_programs.py")]);
+    Outcome::from(save.output().unwrap()).exits(0);
     for (mode, is_eval) in [("eval", true), ("train", false)] {
         sandbox.run(&format!("import {mode}.pt2 --output net.toml")).exits(0);
         let text = written(&sandbox);

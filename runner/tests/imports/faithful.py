@@ -72,11 +72,3 @@ def gradient_penalty():
 def never_returns():
     Path("pid").write_text(str(os.getpid()))
     time.sleep(1000)
-
-
-def saves_exported_programs():
-    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 2))
-    for name, is_training in [("eval.pt2", False), ("train.pt2", True)]:
-        program = torch.export.export(model.train(is_training), (torch.randn(4, 8),))
-        torch.export.save(program, name)
-    return model
