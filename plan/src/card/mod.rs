@@ -134,8 +134,12 @@ fn margin(prediction: &Prediction, outcome: &Outcome, conditions: Conditions) ->
     let one_more = match conditions.has_exact_sizes {
         // Which of Burn's own ops write in place depends on how they are fused.
         true if prediction.job.is_plain => prediction.trace.largest_in_a_step(),
-        // An op that works in slices may still hold one while it starts the next.
-        true => held[Kind::Workspace].min(burn_lean::gpu_workspace(conditions.card.buffer_limit())),
+        // An op that works in slices may still hold one while it starts the next. One that does
+        // not may hold a temporary for longer than the rules say.
+        true => {
+            let slice = burn_lean::gpu_workspace(conditions.card.buffer_limit());
+            held[Kind::Workspace].min(slice.max(prediction.trace.largest_temporary()))
+        }
         false if outcome.pages.set_by.at.phase == Phase::Setup => outcome.pages.page_bytes,
         // One tensor more can also keep the data from moving out of the smaller pages of the set-up.
         false => outcome.pages.page_bytes.saturating_add(share),

@@ -75,6 +75,22 @@ impl Trace {
         sizes.max().unwrap_or(0)
     }
 
+    /// The largest buffer of a step that is allocated and freed within one layer or phase.
+    pub fn largest_temporary(&self) -> u64 {
+        let (mut recent, mut largest) = (FxHashMap::default(), 0);
+        for (event, at) in self.with_moments() {
+            match event {
+                Event::Allocate { block, bytes, .. } if at.phase != Phase::Setup => {
+                    recent.insert(*block, *bytes);
+                }
+                Event::Free { block } => largest = largest.max(recent.remove(block).unwrap_or(0)),
+                Event::At(_) => recent.clear(),
+                _ => {}
+            }
+        }
+        largest
+    }
+
     /// The most scratch of any kernel that autotune tries.
     pub fn largest_candidate(&self) -> u64 {
         let scratch = |event: &Event| match event {

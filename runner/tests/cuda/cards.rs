@@ -84,6 +84,20 @@ fn the_largest_batch_runs_where_a_page_stays_pinned() {
 }
 
 #[test]
+#[cfg_attr(feature = "autotune", ignore = "tuning these nets takes minutes")]
+fn leans_largest_batch_runs_where_a_temporary_is_larger_than_its_workspace() {
+    let net = "dtype = 'f16'\nlayers = [{ op = 'sigmoid' }, { op = 'reshape', shape = [0, 2, 49], name = 'x' }, \
+        { op = 'linear', out = 46, name = 'k' }, { op = 'linear', out = 46, from = 'x', name = 'v' }, \
+        { op = 'linear', out = 92, from = 'x' }, { op = 'attention', heads = 4, with = ['k', 'v'], causal = true }]\n\
+        [loop]\nsteps = 4\nrebuild = true\ninputs = [[15854, 2, 49, 1], [15855, 2, 49, 1]]";
+    let card = Card::of(4 << 10);
+    card.sandbox.write("net.toml", net);
+    let batch = &card.json("plan net.toml --budget 4GiB")["budget"]["largest_batch"]["lean"];
+    let row = card.row(&format!("net.toml --variant lean --set batch={batch}"));
+    assert_eq!(row["status"], "ok", "{row}");
+}
+
+#[test]
 fn a_buffer_that_the_card_refuses_does_not_fit() {
     let card = Card::of(2 << 10);
     let planned = card.json("plan one-buffer.toml --budget 2GiB");
