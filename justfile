@@ -77,7 +77,7 @@ lint:
     DOCS_RS=1 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
     ruff format --check .
     ruff check .
-    mypy runner/python/*.py runner/python/*/*.py graph/src/*.py models/*/src/*.py scripts/*.py scripts/survey/*.py
+    mypy runner/python/*.py runner/python/*/*.py codegen/src/python/*.py models/*/src/*.py scripts/*.py scripts/survey/*.py
     python3 scripts/check_imports.py
     lychee --offline --include-fragments --no-progress *.md docs
 

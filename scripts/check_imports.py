@@ -1,4 +1,5 @@
-"""Fails if the files of a crate import each other in a circle. A module and its children may."""
+"""Fails if the files of a crate import each other in a circle (a module and its children may), or
+if the engine imports the command line or the views."""
 
 import re
 import sys
@@ -74,7 +75,11 @@ def main() -> None:
     for src, cycle in cycles.items():
         if cycle:
             print(f"{src.relative_to(root)}: {' <- '.join('::'.join(part) for part in cycle)}")
-    sys.exit(any(cycles.values()))
+    engine = (root / "runner/src/engine").glob("*.rs")
+    upward = [file for file in engine if re.search(r"\b(clap|cli|views)::", file.read_text())]
+    for file in upward:
+        print(f"{file.relative_to(root)} imports the command line or the views")
+    sys.exit(any(cycles.values()) or bool(upward))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ use crate::op::Autocast;
 use crate::tensor::{Any, Floats};
 use crate::weights::Weights;
 use burn::tensor::DType;
-use burn_lean::capture::map_weights;
+use burn_repro_recorder::map_weights;
 
 /// Casts the inputs where they are, and gives the weights if they need a copy.
 pub(crate) fn prepare(

@@ -1,9 +1,11 @@
 //! Walks a file's layers, and puts each use of a named block in its place.
 
-use crate::builder::Builder;
-use crate::keys::{Keys, evaluated, whole_number};
+use crate::builder::{Builder, loop_count};
+use crate::error::{Error, Place};
+use crate::keys::{Keys, evaluated, size_of};
 use crate::outline::Entry;
-use burn_repro_model::{Settings, text};
+use crate::size::Sizes;
+use burn_repro_model::text;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use toml::{Table, Value};
@@ -30,7 +32,7 @@ pub struct Block {
 struct Arguments {
     values: Table,
     /// The file's sizes, and over them the arguments that are whole numbers.
-    sizes: Settings,
+    sizes: Sizes,
 }
 
 impl Arguments {
@@ -58,9 +60,9 @@ impl<'a> Expansion<'a> {
     pub fn run(
         blocks: &'a BTreeMap<String, Block>,
         layers: &Layers,
-        sizes: &Settings,
+        sizes: &Sizes,
         builder: &'a mut Builder,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         let file = Arguments { values: Table::new(), sizes: sizes.clone() };
         Self { blocks, builder, file: file.clone(), visits: 0 }.layers(layers, &file, 0)
     }
@@ -70,27 +72,27 @@ impl<'a> Expansion<'a> {
         layers: &Layers,
         arguments: &Arguments,
         depth: usize,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         for (number, (line, layer)) in (1..).zip(layers) {
             let op: String =
                 layer.get("op").and_then(Value::as_str).unwrap_or("?").chars().take(40).collect();
-            let (place, layer) =
-                (format!("line {line}: layer {number} ({op})"), arguments.substitute(layer));
-            self.layer(layer, &format!("{number}:{op}"), &place, arguments, depth).map_err(
-                |cause| match cause.starts_with("line ") {
-                    true if depth > 0 => cause,
-                    true => format!("{cause}; in the block that line {line} uses"),
-                    false => format!("{place}: {cause}"),
-                },
-            )?;
+            let (default_name, place) =
+                (format!("{number}:{op}"), Place { line: *line, number, op });
+            let added =
+                self.layer(arguments.substitute(layer), &default_name, &place, arguments, depth);
+            added.map_err(|cause| match cause {
+                Error::InLayer { .. } if depth > 0 => cause,
+                Error::InLayer { .. } => Error::InBlock { line: *line, cause: Box::new(cause) },
+                _ => Error::InLayer { place, cause: Box::new(cause) },
+            })?;
         }
         Ok(())
     }
 
-    fn visit(&mut self) -> Result<(), String> {
+    fn visit(&mut self) -> Result<(), Error> {
         self.visits += 1;
         if self.visits > MOST_VISITS {
-            Err(format!("the blocks unfold to more than {MOST_VISITS} entries"))
+            Err(format!("the blocks unfold to more than {MOST_VISITS} entries").into())
         } else {
             Ok(())
         }
@@ -100,10 +102,10 @@ impl<'a> Expansion<'a> {
         &mut self,
         layer: Table,
         default_name: &str,
-        place: &str,
+        place: &Place,
         arguments: &Arguments,
         depth: usize,
-    ) -> Result<(), String> {
+    ) -> Result<(), Error> {
         self.visit()?;
         let mut keys = Keys::new(&layer, &arguments.sizes);
         let is_wanted = keys.read(
@@ -119,37 +121,40 @@ impl<'a> Expansion<'a> {
         }
         let op = layer.get("op").and_then(Value::as_str).unwrap_or_default();
         let Some(block) = self.blocks.get(op) else {
-            return self.builder.add(keys, default_name, place).map_err(|cause| {
-                match cause.starts_with("unknown op") && !self.blocks.is_empty() {
-                    true => format!(
-                        "{cause}; the blocks are {}",
-                        text::some_of(&Vec::from_iter(self.blocks.keys()))
-                    ),
-                    false => cause,
+            return self.builder.add(keys, default_name, place).map_err(|cause| match cause {
+                Error::UnknownChoice { key: "op", message } if !self.blocks.is_empty() => {
+                    let blocks = text::some_of(&Vec::from_iter(self.blocks.keys()));
+                    format!("{message}; the blocks are {blocks}").into()
                 }
+                other => other,
             });
         };
         if depth >= MOST_DEPTH {
             return Err(format!(
                 "blocks may use each other at most {MOST_DEPTH} deep, and never themselves"
-            ));
+            )
+            .into());
         }
         let inner = self.arguments(block, &layer, arguments)?;
         let [from, name] = ["from", "name"].map(|key| keys.text(&[key]));
         let [repeat, first] = ["repeat", "first"].map(|key| {
             keys.read(&[key], "a whole number from 0, or an expression", |keys, value| {
-                keys.integer(value, 0)
+                keys.formula(value, 0)
             })
         });
+        let first = first.map(|first| keys.fix(first));
         keys.check().map_err(|(_, cause)| cause)?;
         self.builder.pass_on(from.as_deref(), None)?;
         let own_name = name.as_deref().unwrap_or(default_name);
-        let entry =
-            Entry { name: Entry::plain_name(name.as_deref(), default_name), ..Entry::default() };
+        let entry = Entry {
+            name: Entry::plain_name(name.as_deref(), default_name),
+            repeat: loop_count(&keys, repeat),
+            ..Entry::default()
+        };
         let entry = Arc::new(entry);
-        let number = |name: &String| Some((name.clone(), *inner.sizes.0.get(name)?));
+        let number = |name: &String| Some((name.clone(), inner.sizes.get(name)?));
         let numbers = Vec::from_iter(block.parameters.keys().filter_map(number));
-        for copy in 0..repeat.unwrap_or(1) {
+        for copy in 0..repeat.map_or(1, |count| count.value()) {
             self.visit()?;
             let numbered = repeat.map(|_| format!("{own_name}.{}", first.unwrap_or(0) + copy));
             self.builder.enter(numbered.as_deref().unwrap_or(own_name), op, numbers.clone());
@@ -166,7 +171,7 @@ impl<'a> Expansion<'a> {
         block: &Block,
         layer: &Table,
         outer: &Arguments,
-    ) -> Result<Arguments, String> {
+    ) -> Result<Arguments, Error> {
         let mut inner = self.file.clone();
         if let Some(key) = layer
             .keys()
@@ -176,23 +181,32 @@ impl<'a> Expansion<'a> {
                 "key",
                 key,
                 &Vec::from_iter(block.parameters.keys().map(String::as_str).chain(USE_KEYS)),
-            ));
+            )
+            .into());
         }
         for (name, default) in &block.parameters {
             if USE_KEYS.contains(&name.as_str()) {
-                return Err(format!("a block's parameter may not be called `{name}`"));
+                return Err(format!("a block's parameter may not be called `{name}`").into());
             }
-            // Now, since the block may give the names in an expression other meanings.
-            let value = layer.get(name).map_or_else(
-                || evaluated(default, &self.file.sizes),
-                |given| evaluated(given, &outer.sizes),
-            );
-            match whole_number(&value).and_then(|number| u64::try_from(number).ok()) {
-                Some(size) => inner.sizes.0.insert(name.clone(), size),
-                None => inner.sizes.0.remove(name),
-            };
-            inner.values.insert(name.clone(), value);
+            // It is evaluated now, since the block may give the names in an expression other meanings.
+            let (given, sizes) =
+                layer.get(name).map_or((default, &self.file.sizes), |given| (given, &outer.sizes));
+            let size = size_of(given, sizes);
+            inner.sizes.set(name, size.filter(|size| size.value() >= 0));
+            // An argument with a formula stays a name, which a layer looks up among the sizes.
+            if inner.sizes.get(name).is_none_or(|size| size.names() == 0) {
+                fix_all(given, sizes);
+                inner.values.insert(name.clone(), evaluated(given, sizes));
+            }
         }
         Ok(inner)
+    }
+}
+
+/// Gives up the formula of each expression in a value.
+fn fix_all(value: &Value, sizes: &Sizes) {
+    match value {
+        Value::Array(items) => items.iter().for_each(|item| fix_all(item, sizes)),
+        _ => _ = size_of(value, sizes).map(|size| sizes.fix(size)),
     }
 }

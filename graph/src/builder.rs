@@ -1,12 +1,14 @@
 //! Turns a file's layers into a graph: names, branches and repeats.
 
 use crate::data::Data;
+use crate::error::{Error, Place};
 use crate::graph::{Graph, Node, Value};
 use crate::keys::{Keys, Mistake};
 use crate::net::{Draw, Loss};
 use crate::op::{Kind, Layer};
 use crate::outline::{Content, Entry, Outline, Part};
-use crate::types::{Element, Shape, Type, show};
+use crate::size::Size;
+use crate::types::{Element, Type, show};
 use burn_repro_model::text;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -42,9 +44,9 @@ pub struct Builder {
     /// Whether the file says how the first input is drawn. If not, that follows from who reads it.
     is_stated: bool,
     /// What tensors of tokens are known to stay below.
-    bounds: BTreeMap<Value, usize>,
+    bounds: BTreeMap<Value, Size>,
     /// The first layer that reads the input as floats.
-    float_reader: Option<String>,
+    float_reader: Option<Place>,
     is_frozen: bool,
 }
 
@@ -56,22 +58,31 @@ fn element(draw: Draw) -> Element {
     }
 }
 
+/// A `repeat` that source can write as a loop. A smaller one leaves no trace there, so its sizes are fixed.
+pub fn loop_count(keys: &Keys, repeat: Option<Size>) -> Option<Size> {
+    let count = repeat?;
+    if count.value() < 2 {
+        keys.fix(count);
+    }
+    repeat.filter(|count| count.value() >= 2)
+}
+
 impl Builder {
     /// `below` makes the input integers. In a net that `is_frozen`, weights train only where a layer says so.
     pub fn new(
-        shapes: Vec<Shape>,
-        below: Option<usize>,
+        shapes: Vec<Vec<Size>>,
+        below: Option<Size>,
         data: Vec<Data>,
         is_frozen: bool,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Error> {
         let draws = Vec::from_iter(
             [below.map_or(Draw::Normal, Draw::Below)]
                 .into_iter()
                 .chain(data.iter().map(|data| data.draw)),
         );
-        let types = |dims: Shape| {
-            let all = [dims].into_iter().chain(data.iter().map(|data| data.dims.clone()));
-            all.zip(&draws).map(|(dims, draw)| Type { dims, element: element(*draw) }).collect()
+        let types = |input: Vec<Size>| {
+            let all = [input].into_iter().chain(data.iter().map(|data| data.sizes.clone()));
+            all.zip(&draws).map(|(sizes, draw)| Type::new(sizes, element(*draw))).collect()
         };
         let graph = Graph::new(shapes.into_iter().map(types).collect());
         let bound = |(value, draw): (Value, &Draw)| {
@@ -99,7 +110,7 @@ impl Builder {
     }
 
     /// Starts a use of a block, in which `input` is the present tensor.
-    pub fn enter(&mut self, name: &str, block: &str, arguments: Vec<(String, u64)>) {
+    pub fn enter(&mut self, name: &str, block: &str, arguments: Vec<(String, Size)>) {
         let nodes = self.graph.nodes.len()..0;
         let prefix = format!("{}{name}.", self.scope().prefix);
         self.scopes.push(Scope {
@@ -133,7 +144,7 @@ impl Builder {
             reads.extend(tensors.map(|tensors| (key.to_owned(), tensors)));
             is_option
         });
-        Entry { name, names, keys, reads }
+        Entry { name, names, keys, reads, repeat: None }
     }
 
     fn find(
@@ -141,12 +152,12 @@ impl Builder {
         what: &str,
         name: &str,
         table: fn(&Scope) -> &BTreeMap<String, usize>,
-    ) -> Result<usize, String> {
+    ) -> Result<usize, Error> {
         let unknown = || {
             let known = Vec::from_iter(
                 self.scopes.iter().rev().flat_map(|scope| table(scope).keys()).take(60),
             );
-            text::unknown(what, name, &known)
+            text::unknown(what, name, &known).into()
         };
         self.scopes
             .iter()
@@ -155,26 +166,26 @@ impl Builder {
             .ok_or_else(unknown)
     }
 
-    fn named(&self, name: &str) -> Result<Value, String> {
+    fn named(&self, name: &str) -> Result<Value, Error> {
         self.find("earlier tensor", name, |scope| &scope.values)
     }
 
-    fn name(&mut self, value: Value, name: String) -> Result<(), String> {
+    fn name(&mut self, value: Value, name: String) -> Result<(), Error> {
         self.graph.names.insert(value, name.clone());
         self.scope()
             .values
             .insert(name.clone(), value)
-            .map_or(Ok(()), |_| Err(format!("the name `{name}` is already taken")))
+            .map_or(Ok(()), |_| Err(format!("the name `{name}` is already taken").into()))
     }
 
     /// Makes `from` the present tensor, and gives that a name.
-    pub fn pass_on(&mut self, from: Option<&str>, name: Option<String>) -> Result<(), String> {
+    pub fn pass_on(&mut self, from: Option<&str>, name: Option<String>) -> Result<(), Error> {
         self.graph.output = from.map_or(Ok(self.graph.output), |from| self.named(from))?;
         name.map_or(Ok(()), |name| self.name(self.graph.output, name))
     }
 
     /// `place` is how messages refer to the layer.
-    pub fn add(&mut self, mut keys: Keys, default_name: &str, place: &str) -> Result<(), String> {
+    pub fn add(&mut self, mut keys: Keys, default_name: &str, place: &Place) -> Result<(), Error> {
         let written = keys.evaluated(&[&TENSOR_KEYS[..], &["op"]].concat());
         let (kind, from) = (keys.choice("op", &KINDS), keys.text(&["from"]));
         keys.check().map_err(|(_, cause)| cause)?;
@@ -194,21 +205,24 @@ impl Builder {
         };
         let op = (kind.parse)(&mut layer);
         let Layer { mut keys, with, like, stated, names, is_source, weights_of, .. } = layer;
-        let (name, repeat) = (keys.text(&["name"]), keys.size(&["repeat"]).unwrap_or(1));
+        let (name, repeat) = (keys.text(&["name"]), keys.size(&["repeat"]));
+        let (count, repeat) = (loop_count(&keys, repeat), repeat.map_or(1, Size::get));
         let (is_shared, weights_of) = (keys.flag("shared"), weights_of.or(keys.text(&["weights"])));
         // A batch norm has taken `frozen` for its statistics.
         let is_frozen = keys.flag("trainable").map(|is| !is).or(keys.flag("frozen"));
         let is_outside_autocast = keys.flag("autocast") == Some(false);
         keys.finish().map_err(|(_, cause)| cause)?;
         if self.graph.nodes.len() + repeat > MAX_LAYERS {
-            return Err(format!("a net may have at most {MAX_LAYERS} layers after repeats"));
+            return Err(format!("a net may have at most {MAX_LAYERS} layers after repeats").into());
         }
         let find = |names: Vec<String>| {
             names.iter().map(|name| self.named(name)).collect::<Result<Vec<_>, _>>()
         };
         let (with, like) = (find(with)?, find(like)?);
         if let Some((_, size)) = stated.filter(|(axis, size)| dims.get(*axis) != Some(size)) {
-            return Err(format!("it says that it takes {size}, but its input is {}", show(&dims)));
+            return Err(
+                format!("it says that it takes {size}, but its input is {}", show(&dims)).into()
+            );
         }
 
         let own_name =
@@ -217,7 +231,8 @@ impl Builder {
             .map(|name| self.find("earlier layer with weights", &name, |scope| &scope.weights))
             .transpose()?;
         let plain_name = Entry::plain_name(name.as_deref(), default_name);
-        let entry = Arc::new(self.entry(written, plain_name, names.clone()));
+        let entry =
+            Arc::new(Entry { repeat: count, ..self.entry(written, plain_name, names.clone()) });
         let (mut weights, mut outputs, mut latest) = (borrowed, 0..0, None);
         for copy in 1..=repeat {
             let name = if repeat > 1 { format!("{own_name}#{copy}") } else { own_name.clone() };
@@ -241,7 +256,8 @@ impl Builder {
                 return Err(format!(
                     "it has no weights {}",
                     if is_shared.is_some() { "for `shared` to share" } else { "to freeze" }
-                ));
+                )
+                .into());
             }
             if let Some((_, spec)) = self.graph.weights.get_mut(known) {
                 spec.is_frozen = is_frozen.unwrap_or(self.is_frozen && !op.traits().is_adapter);
@@ -256,34 +272,39 @@ impl Builder {
                 "`names` has {} entries for {} results",
                 names.len(),
                 outputs.len()
-            ));
+            )
+            .into());
         }
         outputs.zip(names).try_for_each(|(value, name)| self.name(value, name))?;
         self.scope().weights.extend(name.clone().zip(latest));
         self.pass_on(None, name)
     }
 
-    fn check_kinds(&mut self, node: &Node, place: &str) -> Result<(), String> {
+    fn check_kinds(&mut self, node: &Node, place: &Place) -> Result<(), Error> {
         let traits = node.op.traits();
         if let Some((count, &input)) = traits.tokens.zip(node.inputs.first()) {
             if input == INPUT && !self.is_stated {
                 let bound = *self
                     .bounds
                     .entry(INPUT)
-                    .and_modify(|bound| *bound = count.min(*bound))
+                    .and_modify(|bound| {
+                        *bound = std::cmp::min_by_key(*bound, count, |size| size.value())
+                    })
                     .or_insert(count);
                 self.draws[INPUT] = Draw::Below(bound);
                 self.graph.types.iter_mut().for_each(|types| types[INPUT].element = Element::Int);
             }
             return match self.bounds.get(&input) {
-                Some(bound) if *bound > count => Err(format!("its tokens are below {bound}, and it has only {count}")),
+                Some(bound) if bound.value() > count.value() => {
+                    Err(format!("its tokens are below {}, and it has only {}", bound.value(), count.value()).into())
+                },
                 Some(_) => Ok(()),
                 None => Err("an embedding reads the net's input, whose values are then tokens, or integers from [data] or from `int`".into()),
             };
         }
         for &input in node.inputs.iter().take(traits.any_kind_from) {
             if input == INPUT && !self.is_stated {
-                self.float_reader.get_or_insert_with(|| place.to_owned());
+                self.float_reader.get_or_insert_with(|| place.clone());
             } else if self.graph.types[0][input].element != Element::Float {
                 return Err(
                     "it reads integers or flags; convert them with { op = \"float\" }".into()
@@ -297,7 +318,7 @@ impl Builder {
     pub fn finish(mut self, loss: Loss) -> Result<(Graph, Outline, Vec<Draw>), Mistake> {
         let outline = self.close();
         let Some((kind, last)) = self.last_kind.zip(self.graph.nodes.last()) else {
-            return Err(("layers".to_owned(), "`layers` must list at least one layer".to_owned()));
+            return Err(("layers".to_owned(), "`layers` must list at least one layer".into()));
         };
         // Binary cross-entropy is taken from before a final sigmoid, which would saturate.
         if loss == Loss::Bce && kind.names == "sigmoid" && last.outputs.contains(&self.graph.output)
@@ -307,12 +328,17 @@ impl Builder {
         if let Some(place) = self.float_reader.filter(|_| self.draws[INPUT] != Draw::Normal) {
             return Err((
                 String::new(),
-                format!("{place}: the input holds tokens, which only an embedding can read"),
+                Error::InLayer {
+                    place,
+                    cause: Box::new(
+                        "the input holds tokens, which only an embedding can read".into(),
+                    ),
+                },
             ));
         }
         match self.graph.types[0][self.graph.output].element {
             Element::Float => Ok((self.graph, outline, self.draws)),
-            _ => Err(("layers".to_owned(), "the last layer must give floats".to_owned())),
+            _ => Err(("layers".to_owned(), "the last layer must give floats".into())),
         }
     }
 }

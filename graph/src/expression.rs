@@ -1,18 +1,22 @@
 //! Whole-number arithmetic over a file's sizes, such as `3*width` or `(side+1)/2`.
 
-use burn_repro_model::Settings;
+use crate::size::{Size, Sizes};
 
 const MOST_CHARACTERS: usize = 400;
 
 /// `/` rounds down. `None` for a mistake, an unknown name or an overflow.
-pub fn evaluate(text: &str, sizes: &Settings) -> Option<i64> {
+pub fn evaluate(text: &str, sizes: &Sizes) -> Option<Size> {
     let mut reader = Reader { rest: text, sizes };
     (text.len() <= MOST_CHARACTERS).then(|| reader.sum())?.filter(|_| reader.rest.trim().is_empty())
 }
 
+fn in_range(size: Size) -> Option<Size> {
+    i64::try_from(size.value()).ok().map(|_| size)
+}
+
 struct Reader<'a> {
     rest: &'a str,
-    sizes: &'a Settings,
+    sizes: &'a Sizes,
 }
 
 impl Reader<'_> {
@@ -22,34 +26,32 @@ impl Reader<'_> {
         Some(sign)
     }
 
-    fn sum(&mut self) -> Option<i64> {
+    fn sum(&mut self) -> Option<Size> {
         let mut sum = self.product()?;
         while let Some(sign) = self.sign("+-") {
-            sum = if sign == '+' {
-                sum.checked_add(self.product()?)
-            } else {
-                sum.checked_sub(self.product()?)
-            }?;
+            let next = self.product()?;
+            sum = in_range(if sign == '+' { sum + next } else { sum - next })?;
         }
         Some(sum)
     }
 
-    fn product(&mut self) -> Option<i64> {
+    fn product(&mut self) -> Option<Size> {
         let mut product = self.factor()?;
         while let Some(sign) = self.sign("*/%") {
             let next = self.factor()?;
-            product = match sign {
-                '*' => product.checked_mul(next),
-                '/' => product.checked_div_euclid(next),
-                _ => product.checked_rem_euclid(next),
-            }?;
+            product = in_range(match sign {
+                '*' => product * next,
+                _ if next.value() == 0 => return None,
+                '/' => product / next,
+                _ => Size::derived(product.value().rem_euclid(next.value()), &[product, next]),
+            })?;
         }
         Some(product)
     }
 
-    fn factor(&mut self) -> Option<i64> {
+    fn factor(&mut self) -> Option<Size> {
         match self.sign("-(") {
-            Some('-') => return self.factor()?.checked_neg(),
+            Some('-') => return in_range(self.factor()? * -1),
             Some(_) => return self.sum().filter(|_| self.sign(")").is_some()),
             None => {}
         }
@@ -61,15 +63,19 @@ impl Reader<'_> {
         if ["min", "max"].contains(&word) && self.sign("(").is_some() {
             let (first, _, second, _) =
                 (self.sum()?, self.sign(",")?, self.sum()?, self.sign(")")?);
-            return Some(if word == "min" { first.min(second) } else { first.max(second) });
+            let pick = if word == "min" { i128::min } else { i128::max };
+            return Some(Size::derived(pick(first.value(), second.value()), &[first, second]));
         }
-        self.sizes.0.get(word).map_or_else(|| word.parse().ok(), |size| i64::try_from(*size).ok())
+        self.sizes.get(word).or_else(|| word.parse().ok().map(Size::constant)).and_then(in_range)
     }
 }
 
 #[test]
 fn arithmetic_and_its_mistakes() {
-    let of = |text| evaluate(text, &Settings::parse("side=7 heads=2"));
+    let of = |text| {
+        evaluate(text, &Sizes::of(&burn_repro_model::Settings::parse("side=7 heads=2")))
+            .map(Size::value)
+    };
     assert_eq!(
         ["side", "(side + 1)/2*heads", "-side/2", "max(1, side%4) - 5"].map(of),
         [7, 8, -4, -2].map(Some)

@@ -3,11 +3,13 @@
 use crate::blocks::{Block, Expansion, Layers};
 use crate::builder::Builder;
 use crate::data;
+use crate::error::Error;
 use crate::flat::Flat;
 use crate::keys::{Keys, MAX_NUMBER, Mistake, evaluated, whole_number};
-use crate::net::{Draw, Keep, Loss, Mode, Net};
+use crate::net::{Draw, Loss, Net};
+use crate::size::{Size, Sizes};
 use crate::types::{checked, show};
-use burn_repro_model::{Precision, Rule, Settings};
+use burn_repro_model::{Keep, Mode, Precision, Rule, Settings};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -39,7 +41,7 @@ struct Spans {
     #[serde(default)]
     layers: Vec<Spanned<Table>>,
     #[serde(default, rename = "loop")]
-    habits: SpannedKeys,
+    loop_keys: SpannedKeys,
     #[serde(default)]
     blocks: BTreeMap<String, BlockSpans>,
 }
@@ -52,28 +54,29 @@ struct BlockSpans {
 /// A file that is valid TOML. Its sizes are not resolved yet.
 pub struct File {
     top: Table,
-    habits: Table,
+    loop_keys: Table,
     layers: Layers,
     blocks: BTreeMap<String, Block>,
     lines: Lines,
-    habit_lines: Lines,
+    loop_lines: Lines,
 }
 
-fn at_line(lines: &Lines, (key, cause): Mistake) -> String {
-    lines.get(&key).map_or_else(|| cause.clone(), |line| format!("line {line}: {cause}"))
+fn at_line(lines: &Lines, (key, cause): Mistake) -> Error {
+    match lines.get(&key) {
+        Some(&line) => Error::AtLine { line, cause: Box::new(cause) },
+        None => cause,
+    }
 }
 
 impl File {
-    pub fn parse(source: &str) -> Result<Self, String> {
-        let syntax = |error: toml::de::Error| error.to_string().trim_end().to_owned();
-        let (top, spans): (SpannedKeys, Spans) =
-            (toml::from_str(source).map_err(syntax)?, toml::from_str(source).map_err(syntax)?);
+    pub fn parse(source: &str) -> Result<Self, Error> {
+        let (top, spans): (SpannedKeys, Spans) = (toml::from_str(source)?, toml::from_str(source)?);
         let breaks: Vec<usize> = source.match_indices('\n').map(|(at, _)| at).collect();
         let line = |span: std::ops::Range<usize>| breaks.partition_point(|at| *at < span.start) + 1;
         let lines_of = |keys: &SpannedKeys| {
             keys.keys().map(|key| (key.get_ref().clone(), line(key.span()))).collect()
         };
-        let (lines, habit_lines) = (lines_of(&top), lines_of(&spans.habits));
+        let (lines, loop_lines) = (lines_of(&top), lines_of(&spans.loop_keys));
         let table = |keys: SpannedKeys| {
             keys.into_iter().map(|(key, value)| (key.into_inner(), value)).collect()
         };
@@ -94,18 +97,18 @@ impl File {
         let blocks = spans.blocks.into_iter().map(block).collect();
         Ok(Self {
             top,
-            habits: table(spans.habits),
+            loop_keys: table(spans.loop_keys),
             layers: with_lines(spans.layers),
             blocks,
             lines,
-            habit_lines,
+            loop_lines,
         })
     }
 
     /// The first number of the input, where it is written as one.
     pub fn batch(&self) -> Option<u64> {
         let shape =
-            self.habits.get("inputs").and_then(|all| all.get(0)).or(self.top.get("input"))?;
+            self.loop_keys.get("inputs").and_then(|all| all.get(0)).or(self.top.get("input"))?;
         whole_number(shape.get(0)?)
             .and_then(|batch| u64::try_from(batch).ok())
             .filter(|batch| *batch > 0)
@@ -117,37 +120,39 @@ impl File {
         sizes.filter_map(Value::as_str).any(|size| size.contains("batch"))
     }
 
-    fn at_key(&self, mistake: Mistake) -> String {
+    fn at_key(&self, mistake: Mistake) -> Error {
         at_line(&self.lines, mistake)
     }
 
     /// TOML puts a key into the table above it, wherever its writer meant it.
-    fn check_places(&self) -> Result<(), String> {
+    fn check_places(&self) -> Result<(), Error> {
         let find = |table: &Table, keys: &[&str]| {
             table.keys().find(|key| keys.contains(&key.as_str())).cloned()
         };
-        if let Some(key) = find(&self.habits, &TOP_KEYS) {
+        if let Some(key) = find(&self.loop_keys, &TOP_KEYS) {
             let cause = format!("`{key}` belongs at the top of the file, above [loop]");
-            return Err(at_line(&self.habit_lines, (key, cause)));
+            return Err(at_line(&self.loop_lines, (key, cause.into())));
         }
         find(&self.top, &HABIT_KEYS).map_or(Ok(()), |key| {
-            Err(self.at_key((key.clone(), format!("`{key}` belongs under [loop]"))))
+            Err(self.at_key((key.clone(), format!("`{key}` belongs under [loop]").into())))
         })
     }
 
-    pub fn resolve(&self, sizes: &Settings) -> Result<Net, String> {
+    pub fn resolve(&self, settings: &Settings) -> Result<Net, Error> {
         self.check_places()?;
-        let (mut top, mut habits) = (Keys::new(&self.top, sizes), Keys::new(&self.habits, sizes));
+        let sizes = &Sizes::of(settings);
+        let (mut top, mut loop_keys) =
+            (Keys::new(&self.top, sizes), Keys::new(&self.loop_keys, sizes));
         for key in SCENARIO_KEYS.into_iter().chain(["layers", "loop", "blocks", "data"]) {
             top.take(&[key]);
         }
-        let shape = |keys: &Keys, value: &Value| keys.integers(value, 1);
+        let shape = |keys: &Keys, value: &Value| keys.formulas(value, 1);
         let input = top.read(
             &["input"],
             &format!("a list of whole numbers from 1 to {MAX_NUMBER}, batch first"),
             shape,
         );
-        let inputs = habits.read(
+        let inputs = loop_keys.read(
             &["inputs"],
             &format!("a list of 1 to {MAX_INPUTS} shapes, of whole numbers from 1 to {MAX_NUMBER}"),
             |keys, value| {
@@ -159,7 +164,7 @@ impl File {
                     .collect()
             },
         );
-        let inputs: Vec<Vec<i64>> = top.need("input", inputs.or(input.map(|input| vec![input])));
+        let inputs: Vec<Vec<Size>> = top.need("input", inputs.or(input.map(|input| vec![input])));
 
         let losses = [
             ("mse mse_loss", Loss::Mse),
@@ -167,13 +172,8 @@ impl File {
             ("bce bce_loss bce_with_logits_loss", Loss::Bce),
             ("mean", Loss::Mean),
         ];
-        let rules = [
-            ("none", None),
-            ("sgd", Some(Rule::Sgd)),
-            ("momentum", Some(Rule::Momentum)),
-            ("adam", Some(Rule::Adam)),
-            ("adamw", Some(Rule::AdamW)),
-        ];
+        let rules = Rule::ALL.map(|rule| (rule.name(), Some(rule)));
+        let rules = [&[("none", None)], &rules[..]].concat();
         let dtypes = [
             ("f32 float32", Precision::F32),
             ("f16 float16 half", Precision::F16),
@@ -194,23 +194,25 @@ impl File {
             );
         }
         // Weights that are set to half precision leave nothing to mix.
-        let dtype = sizes.dtype().unwrap_or(dtype);
+        let dtype = settings.dtype().unwrap_or(dtype);
         let autocast = autocast.filter(|_| dtype == Precision::F32);
         let (below, is_frozen) = (top.size(&["input_below"]), top.flag("frozen").unwrap_or(false));
         let class_axis = top.read(&["class_axis"], "1, or -1 for the last axis", |keys, value| {
             keys.integer(value, -1).filter(|axis| axis.abs() == 1)
         });
-        let steps =
-            habits.read(&["steps"], "a number from 1 to 1000000", count).map(|steps| steps as u32);
-        let steps = steps.or_else(|| self.steps_among_sizes(sizes));
+        let steps = loop_keys
+            .read(&["steps"], "a number from 1 to 1000000", count)
+            .map(|steps| steps as u32);
+        let steps = steps.or_else(|| self.steps_among_sizes(settings));
         let modes = [("train", Mode::Train), ("forward", Mode::Forward), ("eval", Mode::Eval)];
-        let mode = habits.choice("mode", &modes).unwrap_or(Mode::Train);
-        let keep = habits.choice("keep", &keeps).unwrap_or(Keep::Nothing);
-        let accumulate =
-            habits.read(&["accumulate"], "a number from 1 to 1000000", count).unwrap_or(1) as usize;
+        let mode = loop_keys.choice("mode", &modes).unwrap_or(Mode::Train);
+        let keep = loop_keys.choice("keep", &keeps).unwrap_or(Keep::Nothing);
+        let accumulate = loop_keys
+            .read(&["accumulate"], "a number from 1 to 1000000", count)
+            .unwrap_or(1) as usize;
         let [rebuild, cleanup] =
-            ["rebuild", "cleanup"].map(|key| habits.flag(key).unwrap_or(false));
-        habits.finish().map_err(|mistake| at_line(&self.habit_lines, mistake))?;
+            ["rebuild", "cleanup"].map(|key| loop_keys.flag(key).unwrap_or(false));
+        loop_keys.finish().map_err(|mistake| at_line(&self.loop_lines, mistake))?;
         top.finish().map_err(|mistake| self.at_key(mistake))?;
 
         let data = data::read(self.top.get("data"), sizes)?;
@@ -232,7 +234,7 @@ impl File {
                 "cross_entropy needs two or more classes on axis {class_axis}, but the output is {}",
                 show(output)
             );
-            return Err(self.at_key(("loss".into(), cause)));
+            return Err(self.at_key(("loss".into(), cause.into())));
         }
         let mut warnings = Vec::new();
         if let output @ [_, classes, .., last] = &graph.types[0][graph.output].dims[..]
@@ -246,7 +248,7 @@ impl File {
                 show(output)
             ));
         }
-        warnings.extend(autocast.map(|half| format!("mixed precision is inexact: products compute in {half}, and `verify` checks the net in f32")));
+        warnings.extend(autocast.map(|half| format!("mixed precision is inexact: matmuls compute in {half}, and `verify` checks the net in f32")));
         let (tracks_input, graph) = (!graph.output_has_weights(), Arc::new(graph));
         if tracks_input && inputs[0] != Draw::Normal && mode == Mode::Train {
             return Err("nothing on the way to the loss can train; unfreeze a layer, or set `mode = \"eval\"` under [loop]".into());
@@ -267,17 +269,20 @@ impl File {
             class_axis,
             autocast,
             tracks_input,
+            named_sizes: Sizes::named(settings),
+            fixed_sizes: sizes.fixed(),
             warnings,
         })
     }
 
     /// The same net at these sizes, with no sizes, blocks or repeats.
-    pub fn unfold(&self, sizes: &Settings) -> Result<Flat, String> {
+    pub fn unfold(&self, settings: &Settings) -> Result<Flat, Error> {
+        let sizes = &Sizes::of(settings);
         let mut top = self.top.clone();
         top.retain(|key, _| {
             !["layers", "loop", "sizes", "quick", "limits", "against"].contains(&key)
         });
-        if let Some(dtype) = sizes.dtype() {
+        if let Some(dtype) = settings.dtype() {
             top.insert("dtype".into(), dtype.to_string().into());
             top.retain(|key, _| key != "autocast" || dtype == Precision::F32);
         }
@@ -287,7 +292,11 @@ impl File {
         if let Some(bound) = top.get_mut("input_below") {
             *bound = evaluated(bound, sizes);
         }
-        Ok(Flat::new(&self.resolve(sizes)?, top, Keys::new(&self.habits, sizes).evaluated(&[])))
+        Ok(Flat::new(
+            &self.resolve(settings)?,
+            top,
+            Keys::new(&self.loop_keys, sizes).evaluated(&[]),
+        ))
     }
 
     /// A size called `steps` that nothing names can mean only the loop's.
@@ -306,23 +315,27 @@ impl File {
         Some((*steps).min(1_000_000) as u32)
     }
 
-    fn shapes(&self, inputs: Vec<Vec<i64>>, sizes: &Settings) -> Result<Vec<Vec<usize>>, String> {
+    fn shapes(&self, inputs: Vec<Vec<Size>>, sizes: &Sizes) -> Result<Vec<Vec<Size>>, Error> {
+        let batch = sizes.get("batch").filter(|_| self.batch().is_some() || !self.names_batch());
         // A batch that differs from step to step stays as written until `batch` is set to something else.
-        let batch = sizes.0.get("batch").copied().filter(|batch| {
-            self.batch().is_some_and(|written| written != *batch)
-                || self.batch().is_none() && !self.names_batch()
-        });
-        let shape = |input: Vec<i64>| {
-            let sizes = input.iter().enumerate().map(|(axis, size)| {
-                batch.filter(|_| axis == 0).map_or(i128::from(*size), i128::from)
-            });
-            let (lines, key) = if self.habits.contains_key("inputs") {
-                (&self.habit_lines, "inputs")
+        let stays_as_written = |batch: &Size| {
+            self.batch() == Some(batch.value() as u64)
+                && inputs
+                    .iter()
+                    .any(|input| input.first().is_some_and(|first| first.value() != batch.value()))
+        };
+        let unused = batch.filter(stays_as_written).map(|batch| sizes.fix(batch));
+        let batch = batch.filter(|_| unused.is_none());
+        let shape = |mut input: Vec<Size>| {
+            if let Some((first, batch)) = input.first_mut().zip(batch) {
+                *first = batch;
+            }
+            let (lines, key) = if self.loop_keys.contains_key("inputs") {
+                (&self.loop_lines, "inputs")
             } else {
                 (&self.lines, "input")
             };
-            checked(sizes)
-                .map_err(|cause| at_line(lines, (key.into(), format!("the input {cause}"))))
+            checked("the input", input).map_err(|cause| at_line(lines, (key.into(), cause)))
         };
         inputs.into_iter().map(shape).collect()
     }

@@ -13,7 +13,7 @@ use toml::{Table, Value};
 pub struct Flat {
     /// With `input` and `data`, and without `layers` and `loop`.
     pub top: Table,
-    pub habits: Table,
+    pub loop_keys: Table,
     pub layers: Vec<FlatLayer>,
     /// Those of the net that was unfolded. Edits leave them as they are.
     types: Vec<Type>,
@@ -53,7 +53,7 @@ fn shape(dims: &[usize]) -> Value {
 }
 
 impl Flat {
-    pub(crate) fn new(net: &Net, mut top: Table, mut habits: Table) -> Self {
+    pub(crate) fn new(net: &Net, mut top: Table, mut loop_keys: Table) -> Self {
         let (graph, mut all) = (&net.graph, Vec::new());
         entries(&net.outline, &mut all);
         let layers = graph.nodes.iter().zip(all).map(|(node, entry)| FlatLayer {
@@ -67,18 +67,18 @@ impl Flat {
             name: if node.name.contains(':') { String::new() } else { node.name.clone() },
         });
         top.insert("input".into(), shape(&graph.types[0][0].dims));
-        if let Some(inputs) = habits.get_mut("inputs") {
+        if let Some(inputs) = loop_keys.get_mut("inputs") {
             *inputs = Vec::from_iter(graph.types.iter().map(|types| shape(&types[0].dims))).into();
         }
-        habits.extend(net.steps.map(|steps| ("steps".to_owned(), steps.into())));
+        loop_keys.extend(net.steps.map(|steps| ("steps".to_owned(), steps.into())));
         if let Draw::Below(bound) = net.inputs[0] {
-            top.insert("input_below".into(), (bound as i64).into());
+            top.insert("input_below".into(), (bound.get() as i64).into());
         }
         let names = top.get("data").and_then(Value::as_table).into_iter().flat_map(Table::keys);
         let data = (1..).zip(names.cloned()).collect();
         Self {
             top,
-            habits,
+            loop_keys,
             layers: layers.collect(),
             types: graph.types[0].clone(),
             data,
@@ -111,7 +111,7 @@ impl Flat {
         self.layers.drain(..layer);
         if input != self.input {
             self.top.remove("input_below");
-            self.habits.remove("inputs");
+            self.loop_keys.remove("inputs");
             self.top.insert("input".into(), shape(&self.types[input].dims));
             self.input = input;
         }
@@ -119,7 +119,8 @@ impl Flat {
         self.each_read(|tensor| earlier.extend((*tensor < first_kept).then_some(*tensor)));
         earlier.retain(|tensor| *tensor != input && !self.data.contains_key(tensor));
         for tensor in earlier {
-            let (name, Type { dims, element }) = (format!("given{tensor}"), &self.types[tensor]);
+            let (name, Type { dims, element, .. }) =
+                (format!("given{tensor}"), &self.types[tensor]);
             let mut entry = Table::from_iter([("shape".to_owned(), shape(dims))]);
             entry.extend((*element != Element::Float).then(|| ("below".to_owned(), 2.into())));
             if let Value::Table(data) = self.top.entry("data").or_insert(Table::new().into()) {
@@ -196,6 +197,6 @@ impl fmt::Display for Flat {
         writeln!(f, "layers = [")?;
         self.tables().into_iter().try_for_each(|table| writeln!(f, "  {},", Value::from(table)))?;
         writeln!(f, "]")?;
-        if self.habits.is_empty() { Ok(()) } else { write!(f, "\n[loop]\n{}", self.habits) }
+        if self.loop_keys.is_empty() { Ok(()) } else { write!(f, "\n[loop]\n{}", self.loop_keys) }
     }
 }

@@ -269,8 +269,10 @@ impl Walk {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::Error;
     use crate::graph::Node;
-    use crate::op::{Op, Operand, Source, Traits, WeightSpec};
+    use crate::op::{Op, Operand, Traits, WeightSpec};
+    use crate::source::{Python, Rust};
     use crate::types::{Element, Type};
     use burn::prelude::*;
 
@@ -279,8 +281,8 @@ mod tests {
     struct Sketch(&'static [Element], fn(Vec<Any>) -> Vec<Any>);
 
     impl Op for Sketch {
-        fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, String> {
-            Ok(self.0.iter().map(|&element| Type { dims: vec![2], element }).collect())
+        fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, Error> {
+            Ok(self.0.iter().map(|&element| Type::new(vec![2.into()], element)).collect())
         }
         fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
             None
@@ -294,10 +296,10 @@ mod tests {
         fn lean(&self, _: usize) -> Lean<'_> {
             Lean::Stock
         }
-        fn pytorch(&self, call: &Source) -> String {
+        fn pytorch(&self, call: &mut Python) -> String {
             format!("f({})", call.inputs.join(", "))
         }
-        fn rust(&self, _: &mut crate::rust::Rust) -> String {
+        fn rust(&self, _: &mut Rust) -> String {
             "f()".to_owned()
         }
     }
@@ -306,8 +308,9 @@ mod tests {
     fn several_inputs_and_outputs_of_every_kind_cross_a_checkpoint() {
         use Element::*;
         let device = Device::flex().autodiff();
-        let mut graph =
-            Graph::new(vec![[Float, Int].map(|element| Type { dims: vec![2], element }).to_vec()]);
+        let mut graph = Graph::new(vec![
+            [Float, Int].map(|element| Type::new(vec![2.into()], element)).to_vec(),
+        ]);
         let constant = Sketch(&[Int], |_| {
             vec![
                 Tensor::<1, burn::tensor::Int>::from_ints([5, 1], &Device::flex().autodiff())
@@ -323,11 +326,9 @@ mod tests {
             vec![x.clone().mask_fill(mask.clone(), 0.0).into()]
         });
         for (op, inputs) in [(constant, vec![]), (compare, vec![0, 1, 2]), (mask, vec![4, 3])] {
-            graph.push(Node::new(Arc::new(op), inputs, "a\nb".into())).unwrap();
+            graph.push(Node::new(Arc::new(op), inputs, "sketch".into())).unwrap();
         }
         let (graph, segments) = (Arc::new(graph), std::slice::from_ref(&(0..2)));
-        let source = crate::pytorch::pytorch_source(&graph, segments, false);
-        assert!(source.contains(r"x3, x4 = f(x0, x1, x2)  # a\nb"), "{source}");
 
         let x = Tensor::<1>::from_floats([3.0, 4.0], &device).require_grad();
         let inputs = vec![

@@ -1,6 +1,8 @@
 //! Nodes in the order in which they run, and the type of every tensor between them.
 
-use crate::op::{Autocast, Lean, Op, Operand, Part, Source, WeightSpec};
+use crate::error::Error;
+use crate::op::{Autocast, Lean, Op, Operand, Part, WeightSpec};
+use crate::source::by_shapes;
 use crate::types::{MAX_RANK, Shape, Type, require, show};
 use crate::weights::Network;
 use burn::module::Module;
@@ -38,33 +40,34 @@ impl Node {
     pub fn autocast(&self) -> Autocast {
         if self.is_outside_autocast { Autocast::Full } else { self.op.traits().autocast }
     }
-
-    /// Its Python expression.
-    pub(crate) fn pytorch(&self, mut call: Source) -> String {
-        if !self.is_outside_autocast || call.inputs.is_empty() {
-            return self.op.pytorch(&call);
-        }
-        let own = Vec::from_iter((0..call.inputs.len()).map(|at| format!("full[{at}]")));
-        let given = std::mem::replace(&mut call.inputs, own).join(", ");
-        format!("without_autocast(lambda *full: {}, {given})", self.op.pytorch(&call))
-    }
 }
 
 #[derive(Clone)]
 pub struct Graph {
-    pub(crate) nodes: Vec<Node>,
+    pub nodes: Vec<Node>,
     pub inputs: usize,
     /// For each set of input shapes, every value's type.
     pub types: Vec<Vec<Type>>,
-    pub(crate) weights: Vec<(Shape, WeightSpec)>,
+    pub weights: Vec<(Shape, WeightSpec)>,
     /// The values that have names.
-    pub(crate) names: BTreeMap<Value, String>,
+    pub names: BTreeMap<Value, String>,
     /// By rank.
     pub(crate) has_convolution: [bool; MAX_RANK + 1],
     pub output: Value,
 }
 
 impl Graph {
+    /// A [template](crate::source) for the shape of a tensor, in both languages.
+    pub fn shape_template(&self, value: Value) -> String {
+        by_shapes(self.types.iter().map(|types| format!("{:?}", types[value].sizes)))
+    }
+
+    /// For each set of input shapes, the types of the node's inputs and then of its first output.
+    pub fn types_around(&self, node: &Node) -> Vec<Vec<&Type>> {
+        let values = || node.inputs.iter().chain([&node.outputs.start]);
+        self.types.iter().map(|types| values().map(|value| &types[*value]).collect()).collect()
+    }
+
     pub(crate) fn new(inputs: Vec<Vec<Type>>) -> Self {
         Self {
             nodes: Vec::new(),
@@ -79,11 +82,12 @@ impl Graph {
 
     /// Appends a node, whose first output becomes the graph's. Unless it names the weights that it
     /// shares, it gets its own.
-    pub(crate) fn push(&mut self, mut node: Node) -> Result<&Node, String> {
+    pub(crate) fn push(&mut self, mut node: Node) -> Result<&Node, Error> {
         let first = self.types[0].len();
         for types in &mut self.types {
             let operand = |value: &Value| Operand {
                 dims: &types[*value].dims,
+                sizes: &types[*value].sizes,
                 element: types[*value].element,
                 name: self.names.get(value).map_or("", String::as_str),
             };
@@ -104,7 +108,8 @@ impl Graph {
                             "the weights that it names are a {}, and it needs a {}",
                             own.kind(),
                             spec.kind()
-                        ));
+                        )
+                        .into());
                     }
                     Some((own, _)) if *own == shape => {}
                     Some((own, _)) => {
@@ -116,7 +121,8 @@ impl Graph {
                         .map(show);
                         return Err(format!(
                             "its weight is {own}, but the input {input} needs {needed}"
-                        ));
+                        )
+                        .into());
                     }
                 }
             }
@@ -156,7 +162,7 @@ impl Graph {
     }
 
     /// For each value, the last node that reads it. The output is read after all of them.
-    pub(crate) fn last_uses(&self) -> Vec<Option<usize>> {
+    pub fn last_uses(&self) -> Vec<Option<usize>> {
         let mut last = vec![None; self.types[0].len()];
         for (at, node) in self.nodes.iter().enumerate() {
             node.inputs.iter().for_each(|input| last[*input] = Some(at));
@@ -166,11 +172,7 @@ impl Graph {
     }
 
     /// The values that these nodes get from earlier ones, and those that they leave for later ones.
-    pub(crate) fn border(
-        &self,
-        nodes: &Range<usize>,
-        last_uses: &[Option<usize>],
-    ) -> [Vec<Value>; 2] {
+    pub fn border(&self, nodes: &Range<usize>, last_uses: &[Option<usize>]) -> [Vec<Value>; 2] {
         let own = &self.nodes[nodes.clone()];
         let is_earlier = |value: &Value| *value < own[0].outputs.start;
         let mut read: Vec<Value> =
@@ -181,13 +183,8 @@ impl Graph {
         [read, written.filter(|value| last_uses[*value] >= Some(nodes.end)).collect()]
     }
 
-    /// A value's shape, as an expression of Rust and of Python.
-    pub fn shape_text(&self, value: Value) -> String {
-        crate::rust::by_shapes(self.types.iter().map(|types| format!("{:?}", types[value].dims)))
-    }
-
     /// Of a node's first input.
-    pub(crate) fn rank(&self, node: &Node) -> usize {
+    pub fn rank(&self, node: &Node) -> usize {
         node.inputs.first().map_or(0, |input| self.types[0][*input].dims.len())
     }
 

@@ -1,6 +1,10 @@
 //! Reads the keys of one TOML table, and refuses those that nobody asked for.
 
-use burn_repro_model::{Settings, text};
+use crate::error::Error;
+use crate::expression::evaluate;
+use crate::size::{Size, Sizes};
+use crate::types::checked;
+use burn_repro_model::text;
 use toml::{Table, Value};
 
 /// No real layer comes near it, and two such numbers multiply without overflow.
@@ -9,13 +13,13 @@ pub const MAX_NUMBER: i64 = 1 << 31;
 pub struct Keys<'a> {
     table: Table,
     known: Vec<&'static str>,
-    sizes: &'a Settings,
+    sizes: &'a Sizes,
     /// The first mistake. An unknown key goes before it, since a misspelt key also leaves one missing.
-    mistake: Option<(&'static str, String)>,
+    mistake: Option<(&'static str, Error)>,
 }
 
 /// A mistake, and the key that it is about.
-pub type Mistake = (String, String);
+pub type Mistake = (String, Error);
 
 /// Without case or separators, so that `MaxPool2d` is `max_pool2d`.
 pub fn plain(name: &str) -> String {
@@ -31,11 +35,10 @@ pub fn whole_number(value: &Value) -> Option<i64> {
 }
 
 /// With each expression in it worked out.
-pub fn evaluated(value: &Value, sizes: &Settings) -> Value {
+pub fn evaluated(value: &Value, sizes: &Sizes) -> Value {
     match value {
-        Value::String(text) => {
-            crate::expression::evaluate(text, sizes).map_or_else(|| value.clone(), Value::Integer)
-        }
+        Value::String(text) => evaluate(text, sizes)
+            .map_or_else(|| value.clone(), |size| Value::Integer(size.value() as i64)),
         Value::Array(items) => {
             Vec::from_iter(items.iter().map(|item| evaluated(item, sizes))).into()
         }
@@ -47,8 +50,16 @@ pub fn evaluated(value: &Value, sizes: &Settings) -> Value {
     }
 }
 
+/// A whole number, or an expression of the sizes.
+pub fn size_of(value: &Value, sizes: &Sizes) -> Option<Size> {
+    match value {
+        Value::String(text) => evaluate(text, sizes),
+        _ => whole_number(value).map(|number| Size::constant(number.into())),
+    }
+}
+
 impl<'a> Keys<'a> {
-    pub fn new(table: &Table, sizes: &'a Settings) -> Self {
+    pub fn new(table: &Table, sizes: &'a Sizes) -> Self {
         Self { table: table.clone(), known: Vec::new(), sizes, mistake: None }
     }
 
@@ -61,7 +72,7 @@ impl<'a> Keys<'a> {
     }
 
     pub fn refuse(&mut self, key: &'static str, cause: String) {
-        self.mistake.get_or_insert((key, cause));
+        self.mistake.get_or_insert((key, cause.into()));
     }
 
     /// `names` are the key and then its other spellings.
@@ -100,24 +111,48 @@ impl<'a> Keys<'a> {
         value.unwrap_or_default()
     }
 
-    /// A whole number from `least` on, or an expression of the scenario's sizes.
+    /// A whole number from `least` on, or an expression of the scenario's sizes. An op that keeps the formula
+    /// lets exported source name those sizes.
+    pub fn formula(&self, value: &Value, least: i64) -> Option<Size> {
+        size_of(value, self.sizes)
+            .filter(|size| (least.into()..=MAX_NUMBER.into()).contains(&size.value()))
+    }
+
+    pub fn formulas(&self, value: &Value, least: i64) -> Option<Vec<Size>> {
+        value.as_array()?.iter().map(|item| self.formula(item, least)).collect()
+    }
+
+    /// [`Self::formula`] for an op that needs only the value.
     pub fn integer(&self, value: &Value, least: i64) -> Option<i64> {
-        let number = match value {
-            Value::String(text) => crate::expression::evaluate(text, self.sizes)?,
-            _ => whole_number(value)?,
-        };
-        (least..=MAX_NUMBER).contains(&number).then_some(number)
+        self.formula(value, least).map(|size| self.fix(size) as i64)
     }
 
-    pub fn integers(&self, value: &Value, least: i64) -> Option<Vec<i64>> {
-        value.as_array()?.iter().map(|item| self.integer(item, least)).collect()
+    pub fn fix(&self, size: Size) -> i128 {
+        self.sizes.fix(size)
     }
 
-    pub fn size(&mut self, names: &[&'static str]) -> Option<usize> {
+    /// A positive size, with its formula.
+    pub fn size(&mut self, names: &[&'static str]) -> Option<Size> {
         let expected = format!(
             "a whole number from 1 to {MAX_NUMBER}, or an expression of the names in [sizes]"
         );
-        self.read(names, &expected, |keys, value| Some(keys.integer(value, 1)? as usize))
+        self.read(names, &expected, |keys, value| keys.formula(value, 1))
+    }
+
+    /// [`Self::size`] for an op that needs only the value.
+    pub fn count(&mut self, names: &[&'static str]) -> Option<usize> {
+        self.size(names).map(|size| self.fix(size) as usize)
+    }
+
+    /// Positive sizes with their formulas: one for all `axes`, or one for each.
+    pub fn sizes(&mut self, names: &[&'static str], axes: usize) -> Option<Vec<Size>> {
+        let expected = format!("a whole number from 1 to {MAX_NUMBER}, or a list of {axes}");
+        self.read(names, &expected, |keys, value| keys.spread_formulas(value, axes, 1))
+    }
+
+    fn spread_formulas(&self, value: &Value, axes: usize, least: i64) -> Option<Vec<Size>> {
+        let sizes = self.formula(value, least).map(|size| vec![size; axes]);
+        sizes.or_else(|| self.formulas(value, least)).filter(|sizes| sizes.len() == axes)
     }
 
     /// One number for all `axes`, or one for each.
@@ -132,11 +167,12 @@ impl<'a> Keys<'a> {
     }
 
     pub fn spread(&self, value: &Value, axes: usize, least: i64) -> Option<Vec<usize>> {
-        let numbers = self
-            .integer(value, least)
-            .map(|number| vec![number; axes])
-            .or_else(|| self.integers(value, least))?;
-        (numbers.len() == axes).then(|| numbers.into_iter().map(|number| number as usize).collect())
+        Some(
+            self.spread_formulas(value, axes, least)?
+                .into_iter()
+                .map(|size| self.fix(size) as usize)
+                .collect(),
+        )
     }
 
     /// An axis of a tensor of this rank, counted from the front or the back.
@@ -169,10 +205,8 @@ impl<'a> Keys<'a> {
         })
     }
 
-    pub fn shape(&mut self, key: &'static str) -> Option<Vec<usize>> {
-        let sizes = |keys: &Self, value: &Value| {
-            crate::types::checked(keys.integers(value, 1)?.into_iter().map(i128::from)).ok()
-        };
+    pub fn shape(&mut self, key: &'static str) -> Option<Vec<Size>> {
+        let sizes = |keys: &Self, value: &Value| checked(key, keys.formulas(value, 1)?).ok();
         self.read(&[key], "a list of 1 to 6 sizes, each a whole number or an expression", sizes)
     }
 
@@ -207,7 +241,8 @@ impl<'a> Keys<'a> {
         if found.is_none() {
             let names: Vec<&str> =
                 choices.iter().filter_map(|(names, _)| names.split(' ').next()).collect();
-            self.refuse(key, text::unknown(key, &given, &names));
+            let message = text::unknown(key, &given, &names);
+            self.mistake.get_or_insert((key, Error::UnknownChoice { key, message }));
         }
         found.map(|(_, choice)| *choice)
     }
@@ -219,7 +254,7 @@ impl<'a> Keys<'a> {
 
     pub fn finish(mut self) -> Result<(), Mistake> {
         match self.table.keys().next() {
-            Some(key) => Err((key.clone(), text::unknown("key", key, &self.known))),
+            Some(key) => Err((key.clone(), text::unknown("key", key, &self.known).into())),
             None => self.check(),
         }
     }

@@ -1,11 +1,11 @@
-//! A network as data: a scenario file's grammar, the ops, and the walks that run it on Burn and
-//! write it as Rust or PyTorch source.
+//! A network as data: a scenario file's grammar, the ops, and running it on Burn.
 
 mod autocast;
 mod blocks;
 mod builder;
 mod costs;
 mod data;
+mod error;
 mod expression;
 mod file;
 mod flat;
@@ -17,11 +17,10 @@ mod net;
 mod op;
 mod ops;
 mod outline;
-mod pytorch;
 mod recomputation;
-mod rust;
 mod segments;
-mod source;
+mod size;
+pub mod source;
 mod tensor;
 #[cfg(test)]
 mod testing;
@@ -29,15 +28,16 @@ mod types;
 mod unused;
 mod weights;
 
+pub use error::Error;
 pub use file::File;
 pub use flat::{Flat, FlatLayer};
 pub use forward::{Forward, Head, Style};
-pub use graph::Graph;
-pub use net::{Draw, Keep, Loss, Mode, Net};
-pub use pytorch::pytorch_source;
+pub use graph::{Graph, Node, Value};
+pub use net::{Draw, Loss, Net};
+pub use op::Autocast;
+pub use outline::{Content, Entry, Outline};
 pub use recomputation::{Choice, KEEP_PERCENTS, Recomputation};
-pub use rust::by_shapes;
-pub use source::{Written, name_sizes, python_modules, rust_modules};
+pub use size::{Names, Size, product};
 pub use tensor::{Any, Floats, array, cast};
 pub use types::{Element, Type};
 pub use weights::Network;

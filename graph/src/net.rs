@@ -2,12 +2,11 @@
 
 use crate::graph::Graph;
 use crate::outline::Outline;
-use burn_repro_model::{Precision, Rule};
-use serde::Serialize;
+use crate::size::{Names, Size};
+use burn_repro_model::{Keep, Mode, Precision, Rule, Schedule};
 use std::sync::Arc;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Loss {
     Mse,
     CrossEntropy,
@@ -15,37 +14,18 @@ pub enum Loss {
     Mean,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    Train,
-    Forward,
-    Eval,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Keep {
-    Nothing,
-    Outputs,
-    Losses,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case", tag = "kind", content = "bounds")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Draw {
     Normal,
     Uniform([f64; 2]),
     /// Integers.
-    Below(usize),
+    Below(Size),
     Flags,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone)]
 pub struct Net {
-    #[serde(skip)]
     pub graph: Arc<Graph>,
-    #[serde(skip)]
     pub outline: Arc<Outline>,
     pub loss: Loss,
     pub optimizer: Option<Rule>,
@@ -60,9 +40,38 @@ pub struct Net {
     pub inputs: Vec<Draw>,
     /// The output's axis that cross entropy takes for the classes.
     pub class_axis: usize,
-    /// The half precision that products compute in, beside weights in `f32`.
+    /// The half precision that matmuls compute in, beside weights in `f32`.
     pub autocast: Option<Precision>,
     /// Without any weight on the way to the loss, the input gets the gradient.
     pub tracks_input: bool,
     pub warnings: Vec<String>,
+    /// The sizes that formulas refer to, in the order of their bits.
+    pub named_sizes: Vec<(String, u64)>,
+    /// Those of them that have shaped the net in a way that no formula records.
+    pub fixed_sizes: Names,
+}
+
+impl Net {
+    /// The name under which `verify` shares one of the inputs between its runs.
+    pub fn draw_name(&self, input: usize) -> String {
+        match (input, self.inputs[input]) {
+            (0, Draw::Normal) => "x".to_owned(),
+            (0, _) => "tokens".to_owned(),
+            _ => format!("data{input}"),
+        }
+    }
+
+    /// The loop as the file asks for it.
+    pub fn schedule(&self, steps: u32) -> Schedule {
+        Schedule {
+            steps,
+            optimizer: self.optimizer.filter(|_| self.mode == Mode::Train),
+            mode: self.mode,
+            keep: self.keep,
+            accumulate: self.accumulate,
+            rebuilds_model: self.rebuild,
+            releases_cache: self.cleanup,
+            input_shapes: self.graph.types.len(),
+        }
+    }
 }

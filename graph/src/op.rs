@@ -1,9 +1,11 @@
 //! What an op is. Each file in `ops/` implements [`Op`] and submits its [`Kind`]s.
 
+use crate::error::Error;
 use crate::keys::Keys;
-use crate::rust::Rust;
+use crate::size::Size;
+use crate::source::{Python, Rust};
 use crate::tensor::{Any, Floats};
-use crate::types::{Element, Shape, Type, checked, wide};
+use crate::types::{Element, Shape, Type, checked, constants};
 use crate::weights::Weights;
 use burn::module::Module;
 use burn::tensor::Device;
@@ -13,7 +15,7 @@ use std::sync::Arc;
 /// No method has a default, so an op that lacks a piece does not compile.
 pub trait Op: Debug + Send + Sync {
     /// The types of its results, or why these inputs have none.
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String>;
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error>;
 
     /// For inputs that [`Op::outputs`] has accepted.
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec>;
@@ -26,10 +28,10 @@ pub trait Op: Debug + Send + Sync {
     /// For a first input of this rank.
     fn lean(&self, rank: usize) -> Lean<'_>;
 
-    /// One Python expression.
-    fn pytorch(&self, call: &Source) -> String;
+    /// One Python expression, as a [template](crate::source).
+    fn pytorch(&self, call: &mut Python) -> String;
 
-    /// One Rust expression that does what [`Op::stock`] does.
+    /// One Rust expression that does what [`Op::stock`] does, as a [template](crate::source).
     fn rust(&self, call: &mut Rust) -> String;
 }
 
@@ -64,7 +66,7 @@ pub struct Layer<'a> {
 impl Layer<'_> {
     /// Reads PyTorch's key for the size of the input's `axis`, which is checked and never needed.
     pub fn may_state(&mut self, key: &'static str, axis: usize) {
-        self.stated = self.keys.size(&[key]).map(|size| (axis, size));
+        self.stated = self.keys.size(&[key]).map(Size::get).map(|size| (axis, size));
     }
 
     /// Reads `with`, which must have from `least` to `most` names.
@@ -100,6 +102,8 @@ impl Layer<'_> {
 
 pub struct Operand<'a> {
     pub dims: &'a [usize],
+    /// The same numbers, with their formulas.
+    pub sizes: &'a [Size],
     pub element: Element,
     /// Empty if it has none.
     pub name: &'a str,
@@ -110,7 +114,7 @@ pub struct WeightSpec {
     /// Of the main weight, as Burn stores it.
     shape: Shape,
     pub init: Arc<dyn Fn(&Device) -> Weights + Send + Sync>,
-    /// The `nn.Module`, whose fields have the names of Burn's.
+    /// A template for the `nn.Module`, whose fields have the names of Burn's.
     pub pytorch: String,
     pub is_frozen: bool,
 }
@@ -134,22 +138,22 @@ impl WeightSpec {
         self.pytorch.split('(').next().unwrap_or_default()
     }
 
-    pub fn shape(&self) -> Result<Shape, String> {
-        checked(wide(&self.shape)).map_err(|cause| format!("its weight {cause}"))
+    pub fn shape(&self) -> Result<Shape, Error> {
+        checked("its weight", constants(&self.shape)).map(|_| self.shape.clone())
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Traits {
-    /// Tensors of its input's size that `lean` keeps for the backward pass, roughly.
+    /// Tensors of its input's size that `lean` saves for the backward pass, roughly.
     pub keeps: usize,
     pub differs_in_training: bool,
     /// Its lean form honours `workspace_kib`.
     pub has_workspace: bool,
     /// Its input is tokens, below this number.
-    pub tokens: Option<usize>,
+    pub tokens: Option<Size>,
     /// Its output is tokens, below this number.
-    pub makes_tokens: Option<usize>,
+    pub makes_tokens: Option<Size>,
     /// From which input on it also takes integers and flags.
     pub any_kind_from: usize,
     pub autocast: Autocast,
@@ -252,38 +256,6 @@ pub enum Part<'a> {
     /// Kernel, stride and padding.
     MaxPool([&'a [usize]; 3]),
     Activation(burn_lean::Activation),
-}
-
-/// The Python expressions that a node is given.
-pub struct Source {
-    pub inputs: Vec<String>,
-    /// Of its first input.
-    pub rank: usize,
-    pub module: String,
-    /// The shape of its first output.
-    pub output: String,
-    /// A twin has a device, and turns off what is random while it is verified. A script has neither.
-    pub is_twin: bool,
-}
-
-impl Source {
-    pub fn rate(&self, rate: f64) -> String {
-        if self.is_twin { format!("self.rate({rate:?})") } else { format!("{rate:?}") }
-    }
-
-    /// Its module, called on its input.
-    pub fn forward(&self) -> String {
-        format!("{}({})", self.module, self.inputs.join(", "))
-    }
-}
-
-pub fn python_bool(flag: bool) -> &'static str {
-    if flag { "True" } else { "False" }
-}
-
-/// Python has no literal for an infinity.
-pub fn python_float(number: f64) -> String {
-    if number.is_finite() { format!("{number:?}") } else { format!("float('{number}')") }
 }
 
 /// The pieces of an [`Op`] that has neither weights nor a lean form, given its traits.

@@ -1,6 +1,7 @@
 //! How a file wrote its graph: which nodes make up each use of a block, and from which entries.
 
 use crate::graph::Value;
+use crate::size::Size;
 use std::ops::Range;
 use std::sync::Arc;
 use toml::Table;
@@ -10,7 +11,7 @@ use toml::Table;
 pub struct Outline {
     pub block: String,
     /// The block's parameters that are whole numbers.
-    pub arguments: Vec<(String, u64)>,
+    pub arguments: Vec<(String, Size)>,
     pub nodes: Range<usize>,
     pub parts: Vec<Part>,
 }
@@ -37,6 +38,8 @@ pub struct Entry {
     pub names: Vec<String>,
     /// The op and its options, with every expression worked out.
     pub keys: Table,
+    /// Its `repeat`, where that is 2 or more.
+    pub repeat: Option<Size>,
     /// The keys that name tensors.
     pub reads: Vec<(String, Vec<Value>)>,
 }

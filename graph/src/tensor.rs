@@ -149,7 +149,7 @@ pub(crate) fn padded<const D: usize>(
     padding: [(usize, usize); D],
     mode: PadMode,
 ) -> Tensor<D> {
-    if !matches!(mode, PadMode::Constant(_)) || !burn_lean::capture::is_capture(&x.device()) {
+    if !matches!(mode, PadMode::Constant(_)) || !burn_repro_recorder::is_capture(&x.device()) {
         return x.pad(padding, mode);
     }
     let dims = x.dims();

@@ -5,7 +5,7 @@ use crate::{File, Forward, Style, ranked};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 
-fn graph(input: &[usize], layers: &str) -> Result<crate::Net, String> {
+fn graph(input: &[usize], layers: &str) -> Result<crate::Net, crate::Error> {
     File::parse(&format!("input = {input:?}\nlayers = [{layers}]"))?.resolve(&Default::default())
 }
 
@@ -36,6 +36,6 @@ pub fn assert_runs(input: &[usize], layers: &str, output: &[usize]) {
 
 #[track_caller]
 pub fn assert_refused(input: &[usize], layers: &str, cause: &str) {
-    let error = graph(input, layers).err().unwrap_or_default();
+    let error = graph(input, layers).err().expect("it was accepted").to_string();
     assert!(error.contains(cause), "{error}");
 }

@@ -9,6 +9,7 @@ mod pool;
 mod precision;
 mod program;
 mod purpose;
+mod schedule;
 mod session;
 mod settings;
 pub mod testing;
@@ -22,16 +23,19 @@ pub use dry::notes;
 pub use dry::{settle_statistics, values_of};
 pub use exchange::Exchange;
 pub use job::{Job, Knob, Variant};
-pub use optimizer::{Gradients, Optimizer, Rule};
+pub use optimizer::{Gradients, LEARNING_RATE, Optimizer, Rule};
+#[doc(hidden)]
+pub use pool::SOURCE as MAX_POOL3D_SOURCE;
 pub use pool::max_pool3d;
 pub use precision::Precision;
-pub use program::Program;
+pub use program::{LoopCode, ModelSource, Program, Training};
+pub use schedule::{Keep, Mode, Schedule};
 pub use session::Session;
 pub use settings::{MAX_ELEMENTS, Settings};
 pub use verdict::{Evidence, Outcome, Remedy, Table, Verdict};
 pub use weights::trainable;
 
-/// A memory problem: the network, its variants, its verdict and its PyTorch twin.
+/// A memory problem: the network, its variants, its verdict and its PyTorch reference.
 pub trait Model: Send + Sync {
     /// `stock` comes first.
     fn variants(&self) -> &'static [Variant];
@@ -69,7 +73,7 @@ pub trait Model: Send + Sync {
     }
 
     /// Whether `lean` honours [`Job::is_plain`].
-    fn has_plain_form(&self) -> bool {
+    fn can_use_stock_ops(&self) -> bool {
         false
     }
 
@@ -78,8 +82,8 @@ pub trait Model: Send + Sync {
         None
     }
 
-    /// The trainable parameters and the layers, where those are known without running.
-    fn census(&self, _settings: &Settings) -> Option<(u64, usize)> {
+    /// The numbers of trainable parameters and of layers, where those are known without running.
+    fn param_count(&self, _settings: &Settings) -> Option<(u64, usize)> {
         None
     }
 
@@ -97,21 +101,23 @@ pub trait Model: Send + Sync {
 
     fn verdict(&self, evidence: &Evidence) -> Verdict;
 
-    /// Python source that defines `train(session)`.
-    fn twin(&self) -> &'static str;
+    /// The handwritten PyTorch reference: Python source that defines `train(session)`.
+    fn twin(&self) -> &'static str {
+        "def train(session):\n    raise NotImplementedError('this model has no PyTorch reference')\n"
+    }
+
+    /// The PyTorch reference for one job, which a model may generate.
+    fn pytorch_reference(&self, _job: &Job) -> String {
+        self.twin().to_owned()
+    }
+
+    /// The same for `export`, laid out for a person to read.
+    fn pytorch_export(&self, job: &Job) -> String {
+        self.pytorch_reference(job)
+    }
 
     /// `stock` as source that needs only Burn, for `export`.
     fn program(&self, _job: &Job) -> Option<Program> {
         None
-    }
-
-    /// Python source that defines `train(meter)`, where `export` is not to use the twin.
-    fn script(&self, _job: &Job) -> Option<String> {
-        None
-    }
-
-    /// What the twin finds in `session.description`.
-    fn for_twin(&self, _job: &Job) -> serde_json::Value {
-        serde_json::Value::Null
     }
 }

@@ -9,13 +9,12 @@ use burn::optim::{
 use burn::tensor::Tensor;
 use std::collections::HashMap;
 
-pub(crate) const LEARNING_RATE: f64 = 1e-3;
+pub const LEARNING_RATE: f64 = 1e-3;
 const MOMENTUM: f64 = 0.9;
 const EPSILON: f32 = 1e-8;
 const WEIGHT_DECAY: f64 = 0.01;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
     Sgd,
     Momentum,
@@ -24,6 +23,18 @@ pub enum Rule {
 }
 
 impl Rule {
+    pub const ALL: [Self; 4] = [Self::Sgd, Self::Momentum, Self::Adam, Self::AdamW];
+
+    /// Its name in a scenario file, and in a PyTorch reference.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sgd => "sgd",
+            Self::Momentum => "momentum",
+            Self::Adam => "adam",
+            Self::AdamW => "adamw",
+        }
+    }
+
     /// How many tensors of a weight's size its state has.
     pub(crate) fn moments(self) -> usize {
         match self {
@@ -49,15 +60,15 @@ impl Rule {
         format!("burn::optim::{config}.init()")
     }
 
-    /// The same in PyTorch, for `model`.
-    pub fn pytorch(self) -> String {
-        let (kind, more) = match self {
-            Self::Sgd => ("SGD", String::new()),
-            Self::Momentum => ("SGD", format!(", momentum={MOMENTUM:?}")),
-            Self::Adam => ("Adam", String::new()),
-            Self::AdamW => ("AdamW", String::new()),
-        };
-        format!("torch.optim.{kind}(model.parameters(), {LEARNING_RATE:?}{more})")
+    /// Its class in `torch.optim`, and that class's keyword arguments.
+    pub fn pytorch(self) -> (&'static str, Vec<(&'static str, f64)>) {
+        let rate = ("lr", LEARNING_RATE);
+        match self {
+            Self::Sgd => ("SGD", vec![rate]),
+            Self::Momentum => ("SGD", vec![rate, ("momentum", MOMENTUM)]),
+            Self::Adam => ("Adam", vec![rate]),
+            Self::AdamW => ("AdamW", vec![rate]),
+        }
     }
 }
 

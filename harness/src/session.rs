@@ -326,8 +326,8 @@ impl<'a> Session<'a> {
         model
     }
 
-    /// Takes the place of [`Self::update`] in a step that trains nothing. A prediction does not see
-    /// every use of a weight, so it has to be told that the loop still holds the model.
+    /// Takes the place of [`Self::update`] in a step that trains nothing. A recording sees uses and
+    /// not drops, so it has to be told that the loop holds the weights beyond their last use.
     pub fn without_update<M: Module>(&self, model: M) -> M {
         self.purpose.recording().inspect(|recording| recording.hold(&model));
         model

@@ -51,7 +51,7 @@ mod tests {
     fn figures_and_suggestions() {
         assert_eq!(
             [999, 1 << 15, 3 << 19, 13_351 << 20].map(bytes),
-            ["999 B", "32 KiB", "1.5 MiB", "13,351 MiB"]
+            ["999 B", "32 KiB", "1.5 MiB", "13.04 GiB"]
         );
         assert!(unknown("key", "widht", &["batch", "width"]).contains("did you mean `width`"));
         assert!(!unknown("op", "attention", &["flatten", "linear"]).contains("did you mean"));

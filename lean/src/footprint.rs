@@ -12,22 +12,22 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
-    /// Held from the forward pass to the backward pass; for an optimizer, between steps.
+    /// Saved from the forward pass to the backward pass; for an optimizer, between steps.
     pub kept: u64,
-    /// Borrowed while the forward pass runs.
+    /// Workspace while the forward pass runs.
     pub forward: u64,
-    /// Borrowed while the backward pass, or the optimizer's step, runs.
+    /// Workspace while the backward pass, or the optimizer's step, runs.
     pub backward: u64,
 }
 
 impl Footprint {
-    /// Of [`checkpoint`](crate::checkpoint), given the bytes of the segment's input and of what
-    /// it would otherwise keep. The forward figure is an upper bound.
+    /// The footprint of [`checkpoint`](crate::checkpoint), given the bytes of the segment's input and of what
+    /// it would otherwise save. The forward figure is an upper bound.
     pub fn checkpoint(input: u64, activations: u64) -> Self {
         Self { kept: input, forward: activations, backward: activations }
     }
 
-    /// Of [`chunked`](crate::chunked), given the same two figures for one sample.
+    /// The footprint of [`chunked`](crate::chunked), given the same two figures for one sample.
     pub fn chunked(batch: u64, chunk: u64, input: u64, activations: u64) -> Self {
         Self::checkpoint(batch.saturating_mul(input), chunk.min(batch).saturating_mul(activations))
     }

@@ -2,15 +2,28 @@
 
 use crate::device::{self, default_workspace};
 use crate::graph;
-use crate::raw::{Flow, Raw, any_rank, reshaped};
+use crate::raw::{DynTensor, Flow, Raw, any_rank, reshaped};
 use crate::shape::pieces;
 use burn::tensor::Tensor;
 
 /// Temporaries of the input's size that such a formula may make.
 const COPIES: usize = 8;
 
+/// How many rows to differentiate at once.
+fn rows_at_once(rows: usize, width: usize, workspace: usize) -> usize {
+    /// With at least this many parts, the temporaries stay well below those of Burn's own backward pass.
+    const MIN_PARTS: usize = 4;
+    /// More parts would take too many launches, whatever the workspace.
+    const MAX_PARTS: usize = 32;
+    /// A tensor of this size is not worth splitting.
+    const MIN_ELEMENTS: usize = 1 << 15;
+    let within_workspace = workspace / (COPIES * size_of::<f32>() * width).max(1);
+    let preferred = rows.div_ceil(MIN_PARTS).max(MIN_ELEMENTS / width.max(1));
+    preferred.min(within_workspace).max(rows.div_ceil(MAX_PARTS))
+}
+
 /// The gradients of `formula(rows, weights)`, which treats each row on its own, a few rows at a time.
-/// The rows' comes first.
+/// The gradient of `rows` comes first.
 pub(crate) fn gradients(
     mut rows: Tensor<2>,
     weights: &[Tensor<1>],
@@ -18,11 +31,8 @@ pub(crate) fn gradients(
     formula: impl Fn(Tensor<2>, &[Tensor<1>]) -> Tensor<2>,
 ) -> Flow {
     let ([count, width], device) = (rows.dims(), rows.device());
-    let fitting = default_workspace(&device) / (COPIES * size_of::<f32>() * width).max(1);
-    let parts = Vec::from_iter(pieces(
-        count,
-        fitting.min(count.div_ceil(4).max((1 << 15) / width.max(1))).max(count.div_ceil(32)),
-    ));
+    let parts =
+        Vec::from_iter(pieces(count, rows_at_once(count, width, default_workspace(&device))));
     let (handles, mut totals) =
         (std::iter::repeat_n(gradient, parts.len()), vec![None; weights.len()]);
     for (part, gradient) in parts.into_iter().zip(handles) {
@@ -45,12 +55,12 @@ pub(crate) fn gradients(
     [Some(rows.into_dispatch())].into_iter().chain(of_weights).collect()
 }
 
-/// The gradient of a function of each value.
+/// The gradient of an element-wise function.
 pub(crate) fn of_each_value(
-    x: Tensor<1>,
-    gradient: Tensor<1>,
+    x: DynTensor,
+    gradient: DynTensor,
     function: impl Fn(Tensor<2>) -> Tensor<2>,
-) -> Tensor<1> {
+) -> DynTensor {
     let shape = x.shape();
     let width = shape
         .last()

@@ -105,7 +105,7 @@ pub(crate) fn attach_many(
 }
 
 /// Runs a backward pass that starts from the given gradients of several tensors.
-pub(crate) fn backward_from(seeds: Vec<(Raw, Raw)>) -> Option<device::Found> {
+pub(crate) fn backward_from(seeds: Vec<(Raw, Raw)>) -> Option<device::Gradients> {
     let (outputs, gradients): (Vec<Raw>, Flow) =
         seeds.into_iter().map(|(output, gradient)| (output, Some(gradient))).unzip();
     let device = any_rank(outputs.first()?.clone()).device().inner();
@@ -116,7 +116,7 @@ pub(crate) fn backward_from(seeds: Vec<(Raw, Raw)>) -> Option<device::Found> {
     };
     let sources = outputs.into_iter().map(without_values).collect();
     let root = attach(sources, Tensor::<1>::empty([1], &device), |_| gradients);
-    root.is_tracked().then(|| device::Found::backward(root))
+    root.is_tracked().then(|| device::Gradients::backward(root))
 }
 
 type Primitive<B> = <B as burn::backend::BackendTypes>::FloatTensorPrimitive;

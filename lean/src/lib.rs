@@ -8,13 +8,14 @@
 //! | the scores of attention | [`Attention`] |
 //! | the logits over a large vocabulary | [`Projection::cross_entropy`] |
 //! | activations of a net that sees a huge batch | [`chunked`] |
-//! | a convolution's scratch | [`Conv`] |
+//! | a convolution's workspace | [`Conv`] |
 //! | gradients and the optimizer's temporaries | [`backward`], [`Optimizer`], [`embedding()`] |
 //! | half-empty pages on a CUDA card | [`allocator`] |
 //!
 //! Everything runs on every backend; enable this crate's `cuda` or `wgpu` feature with Burn's.
-//! On the CPU, tuned kernels take over. The outputs of those for images have the usual shape but are stored
-//! channels-last, which every Burn op accepts.
+//! Each op runs a CPU kernel, a GPU kernel, or else a portable form made of Burn's own ops, and logs
+//! the reason for that fallback at the `debug` level. The CPU kernels for images return the usual shape
+//! but store it channels-last, which every Burn op accepts.
 #![warn(missing_docs)]
 
 mod activation;
@@ -22,11 +23,10 @@ pub mod allocator;
 mod attention;
 #[doc(hidden)]
 pub mod branches;
-mod channelwise;
 mod conv;
 mod cpu;
+mod cross_entropy;
 mod deferral;
-#[allow(missing_docs, reason = "what it exports is hidden")]
 mod device;
 mod dropout;
 mod embedding;
@@ -51,9 +51,7 @@ pub use conv::{Conv, ConvLayer, conv};
 /// For burn-repro's rows, and not part of the stable interface.
 #[doc(hidden)]
 pub use cpu::vector::instruction_set;
-/// For burn-repro's `plan`, and not part of the stable interface.
-#[doc(hidden)]
-pub use device::capture;
+pub use cross_entropy::cross_entropy;
 /// For burn-repro's `--memory-limit`, and not part of the stable interface.
 #[doc(hidden)]
 pub use device::{gpu_workspace, imitate_buffer_limit};
@@ -61,7 +59,7 @@ pub use dropout::dropout;
 pub use embedding::embedding;
 pub use footprint::Footprint;
 pub use fused::Fused;
-pub use linear::{Projection, cross_entropy, linear};
+pub use linear::{Projection, linear};
 pub use norm::Norm;
 pub use optimizer::{Gradients, InPlace, Optimizer, backward};
 pub use pointwise::{binary_cross_entropy, mean, mse};

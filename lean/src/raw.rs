@@ -4,12 +4,20 @@ use burn::backend::{Dispatch, DispatchTensor, TensorMetadata, ops::FloatTensorOp
 use burn::tensor::{DType, Slice, Tensor};
 use std::ops::Range;
 
-/// A float tensor of any rank.
+/// A tensor of any rank and kind, as kernels and Burn's backends take it.
 pub(crate) type Raw = DispatchTensor;
 
-/// For the tensor methods that do not depend on the rank.
-pub(crate) fn any_rank(raw: Raw) -> Tensor<1> {
+/// A float tensor of any rank. Only those methods of `Tensor` apply that do not depend on the rank.
+pub(crate) type DynTensor = Tensor<1>;
+
+pub(crate) fn any_rank(raw: Raw) -> DynTensor {
     Tensor::from_dispatch(raw)
+}
+
+/// A kernel's inputs or outputs, where their number is fixed.
+pub(crate) fn exactly<T, const N: usize>(tensors: Vec<T>) -> [T; N] {
+    let count = tensors.len();
+    tensors.try_into().unwrap_or_else(|_| panic!("expected {N} tensors, and got {count}"))
 }
 
 pub(crate) fn is_tracked(raw: &Raw) -> bool {
@@ -31,12 +39,12 @@ pub(crate) fn part(x: &Raw, ranges: impl Iterator<Item = Range<usize>>) -> Raw {
     Dispatch::float_slice(x.clone(), &Vec::from_iter(ranges.map(Slice::from)))
 }
 
-/// In `f32` if it is in half precision, for a sum or an exponential.
+/// Casts half precision to `f32`, for a sum or an exponential.
 pub(crate) fn widened<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     if x.dtype().size() < size_of::<f32>() { x.cast(DType::F32) } else { x }
 }
 
-/// Stands in where only a tensor's shape is read.
+/// A tensor of this shape that takes no memory, for callers that read only the shape.
 pub(crate) fn placeholder<const D: usize>(dims: &[usize], like: &Tensor<D>) -> Raw {
     let one = Dispatch::float_empty(
         vec![1; dims.len()].into(),

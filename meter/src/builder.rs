@@ -107,7 +107,7 @@ impl Builder {
 
     /// Call it before building the model, since what exists by then is not counted.
     pub fn start(mut self) -> Result<Meter, StartError> {
-        self.check().map_err(StartError::Invalid)?;
+        self.check()?;
         if is_cpu(&self.device) && !heap::is_installed() {
             return Err(StartError::NoAllocator);
         }
@@ -133,19 +133,23 @@ impl Builder {
         Ok(meter)
     }
 
-    fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<(), StartError> {
         let is_bad =
             |key: &&String| key.is_empty() || key.contains(|c: char| c.is_whitespace() || c == '=');
         if let Some(key) = self.settings.keys().find(is_bad) {
-            return Err(format!("the setting's key `{key}` must be one word, without `=`"));
+            return Err(StartError::Invalid(format!(
+                "the setting's key `{key}` must be one word, without `=`"
+            )));
         }
         if self.identity.name.trim().is_empty() || self.identity.variant.trim().is_empty() {
-            return Err("a run's name and variant may not be empty".to_owned());
+            return Err(StartError::Invalid(
+                "a run's name and variant may not be empty".to_owned(),
+            ));
         }
         match self.identity.memory_limit {
-            Some(limit) if limit < 1 << 20 => {
-                Err(format!("a memory limit of {limit} is under 1 MiB; give it in bytes"))
-            }
+            Some(limit) if limit < 1 << 20 => Err(StartError::Invalid(format!(
+                "a memory limit of {limit} is under 1 MiB; give it in bytes"
+            ))),
             _ => Ok(()),
         }
     }

@@ -3,38 +3,13 @@
 use crate::RunRow;
 use crate::event::Platform;
 use crate::gauge::heap;
-use crate::record::SCHEMA;
 use burn::tensor::{DType, Device};
-use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use burn_repro_results::SCHEMA;
+use burn_repro_results::id::{new_id, time_of_id};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 /// The manifest pins this exact version.
 const FRAMEWORK: &str = "burn 0.22.1";
-const ID_TIME: &str = "%Y%m%dT%H%M%SZ";
-
-/// An identifier that sorts by time, and that no spreadsheet takes for a number or a date.
-fn new_id() -> String {
-    let now = Timestamp::now();
-    let unique = fastrand::u32(..1 << 20);
-    format!("{}-{:03}{unique:05x}", now.strftime(ID_TIME), now.subsec_millisecond())
-}
-
-/// When an identifier from [`new_id`] was made, in RFC 3339.
-pub(crate) fn time_of_id(id: &str) -> Option<String> {
-    let time = DateTime::strptime(ID_TIME, id.split_once('-')?.0).ok()?;
-    Some(TimeZone::UTC.to_timestamp(time).ok()?.to_string())
-}
-
-/// Whether this is the start of an identifier from [`new_id`], and not all of it.
-pub(crate) fn is_cut_id(text: &str) -> bool {
-    const FORM: &str = "00000000T000000Z-00000000";
-    let fits = |(found, wanted): (char, char)| {
-        if wanted == '0' { found.is_ascii_hexdigit() } else { found == wanted }
-    };
-    text.len() < FORM.len()
-        && "20".starts_with(text.get(..2).unwrap_or(text))
-        && text.chars().zip(FORM.chars()).all(fits)
-}
 
 /// A row for a run that starts now on this machine.
 pub fn blank_run() -> RunRow {
@@ -42,17 +17,15 @@ pub fn blank_run() -> RunRow {
     let system = System::new_with_specifics(cpus).ok();
     let cpu = system.as_ref().and_then(|system| system.cpus().first());
     let os = System::long_os_version().unwrap_or_else(|_| std::env::consts::OS.to_owned());
-    let run_id = new_id();
-    RunRow {
-        schema: SCHEMA,
-        started_at: time_of_id(&run_id).unwrap_or_default(),
-        invocation_id: run_id.clone(),
-        run_id,
-        tool_version: env!("CARGO_PKG_VERSION").to_owned(),
-        os: format!("{os} {}", std::env::consts::ARCH),
-        cpu: cpu.map_or("", |cpu| cpu.brand().trim()).to_owned(),
-        ..Default::default()
-    }
+    let mut run = RunRow::default();
+    run.schema = SCHEMA;
+    run.run_id = new_id();
+    run.started_at = time_of_id(&run.run_id).unwrap_or_default();
+    run.invocation_id.clone_from(&run.run_id);
+    run.tool_version = env!("CARGO_PKG_VERSION").to_owned();
+    run.os = format!("{os} {}", std::env::consts::ARCH);
+    run.cpu = cpu.map_or("", |cpu| cpu.brand().trim()).to_owned();
+    run
 }
 
 fn features() -> Vec<&'static str> {

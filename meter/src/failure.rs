@@ -1,6 +1,6 @@
 //! Why a run failed. Burn passes a device's errors on as text, and this is the one place that reads it.
 
-use crate::record::{RunRow, Status};
+use burn_repro_results::{RunRow, Status};
 use serde::{Deserialize, Serialize};
 
 const FULL: [&str; 5] =

@@ -4,9 +4,9 @@ use crate::card::{Card, CardUse, Occupancy};
 use crate::event::{Event, Platform, Reading};
 use crate::failure::Failure;
 use crate::privacy::scrub;
-use crate::record::SCHEMA;
 use crate::trace::Ledger;
 use crate::{Phase, PhaseRow, Record, RunRow, Status};
+use burn_repro_results::SCHEMA;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::RangeBounds;
 
@@ -23,10 +23,10 @@ pub struct Fold {
 }
 
 impl Fold {
-    pub fn new(run: RunRow) -> Self {
-        let run = RunRow { steps_done: Some(0), ..run };
+    pub fn new(mut run: RunRow) -> Self {
+        run.steps_done = Some(0);
         Self {
-            record: Record { run, phases: Vec::new() },
+            record: Record::new(run, Vec::new()),
             current: None,
             stride: 1,
             card: None,
@@ -75,7 +75,7 @@ impl Fold {
         }
     }
 
-    /// Bounds the room that a long run takes. It keeps the first steps, the latest, the one with the
+    /// Bounds the memory that a long run takes. It keeps the first steps, the latest, the one with the
     /// peak, and evenly spaced ones between.
     pub(crate) fn thin(&mut self) {
         const MOST_ROWS: usize = 4096;
@@ -146,7 +146,7 @@ impl Fold {
     }
 
     pub fn finish(self) -> Record {
-        let Record { mut run, mut phases } = self.record;
+        let Record { mut run, mut phases, .. } = self.record;
         let breakdown =
             self.ledger.breakdown().and_then(|found| serde_json::to_string(&found.abridged()).ok());
         run.breakdown = breakdown.unwrap_or_default();
@@ -184,7 +184,7 @@ impl Fold {
         run.step_ms_min = later.iter().copied().reduce(f64::min);
         run.step_ms_max = later.iter().copied().reduce(f64::max);
         run.step_ms = median(later).map(to_microseconds);
-        Record { run, phases }
+        Record::new(run, phases)
     }
 
     fn note_card(&mut self, held: Occupancy) {
@@ -214,7 +214,8 @@ impl Fold {
         let this_step = rows.iter().enumerate().rev().take_while(|(_, row)| row.step == step);
         let earlier = this_step.filter(|(_, row)| row.phase == phase).map(|(at, _)| at).next();
         self.current = Some(earlier.unwrap_or_else(|| {
-            rows.push(PhaseRow { step, phase, schema: SCHEMA, ..Default::default() });
+            let row = rows.push_mut(PhaseRow::default());
+            (row.step, row.phase, row.schema) = (step, phase, SCHEMA);
             rows.len() - 1
         }));
     }
@@ -288,7 +289,7 @@ fn find_peak(run: &mut RunRow, phases: &[PhaseRow]) {
 }
 
 /// Where the tuner's launches cannot be told from the model's, the first step stands for them.
-pub(crate) fn set_first_step_apart(Record { run, phases }: &mut Record) {
+pub(crate) fn set_first_step_apart(Record { run, phases, .. }: &mut Record) {
     let (first, later) = phases.split_at(phases.partition_point(|row| row.step < 2));
     if later.is_empty() {
         return run.warn("the peak includes autotune's candidates; measure a second step");

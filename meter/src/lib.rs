@@ -18,7 +18,15 @@
 //! assert!(meter.record("linear").run.peak_bytes > Some(2 * 512 * 512 * 4));
 //! ```
 //!
-//! [`Meter::builder`] also stores the run, however the process ends.
+//! [`Meter::builder`] also stores the run, however the process ends. [`append`] and [`read`] do it by hand:
+//!
+//! ```
+//! let folder = tempfile::tempdir()?;
+//! let record = burn_meter::Meter::new(&burn::tensor::Device::flex()).record("my-net");
+//! burn_meter::append(&folder, &record)?;
+//! assert_eq!(burn_meter::read(&folder)?, [record]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod builder;
 mod card;
@@ -38,8 +46,6 @@ mod options;
 mod output;
 mod own;
 mod privacy;
-mod record;
-mod results;
 mod runtime_config;
 mod text;
 mod trace;
@@ -47,11 +53,11 @@ mod trace;
 pub mod train;
 
 pub use builder::{Builder, StartError};
+#[doc(inline)]
+pub use burn_repro_results::{Phase, PhaseRow, Record, ResultsError, RunRow, Status, append, read};
 pub use gauge::allocator::CountingAllocator;
 pub use layer::{Tensors, layer};
 pub use meter::Meter;
-pub use record::{Phase, PhaseRow, Record, RunRow, Status};
-pub use results::{ResultsError, append, read};
 
 // The three modules below are for the `burn-repro` binary, and not part of the stable interface.
 
@@ -62,7 +68,7 @@ pub mod events {
     pub use crate::event::{Event, Pass, Platform, Reading};
     pub use crate::failure::Failure;
     pub use crate::fold::Fold;
-    pub use crate::gauge::allocator::{has_worker_packed, limit_heap, own_bytes, stop_counting};
+    pub use crate::gauge::allocator::{has_worker_packed, own_bytes, stop_counting};
     pub use crate::gauge::limit::{Barrier, Exhausted, on_exhausted};
     pub use crate::host::available_memory;
     pub use crate::options::Options;
@@ -84,6 +90,5 @@ pub mod rows {
     pub use crate::environment::blank_run;
     pub use crate::fold::median;
     pub use crate::privacy::scrub;
-    pub use crate::results::check_appendable;
     pub use crate::text::{bytes, count};
 }

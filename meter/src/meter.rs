@@ -141,11 +141,12 @@ impl Meter {
     /// that to the first forward pass.
     pub fn model<M: Module>(&self, model: M) -> M {
         self.phase(Phase::Setup, || {
-            let mut census = Census::default();
-            model.visit(&mut census);
-            self.output
-                .emit(Event::Params { count: census.tensors.iter().map(|(_, count)| count).sum() });
-            self.mark(Mark::Weights { tensors: census.tensors, bytes: census.bytes });
+            let mut counter = WeightCounter::default();
+            model.visit(&mut counter);
+            self.output.emit(Event::Params {
+                count: counter.tensors.iter().map(|(_, count)| count).sum(),
+            });
+            self.mark(Mark::Weights { tensors: counter.tensors, bytes: counter.bytes });
         });
         model
     }
@@ -315,13 +316,13 @@ impl Drop for Meter {
 
 /// The trainable tensors by path, and the bytes of all. Visiting a parameter initialises it.
 #[derive(Default)]
-struct Census {
+struct WeightCounter {
     path: Vec<String>,
     tensors: Vec<(String, u64)>,
     bytes: u64,
 }
 
-impl ModuleVisitor for Census {
+impl ModuleVisitor for WeightCounter {
     fn enter_module(&mut self, name: &str, _: &str) {
         self.path.push(name.to_owned());
     }

@@ -5,8 +5,8 @@ use burn_meter::{Meter, Phase, Record, append, read};
 use std::fs;
 use tempfile::{TempDir, tempdir};
 
-const RUNS: &str = include_str!("schema-1/runs.csv");
-const PHASES: &str = include_str!("schema-1/phases.csv");
+const RUNS: &str = include_str!("../../store/tests/schema-1/runs.csv");
+const PHASES: &str = include_str!("../../store/tests/schema-1/phases.csv");
 
 fn folder(runs: &str, phases: &str) -> TempDir {
     let folder = tempdir().unwrap();

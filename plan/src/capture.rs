@@ -1,19 +1,20 @@
 //! Runs a job's real training loop on a capture device, which allocates nothing.
 
+use crate::Error;
 use burn::tensor::FloatDType;
 use burn_ir::{CustomOpIr, OperationIr, ScalarIr};
-use burn_lean::capture::{KERNEL, Needs, Recorder, clock};
 use burn_meter::Meter;
 use burn_meter::events::{Options, Pass};
 use burn_meter::ledger::{Mark, listen};
 use burn_repro_model::{Job, Model, Session};
+use burn_repro_recorder::{KERNEL, Needs, Recorder, clock};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 
 /// Every op of the forward passes, the backward passes and the optimizer, with the marks between them.
 pub struct Recording {
     pub ops: Vec<OperationIr>,
-    /// Each with the clock of tensor ids at its moment. As an op, a mark would take many times the room.
+    /// Each with the clock of tensor ids at its moment. As an op, a mark would take many times the memory.
     marks: Vec<(u64, Mark)>,
     kernels: Vec<Needs>,
 }
@@ -32,7 +33,7 @@ impl<'a> Item<'a> {
 
 impl Recording {
     /// `gpu_buffer` is the largest buffer of the GPU to stand in for, or `None` for the CPU.
-    pub fn of(model: &dyn Model, job: &Job, gpu_buffer: Option<u64>) -> Result<Self, String> {
+    pub fn of(model: &dyn Model, job: &Job, gpu_buffer: Option<u64>) -> Result<Self, Error> {
         let (recorder, dtype) =
             (Recorder::new(gpu_buffer), FloatDType::from(model.precision(&job.settings)));
         let device = recorder.device().clone();
@@ -48,7 +49,7 @@ impl Recording {
                 scope.complete([], [])
             })
         };
-        let captured = quietly(train)?.map_err(|error| error.to_string())?;
+        let captured = quietly(train)?.map_err(|error| Error::NotCaptured(error.to_string()))?;
         Ok(Self {
             ops: captured.graph.operations,
             marks: marks.try_iter().collect(),
@@ -86,13 +87,15 @@ pub fn custom(op: &OperationIr) -> Option<(&str, [u64; 3])> {
 }
 
 /// Turns a panic into its message, without printing it.
-fn quietly<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+fn quietly<T>(work: impl FnOnce() -> T) -> Result<T, Error> {
     let hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(|_| {}));
     let outcome = catch_unwind(AssertUnwindSafe(work));
     std::panic::set_hook(hook);
     outcome.map_err(|panic| {
         let literal = panic.downcast_ref::<&str>().map(|text| (*text).to_owned());
-        literal.or_else(|| panic.downcast_ref::<String>().cloned()).unwrap_or_default()
+        Error::NotCaptured(
+            literal.or_else(|| panic.downcast_ref::<String>().cloned()).unwrap_or_default(),
+        )
     })
 }

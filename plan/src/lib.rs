@@ -1,7 +1,7 @@
 //! Predicts a job's memory without allocating a tensor.
 //!
 //! The model's own training loop runs on a capture device. Its ops are then played on memory that is
-//! only counted, by rules for what the backend's kernels keep and borrow.
+//! only counted, by rules for what the backend's kernels save and use as workspace.
 
 mod bookkeeping;
 pub mod budget;
@@ -56,6 +56,9 @@ pub enum Error {
     NotCaptured(String),
     #[error("the model allocates nothing")]
     NoMemory,
+    /// A setting that a search tries is not one that the scenario takes.
+    #[error(transparent)]
+    Settings(Box<dyn std::error::Error + Send + Sync>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,7 +70,7 @@ pub struct Prediction {
     pub ops_without_rule: BTreeSet<String>,
     /// Whether it needs an op that the backend does not have.
     pub lacks_an_op: bool,
-    /// How many ops were played, which is what a prediction's time goes by.
+    /// How many ops were replayed, which is what a prediction's time goes by.
     #[serde(skip)]
     op_count: usize,
     #[serde(skip)]
@@ -82,7 +85,7 @@ impl Prediction {
     /// What to know before trusting it.
     pub fn warnings(&self) -> Vec<String> {
         let names = Vec::from_iter(self.ops_without_rule.iter().map(String::as_str)).join(", ");
-        let unknown = (!names.is_empty()).then(|| format!("there is no rule for {names}, so the predicted peak counts the results and no scratch"));
+        let unknown = (!names.is_empty()).then(|| format!("there is no rule for {names}, so the predicted peak counts the results and no workspace"));
         let plain = self.job.is_plain.then(|| {
             "lean keeps Burn's own layers here, since the library's would not lower the peak"
                 .to_owned()
@@ -104,7 +107,7 @@ pub fn predict_best(model: &dyn Model, job: &Job, target: Target) -> Result<Pred
 
 fn or_plain(model: &dyn Model, own: Prediction, target: Target) -> Result<Prediction, Error> {
     let job = &own.job;
-    if !job.is_lean() || !model.has_plain_form() {
+    if !job.is_lean() || !model.can_use_stock_ops() {
         return Ok(own);
     }
     let plain = predict(model, &Job { is_plain: true, ..job.clone() }, target)?;
@@ -125,8 +128,7 @@ pub fn predict(model: &dyn Model, job: &Job, target: Target) -> Result<Predictio
     };
     let gpu_buffer = target.gpu().map(|gpu| gpu.card.buffer_limit());
     let steps = job.steps.min(PLAYED_STEPS.max(model.distinct_steps(&job.settings)));
-    let recording = Recording::of(model, &Job { steps, ..job.clone() }, gpu_buffer)
-        .map_err(Error::NotCaptured)?;
+    let recording = Recording::of(model, &Job { steps, ..job.clone() }, gpu_buffer)?;
     let Replayed { ledger, ops_without_rule, mut trace } =
         replay::replay(&recording, rules, gpu_buffer.is_some());
     let lacks_an_op = recording.ops.iter().any(|op| rules.lacks(op));

@@ -65,7 +65,7 @@ fn orphaned<'a>(ops: impl Iterator<Item = (&'a OperationIr, bool)>) -> FxHashSet
         }
         if is_needed
             || !is_forward
-            || custom(op).is_some_and(|(id, _)| id != burn_lean::capture::KERNEL)
+            || custom(op).is_some_and(|(id, _)| id != burn_repro_recorder::KERNEL)
         {
             needed.extend(op.inputs().map(|input| input.id));
         } else {

@@ -6,7 +6,6 @@ use crate::card::trace::{Event, Trace};
 use crate::lifetimes::Lifetimes;
 use crate::memory::{Block, Memory, Tensor};
 use crate::rules::{Rules, lean};
-use burn::tensor::DType;
 use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_meter::Phase;
 use burn_meter::ledger::{Ledger, Mark};
@@ -64,7 +63,7 @@ pub fn replay(recording: &Recording, rules: &dyn Rules, is_gpu: bool) -> Replaye
                     }));
                 }
                 if matches!(mark, Mark::PhaseStart { phase: Phase::Setup, step: 1.. }) {
-                    player.tensors.drop_replaced(&items[at..]);
+                    player.tensors.spent.clear();
                 }
                 continue;
             }
@@ -101,24 +100,13 @@ struct Tensors {
     /// Those of `alive` that the loop holds: data and weights.
     held: FxHashSet<TensorId>,
     /// What the loop holds after its last use. It goes when the next set-up replaces it.
-    spent: Vec<(DType, Tensor)>,
+    spent: Vec<Tensor>,
     /// Until the end of a backward pass.
     orphaned: Vec<Tensor>,
     /// A batch norm's statistic, and its update that waits for the next forward pass.
     statistics: FxHashMap<u64, Vec<Tensor>>,
     /// What rounds that were left out have kept.
     skipped: Vec<Rc<Block>>,
-}
-
-impl Tensors {
-    /// Drops what the set-up phase at the start of `items` replaces. A recording does not show a CPU
-    /// kernel read its labels or tokens, so they stay until a set-up draws new integers.
-    fn drop_replaced(&mut self, items: &[Item]) {
-        let phase = items.iter().take_while(|item| !matches!(item, Item::Mark(Mark::PhaseEnd)));
-        let mut made = phase.filter_map(Item::op).flat_map(|op| op.outputs());
-        let draws_integers = made.any(|tensor| tensor.dtype.is_int());
-        self.spent.retain(|(dtype, _)| dtype.is_int() && !draws_integers);
-    }
 }
 
 struct Player<'a> {
@@ -216,7 +204,7 @@ impl Player<'_> {
             let tensor = tensors.alive.remove(&input.id).filter(|_| !is_gone);
             // An optimizer replaces the weights that it reads.
             if tensors.held.remove(&input.id) && self.phase != Some(Phase::Optimizer) {
-                tensors.spent.extend(tensor.map(|tensor| (input.dtype, tensor)));
+                tensors.spent.extend(tensor);
             } else if self.lifetimes.orphaned.contains(&input.id) {
                 tensors.orphaned.extend(tensor);
             } else if !is_fused {
@@ -256,7 +244,7 @@ impl Player<'_> {
                 tensors.held.extend(is_held.then_some(output.id));
                 tensors.alive.insert(output.id, tensor);
             } else if is_held {
-                tensors.spent.push((output.dtype, tensor));
+                tensors.spent.push(tensor);
             } else if self.lifetimes.orphaned.contains(&output.id) {
                 tensors.orphaned.push(tensor);
             }

@@ -1,4 +1,4 @@
-"""The measured training loop, and its parts for twins that loop in their own way."""
+"""The measured training loop, and its parts for PyTorch references that loop in their own way."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -17,10 +17,8 @@ M = TypeVar("M", bound=nn.Module)
 B = TypeVar("B")
 Optimizer = list[torch.optim.Optimizer]
 
-LEARNING_RATE = 1e-3
 # For smaller weights, an optimizer each costs more time than their gradients cost memory.
 STEP_IN_BACKWARD_FROM = 1 << 20
-ADAMS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -34,7 +32,7 @@ class Session:
         self.is_lean = self.variant in ("lean", "compiled")
         self.exchange = Exchange(exchange["given"], exchange["found"]) if exchange else None
         self.dtype = dtype
-        self.description: Any = work["for_twin"]
+        self.optimizers: dict[str, tuple[str, dict[str, float]]] = work["optimizers"]
         self.prefix = ""
         self.layout: torch.memory_format | None = None
         torch.manual_seed(job["seed"])
@@ -64,6 +62,22 @@ class Session:
         return self.meter.phase(phase)
 
     @contextmanager
+    def setup(self) -> Iterator[None]:
+        """Builds what a step needs. For the first step that counts as step 0, as on Burn."""
+        step = self.meter.step
+        self.prefix, self.meter.step = (f"step{step}.", step) if step > 1 else ("", 0)
+        with self.phase("setup"):
+            yield
+        self.meter.step = step
+
+    def train_in(self, _dtype: torch.dtype) -> None:
+        """The order has set the type already, and `verify` has its own."""
+
+    def autocast(self, half: torch.dtype) -> AbstractContextManager[Any]:
+        """Its rounding would hide a wrong gradient from `verify`."""
+        return torch.autocast(self.device.type, half, enabled=not self.exchange)
+
+    @contextmanager
     def step(self) -> Iterator[None]:
         self.meter.step += 1
         yield
@@ -74,6 +88,7 @@ class Session:
         model.to(self.device)
         if self.exchange:
             self.exchange.share_weights(self.prefix, model)
+            _fix_what_is_random(model)
         if self.layout is not None:
             for weight in model.parameters():
                 if CHANNELS_LAST.get(weight.dim()) == self.layout:
@@ -85,9 +100,15 @@ class Session:
             return self.exchange.given(f"input.{self.prefix}{name}").to(self.device, self.dtype)
         return torch.randn(shape, device=self.device)
 
+    def uniform(self, name: str, least: float, most: float, *shape: int) -> Tensor:
+        values = self.normal(name, *shape)
+        # For a constant, Burn shares the draws that it then replaces.
+        return values if self.exchange and least < most else values.uniform_(least, most)
+
     def labels(self, name: str, classes: int, *shape: int) -> Tensor:
         if self.exchange:
-            return self.exchange.given(f"labels.{self.prefix}{name}").to(self.device, torch.int64)
+            shared = self.exchange.given(f"labels.{self.prefix}{name}")
+            return shared.to(self.device, torch.int64).reshape(shape)
         return torch.randint(classes, shape, device=self.device)
 
     def fast_layout(self, images: Tensor) -> Tensor:
@@ -103,14 +124,11 @@ class Session:
         return 0.0 if self.exchange else rate
 
     def _torch_optimizer(self, rule: str, weights: list[Tensor]) -> torch.optim.Optimizer:
-        fused = True if self.is_lean else None
-        if rule in ("sgd", "momentum"):
-            momentum = 0.9 if rule == "momentum" else 0.0
-            return torch.optim.SGD(weights, LEARNING_RATE, momentum, fused=fused)
-        if rule not in ADAMS:
-            raise ValueError(f"unknown optimizer `{rule}`; use sgd, momentum, adam or adamw")
-        adam: torch.optim.Optimizer = ADAMS[rule](weights, LEARNING_RATE, fused=fused)
-        return adam
+        if rule not in self.optimizers:
+            raise ValueError(f"unknown optimizer `{rule}`; use one of {', '.join(self.optimizers)}")
+        name, options = self.optimizers[rule]
+        kind: Callable[..., torch.optim.Optimizer] = getattr(torch.optim, name)
+        return kind(weights, **options, fused=True if self.is_lean else None)
 
     def optimizer(self, rule: str, model: nn.Module, may_step_early: bool = True) -> Optimizer:
         """What is left to step after backward: lean steps its large weights during it."""
@@ -131,6 +149,16 @@ class Session:
         if self.exchange:
             self.exchange.found(f"loss.{self.prefix}value", value.reshape(1))
         return value
+
+    def step_forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        """`forward`, in a loop whose results `verify` knows by their step."""
+        self.prefix = f"step{self.meter.step}."
+        return self.forward(loss)
+
+    def abandon(self, losses: list[Tensor]) -> None:
+        """Drops a loss that gets no backward pass."""
+        with self.phase("forward"):
+            losses.clear()
 
     def backward(self, losses: list[Tensor]) -> None:
         """Takes the first loss out of the list, so that it is freed within the phase."""
@@ -160,6 +188,15 @@ class Session:
             self.exchange.found("update.optimizer", weight - start)
 
 
+def _fix_what_is_random(model: nn.Module) -> None:
+    """Backends draw different numbers, so `verify` runs without dropout and noise."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        elif hasattr(module, "is_fixed"):
+            module.is_fixed = True  # type: ignore[assignment]
+
+
 def _trained(model: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in model.parameters() if weight.requires_grad]
 
@@ -173,11 +210,11 @@ def _stepper(optimizer: Optimizer) -> Callable[[object], None]:
     return step
 
 
-def recomputed(module: nn.Module, forward: Callable[..., Any], *inputs: Tensor) -> Any:
+def recomputed(module: nn.Module, forward: Callable[..., Any], *inputs: Any) -> Any:
     """`checkpoint`, but with the module's running statistics updated only once."""
     calls = 0
 
-    def once(*inputs: Tensor) -> Any:
+    def once(*inputs: Any) -> Any:
         nonlocal calls
         calls += 1
         norms = [m for m in module.modules() if hasattr(m, "running_mean")] if calls > 1 else []

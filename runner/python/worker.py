@@ -44,7 +44,7 @@ def execute(order: dict[str, Any], threads: int) -> None:
         session = Session(work, meter, DTYPES[order["precision"]]) if work else None
         meter.announce(order["backend"], order["precision"])
         if session:
-            importlib.import_module("twin").train(session)
+            importlib.import_module("reference").train(session)
             meter.conclude()
 
 

@@ -1,5 +1,7 @@
 //! A version of Burn, as `--burn` names it.
 
+use crate::engine::process;
+use anyhow::{Context, Result, bail};
 use regex_lite::Regex;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -17,9 +19,9 @@ pub enum Version {
 }
 
 impl FromStr for Version {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let release = Regex::new(r"^v?((\d{1,9})\.(\d{1,9})\.\d{1,9}(-[\w.]{1,40})?)$")
             .expect("a valid pattern");
         let is_revision = |name: &str| {
@@ -38,15 +40,14 @@ impl FromStr for Version {
                     .and_then(|place| std::path::absolute(place).ok());
                 found
                     .map(Self::Checkout)
-                    .ok_or_else(|| format!("there is no checkout of Burn in `{folder}`"))
+                    .with_context(|| format!("there is no checkout of Burn in `{folder}`"))
             }
             (_, Some(parts)) if [2, 3].map(|at| parts[at].parse().unwrap_or(0)) < OLDEST => {
-                Err("the exported program needs Burn 0.22 or later".to_owned())
+                bail!("the exported program needs Burn 0.22 or later")
             }
             (_, Some(parts)) => Ok(Self::Release(parts[1].to_owned())),
-            _ => Err(
+            _ => bail!(
                 "expected a whole release, such as 0.22.1 or 0.23.0-pre.1, or git:REV, or path:DIR"
-                    .to_owned(),
             ),
         }
     }
@@ -84,13 +85,9 @@ impl Version {
                 format!("burn {number}git:{}", commit.unwrap_or(revision))
             }
             Self::Checkout(folder) => {
-                let git = std::process::Command::new("git")
-                    .args(["describe", "--always", "--dirty", "--exclude=*"])
-                    .current_dir(folder)
-                    .output();
-                let commit = git
-                    .map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned())
-                    .unwrap_or_default();
+                let mut git = std::process::Command::new("git");
+                git.args(["describe", "--always", "--dirty", "--exclude=*"]).current_dir(folder);
+                let commit = process::output_of(git).unwrap_or_default().trim().to_owned();
                 format!(
                     "burn {number}checkout {}",
                     if commit.is_empty() { self.folder().replace("path-", "no. ") } else { commit }

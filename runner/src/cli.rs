@@ -1,11 +1,9 @@
 //! The command line.
 
-use crate::backend::Backend;
-use burn_meter::ledger::Card;
+use crate::engine::{Choice, Options};
+use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 #[derive(Parser)]
@@ -82,9 +80,13 @@ pub struct Machine {
     /// The interpreter for the PyTorch backends [default: $BURN_REPRO_PYTHON, or python3]
     #[arg(long, value_name = "PATH")]
     pub python: Option<PathBuf>,
-    /// What each backend's device has told of its memory. Opening one takes a second.
-    #[arg(skip)]
-    pub cards: Arc<Mutex<HashMap<Backend, Option<Card>>>>,
+}
+
+impl From<&Machine> for Options {
+    fn from(machine: &Machine) -> Self {
+        let Machine { device, memory_limit, timeout, python } = machine.clone();
+        Self { device, memory_limit, timeout, python }
+    }
 }
 
 #[derive(Args, Clone)]
@@ -120,7 +122,7 @@ pub struct RunArgs {
     pub scenarios: Vec<String>,
     /// `auto` is CUDA where it works, and else flex
     #[arg(long, default_value = "auto")]
-    pub backend: Backend,
+    pub backend: Choice,
     #[command(flatten)]
     pub workload: Workload,
     #[command(flatten)]
@@ -136,7 +138,7 @@ pub struct CompareArgs {
     pub scenario: Option<String>,
     /// Separated by commas [default: auto]
     #[arg(long, alias = "backend", value_delimiter = ',')]
-    pub backends: Vec<Backend>,
+    pub backends: Vec<Choice>,
     /// Rounds of runs; each round runs every backend and variant once
     #[arg(long, value_name = "N", default_value_t = 3, allow_negative_numbers = true, value_parser = clap::value_parser!(u32).range(1..=1000))]
     pub repeat: u32,
@@ -172,7 +174,7 @@ pub struct SweepArgs {
     pub over: Vec<String>,
     /// `auto` is CUDA where it works, and else flex
     #[arg(long, default_value = "auto")]
-    pub backend: Backend,
+    pub backend: Choice,
     #[command(flatten)]
     pub workload: Workload,
     #[command(flatten)]
@@ -187,7 +189,7 @@ pub struct VerifyArgs {
     pub scenario: String,
     /// Compared with stock on flex; separated by commas. Every equivalent variant runs unless --variant says otherwise
     #[arg(long, alias = "backend", value_delimiter = ',', default_value = "auto")]
-    pub backends: Vec<Backend>,
+    pub backends: Vec<Choice>,
     /// Write weights, inputs, loss and gradients here, as safetensors
     #[arg(long, value_name = "DIR")]
     pub dump: Option<PathBuf>,
@@ -222,7 +224,7 @@ pub struct ExplainArgs {
     pub scenario: String,
     /// `auto` is CUDA where it works, and else flex
     #[arg(long, default_value = "auto")]
-    pub backend: Backend,
+    pub backend: Choice,
     /// Also write a trace that Perfetto opens
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
@@ -243,11 +245,11 @@ pub struct ImportArgs {
     pub output: PathBuf,
     /// A shape, once for each input: 16,3,224,224, or 2,tokens=1024:int for tokens with a named axis
     #[arg(long = "input", value_name = "SHAPE")]
-    pub inputs: Vec<crate::importer::Input>,
+    pub inputs: Vec<crate::input_shape::Input>,
     /// mse, cross_entropy, bce or mean [default: cross_entropy for a model with a known head, else mse]
     #[arg(long, value_name = "NAME")]
     pub loss: Option<String>,
-    /// none, sgd, momentum, adam or adamw [default: adamw]
+    /// A scenario file's `optimizer`, such as sgd or none [default: adamw]
     #[arg(long, value_name = "NAME")]
     pub optimizer: Option<String>,
     /// Run the original and the file from the same weights, and compare the output and every gradient
@@ -300,7 +302,7 @@ pub struct ShrinkArgs {
     pub output: PathBuf,
     /// Separated by commas. A ratio is the first over the second, of these or else of two variants
     #[arg(long, alias = "backend", value_delimiter = ',', default_value = "auto")]
-    pub backends: Vec<Backend>,
+    pub backends: Vec<Choice>,
     #[command(flatten)]
     pub workload: Workload,
     #[command(flatten)]
@@ -316,7 +318,7 @@ pub struct PlanArgs {
     pub scenario: String,
     /// flex, wgpu or cuda; none needs to be present. `auto` is cuda in a CUDA build, and else flex
     #[arg(long, default_value = "auto")]
-    pub backend: Backend,
+    pub backend: Choice,
     /// Find the largest batch, and the quickest settings, that fit: on a GPU, into a card of this size
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = size)]
     pub budget: Option<u64>,
@@ -349,7 +351,7 @@ pub struct NewArgs {
 pub struct DoctorArgs {
     /// Check this one alone, and exit with 2 if it does not work
     #[arg(long)]
-    pub backend: Option<Backend>,
+    pub backend: Option<Choice>,
     #[command(flatten)]
     pub machine: Machine,
     /// Print JSON in place of a table
@@ -357,27 +359,27 @@ pub struct DoctorArgs {
     pub json: bool,
 }
 
-fn size(text: &str) -> Result<u64, String> {
+fn size(text: &str) -> Result<u64> {
     let bytes = text.parse::<bytesize::ByteSize>().map(|size| size.as_u64()).ok();
     bytes
         .filter(|bytes| (1..1 << 62).contains(bytes))
-        .ok_or_else(|| "expected a positive size, such as 12GiB or 500MB".into())
+        .context("expected a positive size, such as 12GiB or 500MB")
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+fn duration(text: &str) -> Result<Duration> {
     let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
     let duration = humantime::parse_duration(text).ok().or_else(seconds);
     duration
         .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "expected a positive time, such as 90s or 10m".into())
+        .context("expected a positive time, such as 90s or 10m")
 }
 
-fn percent(text: &str) -> Result<f64, String> {
+fn percent(text: &str) -> Result<f64> {
     let number = text.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
     number
         .filter(|number| number.is_finite() && *number >= 0.0)
         .map(|n| n / 100.0)
-        .ok_or_else(|| "expected a percentage, such as 10%".into())
+        .context("expected a percentage, such as 10%")
 }
 
 /// `--burn path:DIR` names a folder of this machine.

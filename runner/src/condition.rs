@@ -1,5 +1,6 @@
 //! What `--while` says.
 
+use anyhow::{Context, Result, bail};
 use std::str::FromStr;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,9 +14,9 @@ pub enum Condition {
 }
 
 impl FromStr for Condition {
-    type Err = String;
+    type Err = anyhow::Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let text = text.replace(' ', "").replace('_', "-").to_lowercase();
         let (name, number) =
             text.split_once('>').map_or((&*text, None), |(name, number)| (name, Some(number)));
@@ -23,7 +24,7 @@ impl FromStr for Condition {
             let limit = number
                 .and_then(|number| number.parse::<f64>().ok())
                 .filter(|limit| limit.is_finite() && *limit > 0.0);
-            limit.ok_or_else(|| {
+            limit.with_context(|| {
                 format!("expected a number above 0, as in '{name}>2'; a shell needs those quotes")
             })
         };
@@ -33,7 +34,7 @@ impl FromStr for Condition {
             ("mismatch", None) => Ok(Self::Mismatch),
             ("peak-ratio", _) => limit().map(Self::PeakRatio),
             ("time-ratio", _) => limit().map(Self::TimeRatio),
-            _ => Err("expected oom, crashed, mismatch, peak-ratio>N or time-ratio>N".to_owned()),
+            _ => bail!("expected oom, crashed, mismatch, peak-ratio>N or time-ratio>N"),
         }
     }
 }

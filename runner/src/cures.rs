@@ -1,10 +1,11 @@
 //! Finds what would lower a job's peak, by predicting each way of running it.
 
-use crate::{Fallible, shell};
+use crate::shell;
+use anyhow::Result;
 use burn_meter::{RunRow, Status};
 use burn_repro_model::{Job, Remedy, Variant};
 use burn_repro_plan::budget::Search;
-use burn_repro_plan::{Prediction, Target, predict_best};
+use burn_repro_plan::{Error, Prediction, Target, predict_best};
 use burn_repro_scenarios::Scenario;
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
@@ -43,9 +44,9 @@ fn is_clear(from: u64, to: u64) -> bool {
 
 impl Outlook {
     /// On the CPU, savings are from the peak that was measured. A GPU's rules err alike on both sides.
-    pub fn for_run(mut self, run: &RunRow) -> Self {
+    pub fn for_run(mut self, run: &RunRow, target: Target) -> Self {
         if let Some(peak) =
-            run.peak_bytes.filter(|_| run.status == Status::Ok && run.backend == "flex")
+            run.peak_bytes.filter(|_| run.status == Status::Ok && target == Target::Flex)
         {
             self.peak_bytes = peak;
             self.cures.retain(|cure| cure.peak_bytes < peak);
@@ -55,13 +56,13 @@ impl Outlook {
     }
 }
 
-pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Outlook> {
+pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Result<Outlook> {
     let (started, model) = (Instant::now(), &*scenario.model);
-    let predict = |scenario: &Scenario, job: &Job| {
-        predict_best(&*scenario.model, job, target).map_err(|error| error.to_string())
-    };
+    let predict = |scenario: &Scenario, job: &Job| predict_best(&*scenario.model, job, target);
     let job_of = |variant: &str, more: &[String]| {
-        let settings = scenario.settings(false, &[&assignments(job), more].concat())?;
+        let settings = scenario
+            .settings(false, &[&assignments(job), more].concat())
+            .map_err(|error| Error::Settings(error.into()))?;
         let steps = model.fixed_steps(variant, &settings).unwrap_or(job.steps);
         Ok(Job::new(variant, settings, steps, job.seed))
     };

@@ -1,22 +1,20 @@
 //! Why does this training step take so much memory, and what do I do about it?
 
 mod analysis;
-mod backend;
 mod burn_version;
 mod cli;
 mod commands;
 mod condition;
 mod cuda_release;
 mod cures;
+mod engine;
 mod exchange;
 mod export;
-mod importer;
-mod lab;
-mod machine;
+mod input_shape;
+mod invocation;
+mod jobs;
 mod output_file;
 mod planning;
-mod predictor;
-mod rehearsal;
 mod shell;
 mod shrink;
 mod stamp;
@@ -40,12 +38,10 @@ enum Exit {
     BadInput = 2,
 }
 
-/// An error is bad input or a missing backend, with a message for the user.
-type Fallible<T> = Result<T, String>;
-
 fn main() -> ExitCode {
-    let exit = commands::dispatch(cli::Cli::parse().command).unwrap_or_else(|message| {
-        views::progress::tell(format_args!("error: {message}"));
+    // An error is bad input or a missing backend.
+    let exit = commands::dispatch(cli::Cli::parse().command).unwrap_or_else(|error| {
+        views::progress::tell(format_args!("error: {error:#}"));
         Exit::BadInput
     });
     let of_output = if views::output_failed() { Exit::Failed } else { Exit::Measured };

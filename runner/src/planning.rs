@@ -1,10 +1,10 @@
 //! What a job is predicted to need, and what fits a budget. This runs in a worker.
 
-use crate::Fallible;
+use anyhow::{Context, Result};
 use burn_repro_model::{Job, Remedy, Variant};
 use burn_repro_plan::budget::{Choice, Largest, Search};
 use burn_repro_plan::card::CardNeed;
-use burn_repro_plan::{Prediction, Target, predict_best};
+use burn_repro_plan::{Error, Prediction, Target, predict_best};
 use burn_repro_scenarios::Scenario;
 use serde::{Deserialize, Serialize};
 
@@ -61,9 +61,8 @@ pub struct Point {
     pub extra_work: Option<f64>,
 }
 
-pub fn forecast(scenario: &Scenario, job: &Job, target: Target) -> Fallible<Forecast> {
-    let prediction =
-        predict_best(&*scenario.model, job, target).map_err(|error| error.to_string())?;
+pub fn forecast(scenario: &Scenario, job: &Job, target: Target) -> Result<Forecast> {
+    let prediction = predict_best(&*scenario.model, job, target)?;
     Ok(Forecast { need: target.gpu().map(|gpu| CardNeed::of(&prediction, gpu)), prediction })
 }
 
@@ -74,13 +73,13 @@ pub fn plan(
     target: Target,
     goal: Option<&Goal>,
     on_stage: &dyn Fn(String),
-) -> Fallible<Plan> {
+) -> Result<Plan> {
     let forecast = forecast(scenario, job, target)?;
     let smallest = target.gpu().map(|gpu| {
         on_stage("Finding the smallest card".to_owned());
         CardNeed::smallest(&*scenario.model, &forecast.prediction, gpu)
     });
-    let smallest = smallest.transpose().map_err(|error| error.to_string())?;
+    let smallest = smallest.transpose()?;
     let within = goal
         .map(|goal| within(scenario, &forecast.prediction, target, goal, on_stage))
         .transpose()?;
@@ -93,9 +92,11 @@ fn within(
     target: Target,
     goal: &Goal,
     on_stage: &dyn Fn(String),
-) -> Fallible<Within> {
+) -> Result<Within> {
     let job = |variant: &str, more: &[String]| {
-        let settings = scenario.settings(goal.is_quick, &[&goal.assignments, more].concat())?;
+        let settings = scenario
+            .settings(goal.is_quick, &[&goal.assignments, more].concat())
+            .map_err(|error| Error::Settings(error.into()))?;
         let steps = scenario.steps(variant, &settings, goal.steps);
         Ok(Job::new(variant, settings, steps, as_given.job.seed))
     };
@@ -127,6 +128,6 @@ fn within(
         }
     };
     let curve = choices.iter().map(point).collect();
-    let choice = choices.pop().ok_or("lean has no setting")?;
+    let choice = choices.pop().context("lean has no setting")?;
     Ok(Within { stock, lean_by_default, lean, curve, fits: search.fits(choice.need), choice })
 }

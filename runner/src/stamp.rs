@@ -1,15 +1,15 @@
 //! A first line by which a command knows a file for its own and unedited, and so may overwrite it.
 
-use crate::Fallible;
-use crate::output_file::{self, folder_of};
+use anyhow::{Error, Result, anyhow};
+use burn_repro_results::atomic_file;
 use std::path::Path;
 
 /// What was done to the file: `Imported`, `Exported` or `Shrunk`.
 #[derive(Clone, Copy)]
 pub struct Stamp(pub &'static str);
 
-pub fn refusal(path: &Path, cause: impl std::fmt::Display) -> String {
-    format!("--output {}: {cause}", path.display())
+pub fn refusal(path: &Path, cause: impl std::fmt::Display) -> Error {
+    anyhow!("--output {}: {cause}", path.display())
 }
 
 impl Stamp {
@@ -27,12 +27,10 @@ impl Stamp {
     }
 
     /// Finds out beforehand whether the file may and can be written.
-    pub fn check_output(self, path: &Path) -> Fallible<()> {
+    pub fn check_output(self, path: &Path) -> Result<()> {
         match std::fs::metadata(path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                tempfile::tempfile_in(folder_of(path))
-                    .map(drop)
-                    .map_err(|error| refusal(path, error))
+                atomic_file::check_creatable(path).map_err(|error| refusal(path, error))
             }
             Err(error) => Err(refusal(path, error)),
             Ok(found) if found.is_file() && found.len() == 0 => Ok(()),
@@ -50,7 +48,7 @@ impl Stamp {
     }
 
     /// All at once, so that an interruption leaves the earlier text.
-    pub fn write(self, path: &Path, body: &str) -> Fallible<()> {
-        output_file::replace(path, &self.on(body, "")).map_err(|error| refusal(path, error))
+    pub fn write(self, path: &Path, body: &str) -> Result<()> {
+        atomic_file::write(path, self.on(body, "")).map_err(|error| refusal(path, error))
     }
 }

@@ -130,10 +130,13 @@ fn the_search_agrees_with_trying_every_size_on_small_nets() {
         );
         let scenario = burn_repro_scenarios::Scenario::parse("", &net).unwrap();
         let job = |variant: &str, more: &[String]| {
-            Ok(Job::new(variant, scenario.settings(false, more)?, 2, 0))
+            let settings = scenario
+                .settings(false, more)
+                .map_err(|error| burn_repro_plan::Error::Settings(error.into()))?;
+            Ok(Job::new(variant, settings, 2, 0))
         };
         let peak = |n: u64| {
-            let job: Result<Job, String> = job("stock", &[format!("n={n}")]);
+            let job: Result<Job, _> = job("stock", &[format!("n={n}")]);
             Some(predict_best(&*scenario.model, &job.ok()?, Target::Flex).ok()?.peak())
         };
         let peaks = Vec::from_iter((1..=40).filter_map(|n| Some((n, peak(n)?))));

@@ -59,7 +59,7 @@ fn each_way_of_ending_leaves_a_true_row() {
         ("export END=panic", Status::Crashed, "a bad batch"),
         ("export END=kill", Status::Crashed, "it was killed"),
         ("export END=ctrl-c", Status::Interrupted, "Ctrl-C"),
-        ("export END=huge; ulimit -v 2000000", Status::Oom, "asked for 8,192 MiB"),
+        ("export END=huge; ulimit -v 2000000", Status::Oom, "asked for 8.00 GiB"),
     ] {
         let sandbox = Sandbox::new();
         let row = run(&sandbox, setup);

@@ -1,8 +1,7 @@
 //! Reads a scenario's TOML.
 
 use crate::sizes::{Limit, Size, SizeTable, Sizes};
-use crate::{Scenario, registry};
-use burn_repro_model::text;
+use crate::{Error, Scenario, registry};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -25,18 +24,18 @@ struct CrateFile {
     quick: SizeTable,
 }
 
-pub fn read(path: &Path) -> Result<String, String> {
+pub fn read(path: &Path) -> Result<String, Error> {
     let mut bytes = Vec::new();
-    let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
-    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+    let file = std::fs::File::open(path)?;
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(format!("a scenario file may be at most {}", text::bytes(MAX_FILE_BYTES)));
+        return Err(Error::FileTooLarge(MAX_FILE_BYTES));
     }
-    Ok(burn_repro_files::text(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(burn_repro_results::decode(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn from_toml<T: serde::de::DeserializeOwned>(source: &str) -> Result<T, String> {
-    toml::from_str(source).map_err(|error| error.to_string().trim_end().to_owned())
+fn from_toml<T: serde::de::DeserializeOwned>(source: &str) -> Result<T, Error> {
+    toml::from_str(source).map_err(|error| Error::Net(error.into()))
 }
 
 /// What a scenario that describes its own net says around it.
@@ -53,7 +52,7 @@ struct DescribedFile {
     quick: SizeTable,
 }
 
-pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
+pub fn parse(name: &str, source: &str) -> Result<Scenario, Error> {
     let file: DescribedFile = from_toml(source)?;
     if file.model.is_some() {
         return parse_crate_file(name, source);
@@ -70,18 +69,18 @@ pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
         !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     };
     if let Some(key) = sizes.full.keys().find(|key| !is_plain(key)) {
-        return Err(format!("in [sizes], the name `{key}` may hold only letters, digits and `_`"));
+        return Err(Error::SizeName(key.clone()));
     }
     sizes
         .quick
         .keys()
         .try_for_each(|key| sizes.check_key(key, &[]))
-        .map_err(|cause| format!("in [quick]: {cause}"))?;
+        .map_err(|cause| cause.within("in [quick]"))?;
     sizes
         .limits
         .keys()
         .try_for_each(|key| sizes.check_key(key, &[]))
-        .map_err(|cause| format!("in [limits]: {cause}"))?;
+        .map_err(|cause| cause.within("in [limits]"))?;
     Ok(Scenario {
         name: name.to_owned(),
         title: file.title,
@@ -95,13 +94,13 @@ pub fn parse(name: &str, source: &str) -> Result<Scenario, String> {
     })
 }
 
-fn parse_crate_file(name: &str, source: &str) -> Result<Scenario, String> {
+fn parse_crate_file(name: &str, source: &str) -> Result<Scenario, Error> {
     let file: CrateFile = from_toml(source)?;
     let names: Vec<&str> = registry::MODELS.iter().map(|(name, _)| *name).collect();
     let (_, model) = registry::MODELS
         .iter()
         .find(|(name, _)| *name == file.model)
-        .ok_or_else(|| text::unknown("model", &file.model, &names))?;
+        .ok_or_else(|| Error::unknown("model", &file.model, &names))?;
 
     // The model's first built-in scenario says which keys there are.
     let built_in = registry::BUILT_IN

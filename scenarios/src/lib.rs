@@ -1,10 +1,13 @@
 //! Scenarios: a model, its sizes, and what was reported about it.
 
+mod error;
 mod file;
 mod registry;
 mod sizes;
 
-use burn_repro_model::{Model, Settings, Variant, text};
+pub use error::Error;
+
+use burn_repro_model::{Model, Settings, Variant};
 use sizes::Sizes;
 use std::path::Path;
 use std::sync::Arc;
@@ -37,7 +40,7 @@ pub fn built_in_names() -> Vec<&'static str> {
 
 impl Scenario {
     /// A built-in scenario by its name, or else a TOML file by its path.
-    pub fn load(name_or_path: &str) -> Result<Self, String> {
+    pub fn load(name_or_path: &str) -> Result<Self, Error> {
         if let Some((name, source)) =
             registry::BUILT_IN.iter().find(|(name, _)| *name == name_or_path)
         {
@@ -45,22 +48,24 @@ impl Scenario {
         }
         let path = Path::new(name_or_path);
         if !path.is_file() && path.extension().is_none() && path.components().count() <= 1 {
-            return Err(text::unknown("scenario", name_or_path, &built_in_names())
-                + ", or the path of a TOML file");
+            return Err(Error::UnknownScenario {
+                name: name_or_path.to_owned(),
+                choices: built_in_names(),
+            });
         }
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         file::read(path)
             .and_then(|source| Self::parse(&name, &source))
-            .map_err(|cause| format!("{name_or_path}: {cause}"))
+            .map_err(|cause| cause.within(name_or_path))
     }
 
-    pub fn parse(name: &str, source: &str) -> Result<Self, String> {
+    pub fn parse(name: &str, source: &str) -> Result<Self, Error> {
         file::parse(name, source)
     }
 
     /// Every key's value, after `--quick` and then each `KEY=VALUE`.
-    pub fn settings(&self, is_quick: bool, assignments: &[String]) -> Result<Settings, String> {
-        let in_file = |cause| format!("{}: {cause}", self.name);
+    pub fn settings(&self, is_quick: bool, assignments: &[String]) -> Result<Settings, Error> {
+        let in_file = |cause: Error| cause.within(&self.name);
         let unchanged = self.sizes.resolve(is_quick, &[], &[]).map_err(in_file)?;
         let knobs = self
             .model
@@ -77,12 +82,12 @@ impl Scenario {
         let mut settings = self.sizes.resolve(is_quick, &sizes, &knobs.collect::<Vec<_>>())?;
         if let Some(name) = assignments.iter().rev().find_map(dtype_in) {
             if !self.model.takes_dtype() {
-                return Err(format!("{} is a model crate, which has no `dtype` to set", self.name));
+                return Err(Error::NoDtype(self.name.clone()));
             }
-            settings.set_dtype(&name)?;
+            settings.set_dtype(&name).map_err(Error::Refused)?;
         }
         self.sizes.check_limits(&settings).map_err(in_file)?;
-        self.model.check(&settings).map_err(in_file)?;
+        self.model.check(&settings).map_err(Error::Refused).map_err(in_file)?;
         Ok(settings)
     }
 
@@ -93,12 +98,12 @@ impl Scenario {
     }
 
     /// The `settings` cell of a stored run, checked like any input since it may have been edited.
-    pub fn stored_settings(&self, cell: &str) -> Result<Settings, String> {
+    pub fn stored_settings(&self, cell: &str) -> Result<Settings, Error> {
         self.settings(false, &cell.split_whitespace().map(str::to_owned).collect::<Vec<_>>())
     }
 
     /// The variants that `names` ask for: by default `stock` and `lean`.
-    pub fn variants(&self, names: &[String]) -> Result<Vec<Variant>, String> {
+    pub fn variants(&self, names: &[String]) -> Result<Vec<Variant>, Error> {
         let all = self.model.variants();
         let mut chosen: Vec<Variant> = Vec::new();
         let defaults = [Variant::STOCK.name, Variant::LEAN.name].map(str::to_owned);
@@ -107,7 +112,7 @@ impl Scenario {
             if matching().next().is_none() {
                 let choices: Vec<&str> =
                     all.iter().map(|variant| variant.name).chain(["all"]).collect();
-                return Err(format!("{}: {}", self.name, text::unknown("variant", name, &choices)));
+                return Err(Error::unknown("variant", name, &choices).within(&self.name));
             }
             for variant in matching() {
                 if chosen.iter().all(|earlier| earlier.name != variant.name) {
@@ -149,7 +154,7 @@ mod tests {
         ] {
             let scenario = Scenario::load(name).unwrap();
             assert_eq!(
-                scenario.model.census(&scenario.settings(false, &[]).unwrap()).unwrap().0,
+                scenario.model.param_count(&scenario.settings(false, &[]).unwrap()).unwrap().0,
                 params,
                 "{name}"
             );

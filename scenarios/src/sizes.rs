@@ -1,6 +1,7 @@
 //! A scenario's keys, and the values that flags give them.
 
-use burn_repro_model::{MAX_ELEMENTS, Settings, text};
+use crate::Error;
+use burn_repro_model::{MAX_ELEMENTS, Settings};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 
@@ -34,17 +35,20 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    pub fn check_key(&self, key: &str, knobs: &[&str]) -> Result<(), String> {
+    pub fn check_key(&self, key: &str, knobs: &[&str]) -> Result<(), Error> {
         let keys: Vec<&str> =
             self.full.keys().map(String::as_str).chain(knobs.iter().copied()).collect();
-        if keys.contains(&key) { Ok(()) } else { Err(text::unknown("key", key, &keys)) }
+        if keys.contains(&key) { Ok(()) } else { Err(Error::unknown("key", key, &keys)) }
     }
 
-    pub fn check_limits(&self, settings: &Settings) -> Result<(), String> {
-        self.limits.iter().try_for_each(|(key, Limit { min, max })| {
-            settings.check_at_least(key, min.unwrap_or(0), "for this model's [limits]")?;
-            settings.check_at_most(key, max.unwrap_or(u64::MAX), "for this model's [limits]")
-        })
+    pub fn check_limits(&self, settings: &Settings) -> Result<(), Error> {
+        self.limits
+            .iter()
+            .try_for_each(|(key, Limit { min, max })| {
+                settings.check_at_least(key, min.unwrap_or(0), "for this model's [limits]")?;
+                settings.check_at_most(key, max.unwrap_or(u64::MAX), "for this model's [limits]")
+            })
+            .map_err(Error::Refused)
     }
 
     /// `knobs` are keys that exist only once they are set, and that may be 0.
@@ -53,7 +57,7 @@ impl Sizes {
         is_quick: bool,
         assignments: &[String],
         knobs: &[&str],
-    ) -> Result<Settings, String> {
+    ) -> Result<Settings, Error> {
         let mut sizes = self.full.clone();
         if is_quick {
             sizes.extend(self.quick.clone());
@@ -64,7 +68,7 @@ impl Sizes {
         for assignment in assignments {
             let (key, value) = assignment
                 .split_once('=')
-                .ok_or_else(|| format!("`{assignment}` is not KEY=VALUE"))?;
+                .ok_or_else(|| Error::NotAnAssignment(assignment.clone()))?;
             self.check_key(key.trim(), knobs)?;
             sizes.insert(key.trim().to_owned(), Size::Number(number(key.trim(), value.trim())?));
         }
@@ -73,7 +77,7 @@ impl Sizes {
             match size {
                 Some(Size::Number(value)) => Ok((key.clone(), number(key, &value.to_string())?)),
                 Some(Size::Written(value)) => Ok((key.clone(), number(key, &value.to_string())?)),
-                _ => Err(format!("`{key}` must be a number, or the name of a key that is one")),
+                _ => Err(Error::NotANumber(key.clone())),
             }
         };
         sizes.iter().map(resolve).collect::<Result<_, _>>().map(Settings)
@@ -81,13 +85,13 @@ impl Sizes {
 }
 
 /// Also `1_000` and `1e6`. Every allowed size is exact as a float.
-fn number(key: &str, text: &str) -> Result<u64, String> {
-    match text.replace('_', "").parse::<f64>() {
-        Ok(value) if value < 1.0 => Err(format!("{key}={text} is too small; the least is {key}=1")),
-        Ok(value) if value > MAX_ELEMENTS as f64 => {
-            Err(format!("{key}={text} is too large; the most is {key}={MAX_ELEMENTS}"))
-        }
+fn number(key: &str, text: &str) -> Result<u64, Error> {
+    let (parsed, key, text) =
+        (text.replace('_', "").parse::<f64>(), key.to_owned(), text.to_owned());
+    match parsed {
+        Ok(value) if value < 1.0 => Err(Error::TooSmall { key, text }),
+        Ok(value) if value > MAX_ELEMENTS as f64 => Err(Error::TooLarge { key, text }),
         Ok(value) if value.fract() == 0.0 => Ok(value as u64),
-        _ => Err(format!("{key}={text} is not a whole number, such as {key}=8")),
+        _ => Err(Error::NotWhole { key, text }),
     }
 }

@@ -3,7 +3,9 @@
 use burn_repro_scenarios::{STARTER, Scenario};
 
 fn check(source: &str) -> Result<(), String> {
-    Scenario::parse("net.toml", source)?.settings(false, &[]).map(drop)
+    let settings =
+        Scenario::parse("net.toml", source).and_then(|scenario| scenario.settings(false, &[]));
+    settings.map(drop).map_err(|error| error.to_string())
 }
 
 fn with_layers(layers: &str) -> String {

@@ -106,10 +106,10 @@ def speeds(trial: Trial) -> Results:
     if not (lean := (yield from against_stock(trial, least_ms=50))):
         return
     words = ["run", "net.toml", "--backend", "pytorch", "--json", "--steps", "3"]
-    twins = json.loads(trial.call([*words, "--timeout", "1m"]).stdout or "[]")
-    if times := [row["step_ms_min"] for row in twins if row["step_ms_min"]]:
+    references = json.loads(trial.call([*words, "--timeout", "1m"]).stdout or "[]")
+    if times := [row["step_ms_min"] for row in references if row["step_ms_min"]]:
         other = "PyTorch's faster variant"
-        kind = f"{other} in {'f32' if twins[0]['dtype'] == 'f32' else 'halves'}"
+        kind = f"{other} in {'f32' if references[0]['dtype'] == 'f32' else 'half precision'}"
         for name in (other, kind):
             trial.ratios.setdefault(name, []).append(lean / min(times))
         print(f"seed {trial.seed}: {lean / min(times):.2f} of {kind}", flush=True)

@@ -11,18 +11,18 @@ inventory::submit!(Kind {
 });
 
 #[derive(Debug)]
-struct Pool(Vec<usize>);
+struct Pool(Vec<Size>);
 
 fn parse(Layer { keys, rank, .. }: &mut Layer) -> Arc<dyn Op> {
-    let size = keys.per_axis(&["size", "output_size"], rank.saturating_sub(2), 1);
+    let size = keys.sizes(&["size", "output_size"], rank.saturating_sub(2));
     Arc::new(Pool(keys.need("size", size)))
 }
 
 impl Op for Pool {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require_axes(x, self.0.len().clamp(1, 3))?;
-        floats(wide(&[&x[..2], &self.0].concat()))
+        floats([&inputs[0].sizes[..2], &self.0].concat())
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -41,7 +41,7 @@ impl Op for Pool {
         vec![by_planes(call, |x, _, size| adaptive_avg_pool2d(x, size)).into()]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("F.adaptive_avg_pool{}d({}, {:?})", self.0.len(), call.inputs[0], self.0)
     }
 

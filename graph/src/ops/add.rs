@@ -24,8 +24,8 @@ impl Add {
 }
 
 impl Op for Add {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(&common_shape(inputs)?))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(common_shape(inputs)?)
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -46,7 +46,7 @@ impl Op for Add {
             if let [Any::Float(first), Any::Float(second)] = &call.inputs[..]
                 && self.value.is_none()
                 && first.shape() == second.shape()
-                && burn_lean::branches::joins(first)
+                && burn_lean::branches::has_cpu_kernel(first)
             {
                 return burn_lean::branches::join(call.floats(), call.floats());
             }
@@ -57,7 +57,7 @@ impl Op for Add {
         }))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         Vec::from_iter(call.inputs.iter().cloned().chain(self.value.map(python_float))).join(" + ")
     }
 
@@ -67,8 +67,8 @@ impl Op for Add {
     }
 }
 
-pub(super) fn common_shape(inputs: &[Operand]) -> Result<Vec<usize>, String> {
-    inputs.iter().try_fold(Vec::new(), |shape, input| broadcast(&shape, input.dims, input.name))
+pub(super) fn common_shape(inputs: &[Operand]) -> Result<Vec<Size>, Error> {
+    inputs.iter().try_fold(Vec::new(), |shape, input| broadcast(&shape, input.sizes, input.name))
 }
 
 /// The inputs with their channels last, where a channels-last tensor is row-major.

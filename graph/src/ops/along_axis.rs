@@ -27,8 +27,8 @@ enum Function {
 struct Along(Function, usize);
 
 impl Op for Along {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(inputs[0].dims))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(inputs[0].sizes)
     }
 
     bare!(Traits::keeping(2).in_full());
@@ -47,7 +47,7 @@ impl Op for Along {
         ]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let function = match self.0 {
             Function::Softmax => "softmax",
             Function::LogSoftmax => "log_softmax",

@@ -82,8 +82,8 @@ impl Function {
 }
 
 impl Op for Arithmetic {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(&common_shape(inputs)?))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(common_shape(inputs)?)
     }
 
     bare!(this => Traits { stops_gradient: matches!(this.function, Function::Equal | Function::Less | Function::Greater), ..Traits::keeping(this.keeps) });
@@ -98,7 +98,7 @@ impl Op for Arithmetic {
         })]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let second = self.value.map_or_else(|| call.inputs[1].clone(), python_float);
         self.pytorch.replace('A', &call.inputs[0]).replace('B', &second)
     }

@@ -10,7 +10,7 @@ inventory::submit!(Kind { names: "attention scaled_dot_product_attention", parse
 
 #[derive(Debug)]
 struct Attention {
-    heads: Option<usize>,
+    heads: Option<Size>,
     is_causal: bool,
     /// How many of the latest keys a causal query sees.
     window: Option<usize>,
@@ -24,7 +24,7 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.read_with(2, 2);
     let (has_mask, has_bias, keys) =
         (layer.read_operand("mask"), layer.read_operand("bias"), &mut layer.keys);
-    let (heads, window) = (keys.size(&["heads", "num_heads"]), keys.size(&["window"]));
+    let (heads, window) = (keys.size(&["heads", "num_heads"]), keys.count(&["window"]));
     let is_causal = keys.flag("causal").unwrap_or(window.is_some());
     if window.is_some() && !is_causal {
         keys.refuse("window", "a `window` is causal, so leave `causal = false` out".to_owned());
@@ -43,7 +43,7 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 impl Attention {
     /// Of queries, keys and values, each as `[batch, heads, tokens, width]`.
     fn by_head(&self, [q, k, v]: [&[usize]; 3]) -> Option<[[usize; 4]; 3]> {
-        let Some(heads) = self.heads else {
+        let Some(heads) = self.heads.map(Size::get) else {
             return Some([q.try_into().ok()?, k.try_into().ok()?, v.try_into().ok()?]);
         };
         let shared = k.get(2)? / (q.get(2)? / heads).max(1);
@@ -58,17 +58,17 @@ impl Attention {
 }
 
 impl Op for Attention {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let given = [0, 1, 2].map(|at| inputs[at].dims);
         let fits = |[q, k, v]: &[[usize; 4]; 3]| {
             k[..3] == v[..3] && [q[0], q[3]] == [k[0], k[3]] && q[1].is_multiple_of(k[1])
         };
-        let [q, k, v] = self.by_head(given).filter(fits).ok_or_else(|| {
+        let [q, k, _] = self.by_head(given).filter(fits).ok_or_else(|| {
             let ([q, k, v], form) = (
                 given.map(show),
                 self.heads.map_or(
                     "[batch, heads, tokens, width], since `heads` is not set".to_owned(),
-                    |heads| format!("[batch, tokens, width] with {heads} heads"),
+                    |heads| format!("[batch, tokens, width] with {} heads", heads.value()),
                 ),
             );
             format!("queries {q}, keys {k} and values {v} do not fit each other as {form}")
@@ -76,18 +76,23 @@ impl Op for Attention {
         require(!self.is_causal || q[2] == k[2], || {
             "`causal` needs as many keys as queries".into()
         })?;
-        let scores = checked(wide(&[q[0], q[1], q[2], k[2]]))
-            .map_err(|cause| format!("its scores {cause}"))?;
-        for Operand { dims, name, .. } in &inputs[3..] {
-            require(broadcast(&scores, dims, name)? == scores, || {
-                format!("`{name}` {} is larger than the scores {}", show(dims), show(&scores))
+        let scores = checked("its scores", constants(&[q[0], q[1], q[2], k[2]]))?;
+        for Operand { dims, sizes, name, .. } in &inputs[3..] {
+            require(values(&broadcast(&scores, sizes, name)?) == values(&scores), || {
+                format!(
+                    "`{name}` {} is larger than the scores {}",
+                    show(dims),
+                    show(&values(&scores))
+                )
             })?;
         }
-        floats(wide(&if self.heads.is_some() {
-            vec![q[0], q[2], q[1] * v[3]]
-        } else {
-            vec![q[0], q[1], q[2], v[3]]
-        }))
+        let [queries, keys, values] = [0, 1, 2].map(|at| inputs[at].sizes);
+        floats(match self.heads {
+            // Keys and values of one width give the width of the queries.
+            Some(_) if keys[2] == values[2] => queries.to_vec(),
+            Some(_) => vec![queries[0], queries[1], queries[2] * values[2] / keys[2]],
+            None => [&queries[..3], &values[3..]].concat(),
+        })
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -124,7 +129,7 @@ impl Op for Attention {
                     attention = attention
                         .bias(widened::<4>(call.inputs.remove(0).converted()).cast(q.dtype()));
                 }
-                vec![match self.heads {
+                vec![match self.heads.map(Size::get) {
                     Some(heads) => {
                         attention.forward_joined(heads, cast(q), cast(k), cast(v)).into()
                     }
@@ -180,40 +185,49 @@ impl Op for Attention {
         }]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
+        call.field = (self.dropout > 0.0).then(|| format!("nn.Dropout({:?})", self.dropout));
+        let dropout = if call.field.is_some() { "$m.p * self.training" } else { "0.0" };
         let (none, mut extra) = (|| "None".to_owned(), call.inputs[3..].iter().cloned());
         let [mask, bias] = [self.has_mask, self.has_bias]
             .map(|has| has.then(|| extra.next()).flatten().unwrap_or_else(none));
         format!(
-            "attention({}, {}, {mask}, {bias}, {}, {}, {} * self.training{})",
+            "attention({}, {}, {mask}, {bias}, {}, {}, {dropout}{})",
             call.inputs[..3].join(", "),
             self.heads.map_or_else(none, |heads| heads.to_string()),
             python_bool(self.is_causal),
             self.scale.map_or_else(none, python_float),
-            call.rate(self.dropout),
             self.window.map_or_else(String::new, |keys| format!(", window={keys}"))
         )
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        let by_head =
-            |dims: &[&[usize]]| self.by_head(array(dims)).expect("the shapes were checked");
-        let heads = by_head(&[0, 1, 2].map(|at| call.input(at))).map(|dims| dims[1]);
+        let [queries, keys] = [0, 1].map(|at| call.input(at));
+        // The heads of the queries, of the keys and of the values.
+        let heads = match self.heads {
+            Some(heads) if keys[2] == queries[2] => [heads; 3],
+            Some(heads) => [heads, heads * keys[2] / queries[2], heads * keys[2] / queries[2]],
+            None => [queries[1], keys[1], keys[1]],
+        };
         let [q, k, v] = [0, 1, 2].map(|at| {
             let mut x = format!("${at}");
             if self.heads.is_some() {
                 call.helper(SPLIT_HEADS);
                 x = format!("split_heads({x}, {})", heads[at]);
             }
-            if heads[at] < heads[0] {
+            // Where the two counts follow different sizes, editing those may make them differ.
+            if heads[at] != heads[0]
+                && (heads[at].value() < heads[0].value() || heads[at].names() != 0)
+            {
                 call.helper(REPEAT_HEADS);
                 x = format!("repeat_heads({x}, {})", heads[0] / heads[at]);
             }
             x
         });
         let scores = call.of_shapes(|dims| {
-            let [q, k, _] = by_head(dims);
-            format!("{:?}", [q[0], q[1], q[2], k[2]])
+            let tokens = |sizes: &[Size]| sizes[sizes.len() - 2];
+            let heads = self.heads.unwrap_or(dims[0][1]);
+            format!("{:?}", [dims[0][0], heads, tokens(dims[0]), tokens(dims[1])])
         });
         let operand = |is_there: bool, at: usize, kinds, cast: String| match is_there {
             true => format!(

@@ -21,7 +21,7 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Norm {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(x.len() > 1, || format!("its input {} has no channels", show(x)))?;
         require(x.len() < 6, || {
@@ -31,7 +31,7 @@ impl Op for Norm {
         require(self.frozen || values > 1, || {
             format!("{} has one value per channel; raise the batch or set `frozen = true`", show(x))
         })?;
-        floats(wide(x))
+        floats(inputs[0].sizes)
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
@@ -46,7 +46,8 @@ impl Op for Norm {
             vec![channels],
             init,
             format!(
-                "nn.BatchNorm{axes}d({channels}, {epsilon:?}){}",
+                "nn.BatchNorm{axes}d({}, {epsilon:?}){}",
+                inputs[0].sizes[1],
                 if trains { "" } else { ".eval()" }
             ),
         ))
@@ -67,7 +68,7 @@ impl Op for Norm {
         Lean::Fused(Part::Norm)
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         call.forward()
     }
 

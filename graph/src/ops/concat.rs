@@ -16,7 +16,7 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Concat {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(self.axis < x.len(), || format!("its input {} has no such axis", show(x)))?;
         for Operand { dims, name, .. } in inputs {
@@ -24,8 +24,9 @@ impl Op for Concat {
                 && (0..x.len()).all(|axis| axis == self.axis || dims[axis] == x[axis]);
             require(matches, || format!("{} doesn't match `{name}` {}", show(x), show(dims)))?;
         }
-        let mut y = wide(x);
-        y[self.axis] = inputs.iter().map(|input| input.dims[self.axis] as i128).sum();
+        let mut y = inputs[0].sizes.to_vec();
+        y[self.axis] =
+            inputs.iter().fold(0.into(), |sum: Size, input| sum + input.sizes[self.axis]);
         floats(y)
     }
 
@@ -60,7 +61,7 @@ impl Op for Concat {
         }))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("torch.cat([{}], {})", call.inputs.join(", "), self.axis)
     }
 

@@ -14,13 +14,13 @@ inventory::submit!(Kind { names: "conv_transpose3d", parse: |layer| parse(3, tru
 
 #[derive(Clone, Debug)]
 struct Conv {
-    out: usize,
+    out: Size,
     kernel: Vec<usize>,
     stride: Vec<usize>,
     /// Before and after, on each axis.
     padding: Vec<(usize, usize)>,
     dilation: Vec<usize>,
-    groups: usize,
+    groups: Size,
     bias: bool,
     /// `Some` makes it a transposed convolution.
     output_padding: Option<Vec<usize>>,
@@ -57,7 +57,7 @@ fn parse(axes: usize, is_transposed: bool, layer: &mut Layer) -> Arc<dyn Op> {
         stride,
         padding: padding.unwrap_or(vec![(0, 0); axes]),
         dilation,
-        groups: keys.size(&["groups"]).unwrap_or(1),
+        groups: keys.size(&["groups"]).unwrap_or(1.into()),
         bias: !is_given && keys.flag("bias").unwrap_or(true),
         is_given,
         output_padding: is_transposed
@@ -66,10 +66,10 @@ fn parse(axes: usize, is_transposed: bool, layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Conv {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require_axes(x, self.kernel.len())?;
-        let Conv { out, groups, .. } = *self;
+        let (sizes, [out, groups]) = (inputs[0].sizes, [self.out, self.groups].map(Size::get));
         require(x[1].is_multiple_of(groups) && out.is_multiple_of(groups), || {
             format!("{groups} groups must divide both {} and {out} channels", x[1])
         })?;
@@ -79,39 +79,36 @@ impl Op for Conv {
                 format!("its filter must be {}, but `{name}` is {}", show(&shape), show(dims))
             })?;
         }
-        let (mut y, mut padded) = (wide(&[x[0], out]), wide(&x[..2]));
+        let (mut y, mut padded) = (vec![sizes[0], self.out], sizes[..2].to_vec());
         for axis in 0..self.kernel.len() {
-            let [input, kernel, stride, dilation] =
-                [x[2 + axis], self.kernel[axis], self.stride[axis], self.dilation[axis]]
-                    .map(|n| n as i128);
-            let (span, padding) = (
-                (kernel - 1) * dilation + 1,
-                self.padding[axis].0 as i128 + self.padding[axis].1 as i128,
-            );
+            let (input, stride) = (sizes[2 + axis], self.stride[axis]);
+            let span = Size::from(self.kernel[axis] - 1) * self.dilation[axis] + 1;
+            let padding = Size::from(self.padding[axis].0) + self.padding[axis].1;
             padded.push(input + padding);
             y.push(match &self.output_padding {
                 Some(extra) => {
                     require(extra[axis] < self.stride[axis].max(self.dilation[axis]), || {
                         "`output_padding` must be below `stride` or below `dilation`".into()
                     })?;
-                    (input - 1) * stride + span - padding + extra[axis] as i128
+                    (input - 1) * stride + span - padding + extra[axis]
                 }
-                None if span > input + padding => {
+                None if span.value() > (input + padding).value() => {
                     return Err(format!(
                         "the kernel {} is longer than its input {}",
                         show(&self.kernel),
                         show(x)
-                    ));
+                    )
+                    .into());
                 }
                 None => (input + padding - span) / stride + 1,
             });
         }
-        checked(padded).map_err(|cause| format!("its padded input {cause}"))?;
+        checked("its padded input", padded)?;
         floats(y)
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (&Self { out, groups, bias, .. }, channels) = (self, inputs[0].dims[1]);
+        let (&Self { out, groups, bias, .. }, channels) = (self, inputs[0].sizes[1]);
         let Self { kernel, stride, dilation, .. } = self;
         let (kind, extra) = match &self.output_padding {
             _ if self.is_given => return None,
@@ -125,7 +122,7 @@ impl Op for Conv {
             kernel.len(),
             python_bool(bias)
         );
-        let (shape, bias) = (self.filter(channels), bias.then_some(out));
+        let (shape, bias) = (self.filter(channels.get()), bias.then_some(out.get()));
         Some(WeightSpec::new(
             shape.clone(),
             move |device| Filters::new(&shape, bias, device),
@@ -173,7 +170,7 @@ impl Op for Conv {
         }))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         if !self.is_given {
             return call.forward();
         }
@@ -228,7 +225,7 @@ impl Op for Conv {
             let pads: &dyn Fn(&[usize]) -> String =
                 if output_padding.is_some() { &sizes } else { &explicit };
             let (zeros, ones) = (vec![0; axes], vec![1; axes]);
-            let mut set =
+            let set =
                 |name, text: &dyn Fn(&[usize]) -> String, value: &[usize], default: &[usize]| {
                     call.setter(
                         name,
@@ -241,7 +238,7 @@ impl Op for Conv {
                 set("padding", pads, &padding, &zeros),
                 set("padding_out", &sizes, output_padding.as_ref().unwrap_or(&zeros), &zeros),
                 set("dilation", &sizes, dilation, &ones),
-                call.setter("groups", *groups, 1),
+                call.setter("groups", *groups, 1.into()),
                 call.setter("bias", self.bias, true),
             ];
             let name = format!("burn::nn::conv::{kind}{axes}d");
@@ -267,9 +264,9 @@ impl Op for Conv {
 impl Conv {
     fn filter(&self, channels: usize) -> Vec<usize> {
         let front = if self.output_padding.is_some() {
-            [channels, self.out / self.groups]
+            [channels, self.out.get() / self.groups.get()]
         } else {
-            [self.out, channels / self.groups]
+            [self.out.get(), channels / self.groups.get()]
         };
         [&front[..], &self.kernel].concat()
     }
@@ -292,7 +289,7 @@ impl Conv {
             array(&self.stride),
             array(&self.padding),
             array(&self.dilation),
-            self.groups,
+            self.groups.get(),
         )
     }
 
@@ -304,7 +301,7 @@ impl Conv {
             padding,
             extra,
             array(&self.dilation),
-            self.groups,
+            self.groups.get(),
         )
     }
 }

@@ -11,7 +11,7 @@ inventory::submit!(Kind { names: "detach", parse: |_| Arc::new(Convert::Detach) 
 enum Convert {
     Float,
     /// Rounded, and held below this.
-    Int(usize),
+    Int(Size),
     Detach,
 }
 
@@ -21,9 +21,9 @@ fn parse(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Convert {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let element = if matches!(self, Self::Int(_)) { Element::Int } else { Element::Float };
-        Ok(vec![Type { dims: inputs[0].dims.to_vec(), element }])
+        Ok(vec![Type::new(inputs[0].sizes.to_vec(), element)])
     }
 
     bare!(this => match *this {
@@ -38,7 +38,7 @@ impl Op for Convert {
             Self::Float => Any::Float(x.converted()),
             Self::Detach => Any::Float(x.floats().detach().set_require_grad(false)),
             Self::Int(below) => {
-                let flat = x.indices([call.input.iter().product()], below).into_dispatch();
+                let flat = x.indices([call.input.iter().product()], below.get()).into_dispatch();
                 Any::Int(Tensor::from_dispatch(Dispatch::int_reshape(
                     flat,
                     call.input.to_vec().into(),
@@ -47,7 +47,7 @@ impl Op for Convert {
         }]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         match self {
             Self::Float => format!("{}.to(torch.get_default_dtype())", call.inputs[0]),
             Self::Int(below) => {
@@ -60,7 +60,7 @@ impl Op for Convert {
     fn rust(&self, call: &mut Rust) -> String {
         match self {
             Self::Float => call.floats(0),
-            Self::Int(below) => format!("{}.clamp(0, {})", call.integers(0), below - 1),
+            Self::Int(below) => format!("{}.clamp(0, {})", call.integers(0), (*below - 1).as_i64()),
             Self::Detach => "$0.detach().set_require_grad(false)".to_owned(),
         }
     }

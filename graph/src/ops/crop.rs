@@ -7,11 +7,11 @@ inventory::submit!(Kind { names: "crop", parse });
 #[derive(Debug)]
 struct Crop {
     /// Empty where a second operand has the sizes.
-    size: Vec<usize>,
+    size: Vec<Size>,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
-    let size = layer.keys.per_axis(&["size"], layer.rank.saturating_sub(2), 1);
+    let size = layer.keys.sizes(&["size"], layer.rank.saturating_sub(2));
     layer.like.extend(layer.keys.text(&["to", "with", "like"]));
     if size.is_some() != layer.like.is_empty() {
         layer.keys.refuse("size", "give either `size`, or `to` with the name of a tensor".into());
@@ -24,15 +24,15 @@ fn centre(call: &Call) -> Vec<std::ops::Range<usize>> {
 }
 
 impl Op for Crop {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require_spatial(x)?;
         let size =
-            inputs.get(1).map_or(&self.size[..], |like| like.dims.get(2..).unwrap_or_default());
-        let fits =
-            size.len() == x.len() - 2 && size.iter().zip(&x[2..]).all(|(size, own)| size <= own);
-        require(fits, || format!("{} cannot be cropped to {}", show(x), show(size)))?;
-        floats(wide(&[&x[..2], size].concat()))
+            inputs.get(1).map_or(&self.size[..], |like| like.sizes.get(2..).unwrap_or_default());
+        let fits = size.len() == x.len() - 2
+            && size.iter().zip(&x[2..]).all(|(size, own)| size.get() <= *own);
+        require(fits, || format!("{} cannot be cropped to {}", show(x), show(&values(size))))?;
+        floats([&inputs[0].sizes[..2], size].concat())
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -58,14 +58,14 @@ impl Op for Crop {
         )
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let (x, shape) = (&call.inputs[0], &call.output);
         format!("{x}[tuple(slice((n - m) // 2, (n + m) // 2) for n, m in zip({x}.shape, {shape}))]")
     }
 
     fn rust(&self, call: &mut Rust) -> String {
         let ranges = call.of_shapes(|dims| {
-            let centre = |(x, y): (&usize, &usize)| ((x - y) / 2, (x + y) / 2);
+            let centre = |(x, y): (&Size, &Size)| ((*x - *y) / 2, (*x + *y) / 2);
             format!("{:?}", Vec::from_iter(dims[0].iter().zip(dims[1]).map(centre)))
         });
         format!("$0.slice({ranges}.map(|(start, end)| start..end))")

@@ -15,8 +15,8 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Dropout {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(inputs[0].dims))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(inputs[0].sizes)
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -41,8 +41,9 @@ impl Op for Dropout {
         })
     }
 
-    fn pytorch(&self, call: &Source) -> String {
-        format!("F.dropout({}, {}, self.training)", call.inputs[0], call.rate(self.p))
+    fn pytorch(&self, call: &mut Python) -> String {
+        call.field = Some(format!("nn.Dropout({:?})", self.p));
+        call.forward()
     }
 
     fn rust(&self, call: &mut Rust) -> String {

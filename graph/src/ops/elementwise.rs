@@ -63,8 +63,8 @@ struct Function {
 }
 
 impl Op for Function {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(inputs[0].dims))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(inputs[0].sizes)
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -83,7 +83,7 @@ impl Op for Function {
         self.part.map(Part::Activation).map_or(Lean::Stock, Lean::Fused)
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("{}({})", self.pytorch, call.inputs[0])
     }
 

@@ -7,8 +7,8 @@ inventory::submit!(Kind { names: "embedding", parse });
 
 #[derive(Debug)]
 struct Table {
-    count: usize,
-    out: usize,
+    count: Size,
+    out: Size,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
@@ -18,9 +18,9 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     Arc::new(Table { count: keys.need("count", count), out: keys.need("out", out) })
 }
 
-pub(super) fn table(count: usize, out: usize) -> WeightSpec {
-    let init = move |device: &Device| EmbeddingConfig::new(count, out).init(device);
-    WeightSpec::new(vec![count, out], init, format!("nn.Embedding({count}, {out})"))
+pub(super) fn table(count: Size, out: Size) -> WeightSpec {
+    let init = move |device: &Device| EmbeddingConfig::new(count.get(), out.get()).init(device);
+    WeightSpec::new(values(&[count, out]), init, format!("nn.Embedding({count}, {out})"))
 }
 
 fn look_up(mut call: Call, forward: fn(&Embedding, Tensor<2, Int>) -> Tensor<3>) -> Vec<Any> {
@@ -31,9 +31,9 @@ fn look_up(mut call: Call, forward: fn(&Embedding, Tensor<2, Int>) -> Tensor<3>)
 }
 
 impl Op for Table {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         require(inputs[0].element == Element::Int, || "its input must be tokens".into())?;
-        floats(wide(&[inputs[0].dims, &[self.out]].concat()))
+        floats([inputs[0].sizes, &[self.out]].concat())
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -52,7 +52,7 @@ impl Op for Table {
         Lean::Piece("embedding", Box::new(|call| look_up(call, burn_lean::embedding)))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         call.forward()
     }
 

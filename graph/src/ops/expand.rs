@@ -5,7 +5,7 @@ use super::prelude::*;
 inventory::submit!(Kind { names: "expand", parse });
 
 #[derive(Debug)]
-struct Expand(Vec<usize>);
+struct Expand(Vec<Size>);
 
 fn parse(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
     let shape = keys.shape("shape");
@@ -13,8 +13,8 @@ fn parse(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Expand {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(&broadcast(inputs[0].dims, &self.0, "shape")?))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(broadcast(inputs[0].sizes, &self.0, "shape")?)
     }
 
     bare!(Traits::keeping(0));
@@ -23,7 +23,7 @@ impl Op for Expand {
         vec![ranked!(call.output.len(), D => widened::<D>(call.floats()).expand::<D, _>(array::<_, D>(call.output))).into()]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("{}.expand({})", call.inputs[0], call.output)
     }
 

@@ -14,12 +14,13 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Flatten {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(self.start < x.len(), || {
             format!("its input {} has no axis {}", show(x), self.start)
         })?;
-        floats(wide(&[&x[..self.start], &[x[self.start..].iter().product()]].concat()))
+        let (kept, merged) = inputs[0].sizes.split_at(self.start);
+        floats([kept, &[product(merged)]].concat())
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -38,7 +39,7 @@ impl Op for Flatten {
         Lean::piece("", |x, call| burn_lean::branches::reshape(x, call.output))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("{}.flatten({})", call.inputs[0], self.start)
     }
 

@@ -8,8 +8,8 @@ inventory::submit!(Kind { names: "flip", parse: |layer| Arc::new(Flip(layer.axis
 struct Flip(usize);
 
 impl Op for Flip {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(inputs[0].dims))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(inputs[0].sizes)
     }
 
     bare!(Traits::keeping(0));
@@ -21,7 +21,7 @@ impl Op for Flip {
         ]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("{}.flip({})", call.inputs[0], self.0)
     }
 

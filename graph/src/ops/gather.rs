@@ -18,15 +18,16 @@ fn parse(is_pointwise: bool, layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Pick {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let (x, Operand { dims: indices, name, .. }) = (inputs[0].dims, &inputs[1]);
         if !self.is_pointwise {
-            return floats(wide(&[&x[..self.axis], indices, &x[self.axis + 1..]].concat()));
+            let x = inputs[0].sizes;
+            return floats([&x[..self.axis], inputs[1].sizes, &x[self.axis + 1..]].concat());
         }
         let matches = indices.len() == x.len()
             && (0..x.len()).all(|axis| axis == self.axis || indices[axis] == x[axis]);
         require(matches, || format!("{} doesn't match `{name}` {}", show(x), show(indices)))?;
-        floats(wide(indices))
+        floats(inputs[1].sizes)
     }
 
     bare!(Traits { any_kind_from: 1, ..Traits::keeping(0) });
@@ -41,7 +42,7 @@ impl Op for Pick {
         }).into()]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let (x, axis) = (&call.inputs[0], self.axis);
         let indices =
             format!("{}.float().round().long().clamp(0, {x}.shape[{axis}] - 1)", call.inputs[1]);
@@ -55,7 +56,7 @@ impl Op for Pick {
 
     fn rust(&self, call: &mut Rust) -> String {
         let (axis, indices) = (self.axis, call.integers(1));
-        let last = call.of_shapes(|dims| (dims[0][axis] - 1).to_string());
+        let last = call.of_shapes(|dims| (dims[0][axis] - 1).as_i64());
         match self.is_pointwise {
             true => format!("$0.gather({axis}, {indices}.clamp(0, {last}))"),
             false => format!(

@@ -8,9 +8,9 @@ inventory::submit!(Kind { names: "global_avg_pool", parse: |_| Arc::new(GlobalAv
 struct GlobalAverage;
 
 impl Op for GlobalAverage {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         require_spatial(inputs[0].dims)?;
-        floats(wide(&inputs[0].dims[..2]))
+        floats(&inputs[0].sizes[..2])
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -36,7 +36,7 @@ impl Op for GlobalAverage {
         ))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("{}.mean({:?})", call.inputs[0], Vec::from_iter(2..call.rank))
     }
 

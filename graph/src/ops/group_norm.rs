@@ -16,7 +16,7 @@ inventory::submit!(Kind {
 #[derive(Debug)]
 struct Norm {
     /// `None` is one for each channel.
-    groups: Option<usize>,
+    groups: Option<Size>,
     epsilon: f64,
     is_affine: bool,
 }
@@ -27,34 +27,34 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     with_options(Some(layer.keys.need("groups", groups)), layer)
 }
 
-fn with_options(groups: Option<usize>, Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
+fn with_options(groups: Option<Size>, Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
     let is_affine = keys.flag("affine").unwrap_or(groups.is_some());
     Arc::new(Norm { groups, epsilon: keys.positive(&["eps"]).unwrap_or(1e-5), is_affine })
 }
 
 impl Op for Norm {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(x.len() > 1, || format!("its input {} has no channels", show(x)))?;
-        let groups = self.groups.unwrap_or(x[1]);
+        let groups = self.groups.map_or(x[1], Size::get);
         require(x[1].is_multiple_of(groups), || {
             format!("{groups} groups must divide {} channels", x[1])
         })?;
         // Burn refuses a tensor of two values, and PyTorch a batch with one to a group.
         let values: usize = x.iter().product();
         require(values > groups.max(2), || format!("its input {} has too few values", show(x)))?;
-        floats(wide(x))
+        floats(inputs[0].sizes)
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (channels, epsilon) = (inputs[0].dims[1], self.epsilon);
+        let (channels, epsilon) = (inputs[0].sizes[1], self.epsilon);
         let groups = self.groups.unwrap_or(channels);
         let init = move |device: &Device| {
-            GroupNormConfig::new(groups, channels).with_epsilon(epsilon).init(device)
+            GroupNormConfig::new(groups.get(), channels.get()).with_epsilon(epsilon).init(device)
         };
         self.is_affine.then(|| {
             WeightSpec::new(
-                vec![channels],
+                vec![channels.get()],
                 init,
                 format!("nn.GroupNorm({groups}, {channels}, {epsilon:?})"),
             )
@@ -67,7 +67,7 @@ impl Op for Norm {
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         if !self.is_affine {
-            let rows = call.input[0] * self.groups.unwrap_or(call.input[1]);
+            let rows = call.input[0] * self.groups.map_or(call.input[1], Size::get);
             let x = reshaped(call.floats(), &[rows, call.input.iter().product::<usize>() / rows]);
             return vec![
                 reshaped(super::layer_norm::standardised(cast(x), self.epsilon), call.output)
@@ -83,7 +83,8 @@ impl Op for Norm {
             if self.is_affine {
                 return burn_lean::Norm::group(call.module()).forward(x);
             }
-            let config = GroupNormConfig::new(self.groups.unwrap_or(call.input[1]), call.input[1]);
+            let config =
+                GroupNormConfig::new(self.groups.map_or(call.input[1], Size::get), call.input[1]);
             burn_lean::Norm::group(
                 &config.with_epsilon(self.epsilon).with_affine(false).init(call.device),
             )
@@ -91,7 +92,7 @@ impl Op for Norm {
         })
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let x = &call.inputs[0];
         let groups =
             self.groups.map_or_else(|| format!("{x}.shape[1]"), |groups| groups.to_string());

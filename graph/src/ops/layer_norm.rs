@@ -17,7 +17,7 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     let keys = &mut layer.keys;
     let [bias, is_affine] = ["bias", "affine"].map(|key| keys.flag(key).unwrap_or(true));
     Arc::new(Norm {
-        axes: keys.size(&["axes"]).unwrap_or(1),
+        axes: keys.count(&["axes"]).unwrap_or(1),
         epsilon: keys.positive(&["eps"]).unwrap_or(1e-5),
         bias,
         is_affine,
@@ -25,23 +25,23 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Norm {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(self.axes < x.len(), || {
             format!("its input {} has fewer than {} axes after the batch", show(x), self.axes)
         })?;
-        floats(wide(x))
+        floats(inputs[0].sizes)
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let width: usize = inputs[0].dims.iter().rev().take(self.axes).product();
+        let width = product(&inputs[0].sizes[inputs[0].sizes.len() - self.axes..]);
         let Self { epsilon, bias, .. } = *self;
         let init = move |device: &Device| {
-            LayerNormConfig::new(width).with_epsilon(epsilon).with_bias(bias).init(device)
+            LayerNormConfig::new(width.get()).with_epsilon(epsilon).with_bias(bias).init(device)
         };
         self.is_affine.then(|| {
             WeightSpec::new(
-                vec![width],
+                vec![width.get()],
                 init,
                 format!("nn.LayerNorm({width}, {epsilon:?}, bias={})", python_bool(bias)),
             )
@@ -82,7 +82,7 @@ impl Op for Norm {
         })
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let x = &call.inputs[0];
         if !self.is_affine {
             return format!(
@@ -90,25 +90,24 @@ impl Op for Norm {
                 self.axes, self.epsilon
             );
         }
-        format!("{}({x}.flatten(-{})).reshape({x}.shape)", call.module, self.axes)
+        format!("$m({x}.flatten(-{})).reshape({x}.shape)", self.axes)
     }
 
     fn rust(&self, call: &mut Rust) -> String {
         let outer = call.input(0).len() - self.axes;
         if !self.is_affine {
-            let rows =
-                call.of_shapes(|dims| dims[0][..outer].iter().product::<usize>().to_string());
+            let rows = call.of_shapes(|dims| product(&dims[0][..outer]).to_string());
             call.helper(STANDARDISED);
             return format!("standardised($0, {rows}, {:?})", self.epsilon);
         }
         let setters =
             [call.setter("epsilon", self.epsilon, 1e-5), call.setter("bias", self.bias, true)];
-        let width: usize = call.input(0)[outer..].iter().product();
+        let width = product(&call.input(0)[outer..]);
         let plain = call.layer("LayerNorm", width.to_string(), &setters);
         if self.axes == 1 {
             plain
         } else {
-            format!("$m.forward($0.reshape([-1, {width}])).reshape({})", call.shape())
+            format!("$m.forward($0.reshape([-1, {}])).reshape({})", width.as_i64(), call.shape())
         }
     }
 }

@@ -9,7 +9,7 @@ inventory::submit!(Kind { names: "linear", parse });
 
 #[derive(Clone, Copy, Debug)]
 struct Dense {
-    out: usize,
+    out: Size,
     bias: bool,
     form: Form,
 }
@@ -20,7 +20,7 @@ enum Form {
     /// The matrix is an embedding's table.
     Tied,
     /// A frozen matrix, and a trained product of this rank beside it.
-    Lora(usize),
+    Lora(Size),
 }
 
 #[derive(Module, Debug)]
@@ -34,12 +34,13 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.may_state("in_features", layer.rank - 1);
     let keys = &mut layer.keys;
     let (out, bias) = (keys.size(&["out", "out_features"]), keys.flag("bias"));
-    let rank = keys
-        .read(&["lora"], "a rank, or 0 for none", |keys, value| keys.integer(value, 0))
-        .filter(|rank| *rank > 0);
+    let rank = keys.read(&["lora"], "a rank, or 0 for none", |keys, value| keys.formula(value, 0));
+    // With a rank of 0 the source has no adapter, so it cannot follow that size.
+    let unused = rank.filter(|rank| rank.value() == 0).map(|rank| keys.fix(rank));
+    let rank = rank.filter(|_| unused.is_none());
     layer.weights_of = keys.text(&["tied"]);
     let form = match (&layer.weights_of, rank) {
-        (None, rank) => rank.map_or(Form::Own, |rank| Form::Lora(rank as usize)),
+        (None, rank) => rank.map_or(Form::Own, Form::Lora),
         (Some(_), None) if bias != Some(true) => Form::Tied,
         _ => {
             keys.refuse(
@@ -53,31 +54,37 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Dense {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(x.len() > 1, || format!("its input {} has only the batch axis", show(x)))?;
-        floats(wide(&[&x[..x.len() - 1], &[self.out]].concat()))
+        floats([&inputs[0].sizes[..x.len() - 1], &[self.out]].concat())
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (Self { out, bias, form }, width) = (*self, *inputs[0].dims.last()?);
-        let init =
-            move |device: &Device| LinearConfig::new(width, out).with_bias(bias).init(device);
+        let (Self { out, bias, form }, width) = (*self, *inputs[0].sizes.last()?);
+        let init = move |device: &Device| {
+            LinearConfig::new(width.get(), out.get()).with_bias(bias).init(device)
+        };
         let pytorch = format!("nn.Linear({width}, {out}, {})", python_bool(bias));
         Some(match form {
-            Form::Own => WeightSpec::new(vec![width, out], init, pytorch),
+            Form::Own => WeightSpec::new(values(&[width, out]), init, pytorch),
             Form::Tied => super::embedding::table(out, width),
             Form::Lora(rank) => {
                 let adapted = move |device: &Device| {
-                    let factor =
-                        |from, to| LinearConfig::new(from, to).with_bias(false).init(device);
+                    let factor = |from: Size, to: Size| {
+                        LinearConfig::new(from.get(), to.get()).with_bias(false).init(device)
+                    };
                     Adapted {
                         base: init(device).no_grad(),
                         down: factor(width, rank),
                         up: factor(rank, out),
                     }
                 };
-                WeightSpec::new(vec![width, out, 1], adapted, format!("Adapted({pytorch}, {rank})"))
+                WeightSpec::new(
+                    vec![width.get(), out.get(), 1],
+                    adapted,
+                    format!("Adapted({pytorch}, {rank})"),
+                )
             }
         })
     }
@@ -112,9 +119,9 @@ impl Op for Dense {
         }
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         if self.form == Form::Tied {
-            format!("F.linear({}, {}.weight)", call.inputs[0], call.module)
+            format!("F.linear({}, $m.weight)", call.inputs[0])
         } else {
             call.forward()
         }

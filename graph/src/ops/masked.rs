@@ -20,8 +20,8 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Fill {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(&common_shape(inputs)?))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(common_shape(inputs)?)
     }
 
     bare!(this => Traits { any_kind_from: if this.value.is_some() { 1 } else { 2 }, ..Traits::keeping(0) });
@@ -39,7 +39,7 @@ impl Op for Fill {
         }).into()]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let other = self.value.map_or_else(|| call.inputs[1].clone(), python_float);
         format!(
             "torch.where({} != 0, {other}, {})",

@@ -1,27 +1,31 @@
-//! The matrix product over the last two axes. The others are broadcast.
+//! The matmul over the last two axes. The others are broadcast.
 
 use super::prelude::*;
 
 inventory::submit!(Kind { names: "matmul", parse });
 
 #[derive(Debug)]
-struct Product;
+struct Matmul;
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.read_with(1, 1);
-    Arc::new(Product)
+    Arc::new(Matmul)
 }
 
-impl Op for Product {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+impl Op for Matmul {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let (a, Operand { dims: b, name, .. }) = (inputs[0].dims, &inputs[1]);
         let mismatch = || format!("{} cannot be multiplied with `{name}` {}", show(a), show(b));
-        let ([left @ .., rows, terms], [right @ .., others, columns]) = (a, *b) else {
-            return Err(mismatch());
+        let ([left @ .., rows, terms], [right @ .., others, columns]) =
+            (inputs[0].sizes, inputs[1].sizes)
+        else {
+            return Err(mismatch().into());
         };
-        let batch =
-            broadcast(left, right, name).ok().filter(|_| terms == others).ok_or_else(mismatch)?;
-        floats(wide(&[batch, vec![*rows, *columns]].concat()))
+        let batch = broadcast(left, right, name)
+            .ok()
+            .filter(|_| terms.value() == others.value())
+            .ok_or_else(mismatch)?;
+        floats([batch, vec![*rows, *columns]].concat())
     }
 
     bare!(Traits::keeping(2).in_half());
@@ -34,7 +38,7 @@ impl Op for Product {
         ]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         call.inputs.join(" @ ")
     }
 

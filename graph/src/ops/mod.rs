@@ -43,17 +43,16 @@ mod upsample;
 
 /// What every op's file needs.
 mod prelude {
+    pub use crate::error::Error;
     pub(crate) use crate::op::bare;
-    pub use crate::op::{
-        Call, Kind, Layer, Lean, Op, Operand, Part, Source, Traits, WeightSpec, python_bool,
-        python_float,
-    };
+    pub use crate::op::{Call, Kind, Layer, Lean, Op, Operand, Part, Traits, WeightSpec};
     pub use crate::ranked;
-    pub use crate::rust::{Rust, rust_float};
+    pub use crate::size::{Size, product, values};
+    pub use crate::source::{Python, Rust, python_bool, python_float, rust_float};
     pub(crate) use crate::tensor::{Any, Floats, array, cast, padded, reshaped, widened};
     pub use crate::types::{
-        Element, Type, broadcast, checked, floats, require, require_axes, require_spatial, show,
-        wide,
+        Element, Type, broadcast, checked, constants, floats, require, require_axes,
+        require_spatial, show,
     };
     pub use burn::prelude::*;
     pub use std::sync::Arc;

@@ -7,7 +7,7 @@ inventory::submit!(Kind { names: "noise", parse });
 
 #[derive(Debug)]
 struct Noise {
-    shape: Vec<usize>,
+    shape: Vec<Size>,
     distribution: Distribution,
 }
 
@@ -28,15 +28,15 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Noise {
-    fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(&self.shape))
+    fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(&*self.shape)
     }
 
     bare!(Traits { differs_in_training: true, ..Traits::keeping(0) });
 
     fn stock(&self, call: Call) -> Vec<Any> {
         let (len, fixed) = (
-            [self.shape.iter().product::<usize>()],
+            [product(&self.shape).get()],
             if let Distribution::Bernoulli(p) = self.distribution { p } else { 1.0 },
         );
         let flat = if call.has_dropout {
@@ -47,17 +47,14 @@ impl Op for Noise {
         vec![reshaped(flat, call.output).into()]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let (draw, fixed) = match self.distribution {
             Distribution::Bernoulli(p) => (format!("bernoulli_({p:?})"), p),
             Distribution::Normal(..) => ("normal_()".to_owned(), 1.0),
             _ => ("uniform_()".to_owned(), 1.0),
         };
-        if !call.is_twin {
-            return format!("torch.empty({}).{draw}", call.output);
-        }
-        let empty = format!("torch.empty({}, device=self.device)", call.output);
-        format!("{empty}.{draw} if self.rate(1.0) else {empty}.fill_({fixed:?})")
+        call.field = Some(format!("Noise(lambda empty: empty.{draw}, {fixed:?})"));
+        format!("$m({})", call.output)
     }
 
     fn rust(&self, _: &mut Rust) -> String {

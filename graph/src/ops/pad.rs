@@ -33,7 +33,7 @@ impl Pad {
 }
 
 impl Op for Pad {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let (x, axes) = (inputs[0].dims, self.padding.len() / 2);
         let is_spatial = axes <= 3 && (axes + 1..=axes + 2).contains(&x.len());
         require(self.mode == "constant" || is_spatial, || {
@@ -44,9 +44,9 @@ impl Op for Pad {
             require(self.mode != "reflect" || before.max(after) < x[axis], || {
                 format!("{} is too short to reflect that far", show(x))
             })?;
-            Ok((x[axis] + before + after) as i128)
+            Ok(inputs[0].sizes[axis] + before + after)
         };
-        floats((0..x.len()).map(size).collect::<Result<Vec<_>, String>>()?)
+        floats((0..x.len()).map(size).collect::<Result<Vec<_>, Error>>()?)
     }
 
     bare!(Traits::keeping(0));
@@ -60,7 +60,7 @@ impl Op for Pad {
         vec![ranked!(call.input.len(), D => padded(cast::<1, D>(call.floats()), std::array::from_fn::<_, D, _>(|axis| self.of_axis(axis, D)), mode)).into()]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let value =
             if self.mode == "constant" { python_float(self.value) } else { "None".to_owned() };
         format!("F.pad({}, {:?}, '{}', {value})", call.inputs[0], self.padding, self.mode)

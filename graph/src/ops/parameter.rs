@@ -6,7 +6,7 @@ use burn::module::{Initializer, Param};
 inventory::submit!(Kind { names: "parameter", parse });
 
 #[derive(Debug)]
-struct Parameter(Vec<usize>);
+struct Parameter(Vec<Size>);
 
 #[derive(Module, Debug)]
 struct Flat {
@@ -20,18 +20,18 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Parameter {
-    fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(&self.0))
+    fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(&*self.0)
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
-        let len: usize = self.0.iter().product();
+        let (size, len) = (product(&self.0), product(&self.0).get());
         // Small, and positive, since it may be a variance or a divisor as well as a matrix.
         let init = Initializer::Uniform { min: 0.01, max: 0.03 };
         Some(WeightSpec::new(
             vec![len],
             move |device| Flat { weight: init.init([len], device) },
-            format!("Flat({len})"),
+            format!("Flat({size})"),
         ))
     }
 
@@ -47,8 +47,8 @@ impl Op for Parameter {
         Lean::Stock
     }
 
-    fn pytorch(&self, call: &Source) -> String {
-        format!("{}.weight.view({})", call.module, call.output)
+    fn pytorch(&self, call: &mut Python) -> String {
+        format!("$m.weight.view({})", call.output)
     }
 
     fn rust(&self, call: &mut Rust) -> String {

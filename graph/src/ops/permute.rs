@@ -19,13 +19,13 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Permute {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let (x, axes) = (inputs[0].dims, &self.axes);
         let is_permutation = axes.len() == x.len() && (0..x.len()).all(|axis| axes.contains(&axis));
         require(is_permutation, || {
             format!("{} must name each axis of {} once", show(axes), show(x))
         })?;
-        floats(axes.iter().map(|axis| x[*axis] as i128))
+        floats(Vec::from_iter(axes.iter().map(|axis| inputs[0].sizes[*axis])))
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -44,7 +44,7 @@ impl Op for Permute {
         Lean::Stock
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("{}.permute({:?})", call.inputs[0], self.axes)
     }
 

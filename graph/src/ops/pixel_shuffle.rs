@@ -9,15 +9,15 @@ inventory::submit!(Kind { names: "pixel_shuffle", parse });
 struct Shuffle(usize);
 
 fn parse(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
-    Arc::new(Shuffle(keys.size(&["scale", "upscale_factor"]).unwrap_or(2)))
+    Arc::new(Shuffle(keys.count(&["scale", "upscale_factor"]).unwrap_or(2)))
 }
 
 impl Op for Shuffle {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         require_axes(inputs[0].dims, 2)?;
-        let (x, scale) = (wide(inputs[0].dims), self.0 as i128);
-        require(x[1] % (scale * scale) == 0, || {
-            format!("{scale} squared must divide {} channels", x[1])
+        let (x, scale) = (inputs[0].sizes, self.0);
+        require(x[1].get().is_multiple_of(scale * scale), || {
+            format!("{scale} squared must divide {} channels", x[1].value())
         })?;
         floats([x[0], x[1] / (scale * scale), x[2] * scale, x[3] * scale])
     }
@@ -28,7 +28,7 @@ impl Op for Shuffle {
         vec![PixelShuffleConfig::new(self.0).init().forward(cast(call.floats())).into()]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("F.pixel_shuffle({}, {})", call.inputs[0], self.0)
     }
 

@@ -36,10 +36,10 @@ pub(super) fn in_rust(
     op: impl Fn(&str, [Option<usize>; 2], String) -> String,
 ) -> String {
     let size =
-        |of: fn(&[usize]) -> [usize; 2]| call.of_shapes(|dims| format!("{:?}", of(&dims[1][2..])));
+        |of: fn(&[Size]) -> [Size; 2]| call.of_shapes(|dims| format!("{:?}", of(&dims[1][2..])));
     match call.output().len() {
         3 => {
-            op("$0.unsqueeze_dim::<4>(2)", [None, Some(0)], size(|y| [1, y[0]]))
+            op("$0.unsqueeze_dim::<4>(2)", [None, Some(0)], size(|y| [1.into(), y[0]]))
                 + ".squeeze_dim::<3>(2)"
         }
         4 => op("$0", [Some(0), Some(1)], size(array)),

@@ -45,20 +45,21 @@ impl Pool {
 }
 
 impl Op for Pool {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require_axes(x, self.kernel.len())?;
-        let mut y = wide(x);
+        let mut y = inputs[0].sizes.to_vec();
         for (axis, size) in y[2..].iter_mut().enumerate() {
             let [kernel, stride, padding] =
-                [&self.kernel, &self.stride, &self.padding].map(|values| values[axis] as i128);
+                [&self.kernel, &self.stride, &self.padding].map(|values| values[axis]);
             require(2 * padding <= kernel, || "`padding` may be at most half the kernel".into())?;
             let room = *size + 2 * padding - kernel + if self.ceil { stride - 1 } else { 0 };
-            require(room >= 0, || {
+            require(room.value() >= 0, || {
                 format!("the kernel {} is longer than its input {}", show(&self.kernel), show(x))
             })?;
             // A window must start within the input.
-            *size = (room / stride).min((*size + padding - 1) / stride) + 1;
+            let (last, last_inside) = (room / stride, (*size + padding - 1) / stride);
+            *size = std::cmp::min_by_key(last, last_inside, |start| start.value()) + 1;
         }
         floats(y)
     }
@@ -117,7 +118,7 @@ impl Op for Pool {
         }
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let (Self { is_max, kernel, stride, padding, .. }, x) = (self, &call.inputs[0]);
         let kind = if *is_max { "max" } else { "avg" };
         let extra = if self.counts_padding { "" } else { ", count_include_pad=False" };
@@ -135,10 +136,8 @@ impl Op for Pool {
                 return x.to_owned();
             }
             let [function, options] = if self.is_max { ["max", "Max"] } else { ["avg", "Avg"] };
-            // Spelled as a convolution's default, it would be left out with those.
-            let stride = if stride == [1, 1] { "[1; 2]".to_owned() } else { format!("{stride:?}") };
             let setters = [
-                (true, format!(".with_stride({stride})")),
+                (true, format!(".with_stride({stride:?})")),
                 (padding != [0, 0], format!(".with_padding({padding:?})")),
                 (
                     !self.is_max && padding != [0, 0],

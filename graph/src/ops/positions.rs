@@ -1,7 +1,7 @@
 //! Adds a learned vector for each position of `[batch, tokens, width]`.
 
 use super::prelude::*;
-use burn::nn::{Embedding, EmbeddingConfig};
+use burn::nn::Embedding;
 
 inventory::submit!(Kind {
     names: "positions",
@@ -11,23 +11,22 @@ inventory::submit!(Kind {
 #[derive(Debug)]
 struct Positions {
     /// By default, as many as there are tokens.
-    count: Option<usize>,
+    count: Option<Size>,
 }
 
 impl Op for Positions {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(x.len() == 3, || format!("its input {} must be batch, tokens and width", show(x)))?;
-        require(self.count.is_none_or(|count| x[1] <= count), || {
+        require(self.count.is_none_or(|count| x[1] <= count.get()), || {
             format!("{} has more tokens than its `count`", show(x))
         })?;
-        floats(wide(x))
+        floats(inputs[0].sizes)
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (count, width) = (self.count.unwrap_or(inputs[0].dims[1]), inputs[0].dims[2]);
-        let init = move |device: &Device| EmbeddingConfig::new(count, width).init(device);
-        Some(WeightSpec::new(vec![count, width], init, format!("nn.Embedding({count}, {width})")))
+        let (count, width) = (self.count.unwrap_or(inputs[0].sizes[1]), inputs[0].sizes[2]);
+        Some(super::embedding::table(count, width))
     }
 
     fn traits(&self) -> Traits {
@@ -43,8 +42,8 @@ impl Op for Positions {
         Lean::Stock
     }
 
-    fn pytorch(&self, call: &Source) -> String {
-        format!("{0} + {1}.weight[: {0}.shape[1]]", call.inputs[0], call.module)
+    fn pytorch(&self, call: &mut Python) -> String {
+        format!("{0} + $m.weight[: {0}.shape[1]]", call.inputs[0])
     }
 
     fn rust(&self, call: &mut Rust) -> String {

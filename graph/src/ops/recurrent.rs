@@ -5,7 +5,7 @@
 
 use super::prelude::*;
 use burn::nn::{Gru, GruConfig, Lstm, LstmConfig, LstmState};
-use burn_lean::capture;
+use burn_repro_recorder as recorder;
 
 inventory::submit!(Kind { names: "lstm", parse: |layer| parse(true, layer) });
 inventory::submit!(Kind { names: "gru", parse: |layer| parse(false, layer) });
@@ -13,7 +13,7 @@ inventory::submit!(Kind { names: "gru", parse: |layer| parse(false, layer) });
 #[derive(Clone, Copy, Debug)]
 struct Recurrent {
     is_lstm: bool,
-    out: usize,
+    out: Size,
     bias: bool,
     gives_cell: bool,
 }
@@ -68,39 +68,40 @@ fn outside_autodiff_if_untracked<M: Module>(
     forward: impl Fn(&M, Vec<Floats>) -> Vec<Floats>,
 ) -> Vec<Floats> {
     let mut is_tracked = inputs.iter().any(Tensor::is_tracked);
-    let values = capture::map_weights(module.clone(), |weight| {
+    let values = recorder::map_weights(module.clone(), |weight| {
         is_tracked |= weight.is_tracked();
-        capture::inner(weight)
+        recorder::inner(weight)
     });
     if is_tracked || !inputs[0].device().is_autodiff() {
         drop(values);
         return forward(module, inputs);
     }
-    let inputs = Vec::from_iter(inputs.into_iter().map(capture::inner));
+    let inputs = Vec::from_iter(inputs.into_iter().map(recorder::inner));
     // As a layer of its own, it shows a prediction that these ops build no graph.
     let outputs = burn_meter::layer("steps", inputs, |inputs| forward(&values, inputs));
-    outputs.into_iter().map(capture::autodiff).collect()
+    outputs.into_iter().map(recorder::autodiff).collect()
 }
 
 impl Op for Recurrent {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(x.len() == 3, || format!("its input {} must be batch, tokens and width", show(x)))?;
-        let state = [x[0], self.out];
+        let (sizes, state) = (inputs[0].sizes, [x[0], self.out.get()]);
         let fits = inputs[1..].iter().all(|given| given.dims == state)
             && !(self.is_lstm && inputs.len() == 2);
         require(fits, || format!("`with` must name its whole state, each part {}", show(&state)))?;
-        let cell = self.gives_cell.then(|| Type { dims: state.to_vec(), element: Element::Float });
-        Ok(floats(wide(&[x[0], x[1], self.out]))?.into_iter().chain(cell).collect())
+        let cell = self.gives_cell.then(|| Type::new(vec![sizes[0], self.out], Element::Float));
+        Ok(floats([sizes[0], sizes[1], self.out])?.into_iter().chain(cell).collect())
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (Self { out, bias, is_lstm, .. }, width) = (*self, inputs[0].dims[2]);
+        let (Self { out, bias, is_lstm, .. }, width) = (*self, inputs[0].sizes[2]);
         let pytorch = format!(
             "nn.{}({width}, {out}, bias={}, batch_first=True)",
             if is_lstm { "LSTM" } else { "GRU" },
             python_bool(bias)
         );
+        let [width, out] = [width, out].map(Size::get);
         let shape = vec![width + out, out];
         Some(match is_lstm {
             true => WeightSpec::new(
@@ -128,9 +129,9 @@ impl Op for Recurrent {
         Lean::Ungraphed(Box::new(|call| self.run(call, true)))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let wanted = if self.gives_cell { "" } else { "[0]" };
-        format!("recurrent({}, {}){wanted}", call.module, call.inputs.join(", "))
+        format!("recurrent($m, {}){wanted}", call.inputs.join(", "))
     }
 
     fn rust(&self, call: &mut Rust) -> String {

@@ -43,12 +43,12 @@ fn parse(function: Function, Layer { keys, rank, .. }: &mut Layer) -> Arc<dyn Op
 }
 
 impl Op for Reduce {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        let size = |(axis, size): (usize, &usize)| {
-            if self.axes.contains(&axis) { self.keep.then_some(1) } else { Some(*size) }
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        let size = |(axis, size): (usize, &Size)| {
+            if self.axes.contains(&axis) { self.keep.then_some(1.into()) } else { Some(*size) }
         };
-        let left = Vec::from_iter(inputs[0].dims.iter().enumerate().filter_map(size));
-        floats(wide(if left.is_empty() { &[1] } else { &left }))
+        let left = Vec::from_iter(inputs[0].sizes.iter().enumerate().filter_map(size));
+        floats(if left.is_empty() { vec![1.into()] } else { left })
     }
 
     bare!(Traits::keeping(0).in_full());
@@ -63,7 +63,7 @@ impl Op for Reduce {
         vec![Any::Float(if self.keep { reduced } else { reshaped(reduced, call.output) })]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let function = match self.function {
             Function::Sum => "sum",
             Function::Mean => "mean",

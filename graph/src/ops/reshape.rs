@@ -7,31 +7,29 @@ inventory::submit!(Kind { names: "reshape view", parse });
 #[derive(Debug)]
 struct Reshape {
     /// 0 keeps an axis, and -1 takes the rest.
-    shape: Vec<i64>,
+    shape: Vec<Size>,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     let expected = "a list of sizes, batch first, in which 0 keeps an axis and -1 takes the rest";
-    let shape = layer.keys.read(&["shape"], expected, |keys, value| keys.integers(value, -1));
+    let shape = layer.keys.read(&["shape"], expected, |keys, value| keys.formulas(value, -1));
     Arc::new(Reshape { shape: layer.keys.need("shape", shape) })
 }
 
 impl Op for Reshape {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        let (x, shape) = (inputs[0].dims, &self.shape);
-        let size = |(axis, &size): (usize, &i64)| {
-            if size == 0 { x.get(axis).map_or(0, |own| *own as i128) } else { size.into() }
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        let (x, is_rest) = (inputs[0].sizes, |size: &Size| size.value() == -1);
+        let size = |(axis, &size): (usize, &Size)| {
+            x.get(axis).copied().filter(|_| size.value() == 0).unwrap_or(size)
         };
-        let mut y: Vec<i128> = shape.iter().enumerate().map(size).collect();
-        let product = |sizes: &[i128]| {
-            sizes.iter().fold(1i128, |product, size| product.saturating_mul(size.abs()))
-        };
-        let (elements, known) = (product(&wide(x)), product(&y));
-        if let Some(rest) = y.iter_mut().find(|size| **size == -1) {
-            *rest = elements / known.max(1);
+        let mut y = Vec::from_iter(self.shape.iter().enumerate().map(size));
+        let known = product(&Vec::from_iter(y.iter().copied().filter(|size| !is_rest(size))));
+        if let Some(rest) = y.iter_mut().find(|size| is_rest(size) && known.value() > 0) {
+            *rest = product(x) / known;
         }
-        require(product(&y) == elements && !y.contains(&-1), || {
-            format!("{} cannot be reshaped to {}", show(x), show(shape))
+        require(product(&y).value() == product(x).value() && !y.iter().any(is_rest), || {
+            let shape = Vec::from_iter(self.shape.iter().map(|size| size.value()));
+            format!("{} cannot be reshaped to {}", show(inputs[0].dims), show(&shape))
         })?;
         floats(y)
     }
@@ -52,12 +50,15 @@ impl Op for Reshape {
         Lean::piece("", |x, call| burn_lean::branches::reshape(x, call.output))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("{}.reshape({})", call.inputs[0], call.output)
     }
 
     fn rust(&self, _: &mut Rust) -> String {
-        format!("$0.reshape({:?})", self.shape)
+        let is_signed = self.shape.iter().any(|size| size.value() < 0);
+        let sizes =
+            self.shape.iter().map(|size| if is_signed { size.as_i64() } else { size.to_string() });
+        format!("$0.reshape([{}])", Vec::from_iter(sizes).join(", "))
     }
 }
 

@@ -14,15 +14,16 @@ struct Norm {
 }
 
 impl Op for Norm {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(inputs[0].dims))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(inputs[0].sizes)
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (width, epsilon) = (*inputs[0].dims.last()?, self.epsilon);
-        let init =
-            move |device: &Device| RmsNormConfig::new(width).with_epsilon(epsilon).init(device);
-        Some(WeightSpec::new(vec![width], init, format!("nn.RMSNorm({width}, {epsilon:?})")))
+        let (width, epsilon) = (*inputs[0].sizes.last()?, self.epsilon);
+        let init = move |device: &Device| {
+            RmsNormConfig::new(width.get()).with_epsilon(epsilon).init(device)
+        };
+        Some(WeightSpec::new(vec![width.get()], init, format!("nn.RMSNorm({width}, {epsilon:?})")))
     }
 
     fn traits(&self) -> Traits {
@@ -38,7 +39,7 @@ impl Op for Norm {
         Lean::piece("Norm", |x, call| burn_lean::Norm::rms(call.module()).forward(x))
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         call.forward()
     }
 

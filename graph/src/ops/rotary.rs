@@ -7,7 +7,7 @@ inventory::submit!(Kind { names: "rotary", parse });
 
 #[derive(Debug)]
 struct Rotary {
-    heads: usize,
+    heads: Size,
     theta: f64,
 }
 
@@ -20,13 +20,13 @@ fn parse(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Rotary {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require(x.len() == 3, || format!("its input {} must be batch, tokens and width", show(x)))?;
-        require(x[2].is_multiple_of(2 * self.heads), || {
-            format!("twice {} heads must divide the width {}", self.heads, x[2])
+        require(x[2].is_multiple_of(2 * self.heads.get()), || {
+            format!("twice {} heads must divide the width {}", self.heads.value(), x[2])
         })?;
-        floats(wide(x))
+        floats(inputs[0].sizes)
     }
 
     bare!(Traits::keeping(0));
@@ -34,7 +34,7 @@ impl Op for Rotary {
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let x: Tensor<3> = cast(call.floats());
         let ([batch, tokens, width], dtype) = (x.dims(), x.dtype());
-        let half = width / self.heads / 2;
+        let half = width / self.heads.get() / 2;
         // Half precision cannot count the positions.
         let exact = if dtype == DType::F64 { dtype } else { DType::F32 };
         let counting = |len: usize| {
@@ -43,13 +43,13 @@ impl Op for Rotary {
         let rates = (counting(half) * (-self.theta.ln() / half as f64)).exp();
         let angles = counting(tokens).reshape([1, tokens, 1, 1]) * rates.reshape([1, 1, 1, half]);
         let (cos, sin) = (angles.clone().cos().cast(dtype), angles.sin().cast(dtype));
-        let x = x.reshape([batch, tokens, self.heads, 2 * half]);
+        let x = x.reshape([batch, tokens, self.heads.get(), 2 * half]);
         let (a, b) = (x.clone().narrow(3, 0, half), x.narrow(3, half, half));
         let turned = vec![a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin];
         vec![Tensor::cat(turned, 3).reshape([batch, tokens, width]).into()]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!("rotary({}, {}, {:?})", call.inputs[0], self.heads, self.theta)
     }
 

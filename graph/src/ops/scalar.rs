@@ -41,8 +41,8 @@ fn clamp(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Op for Scalar {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        floats(wide(inputs[0].dims))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        floats(inputs[0].sizes)
     }
 
     bare!(Traits::keeping(1));
@@ -60,7 +60,7 @@ impl Op for Scalar {
         })]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let (function, numbers) = match *self {
             Self::LeakyRelu(slope) => ("F.leaky_relu", vec![slope]),
             Self::Elu(alpha) => ("F.elu", vec![alpha]),

@@ -8,8 +8,8 @@ inventory::submit!(Kind { names: "slice", parse });
 #[derive(Debug)]
 struct Cut {
     axis: usize,
-    start: i64,
-    end: i64,
+    start: Size,
+    end: Option<Size>,
     step: usize,
 }
 
@@ -17,31 +17,42 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     let (axis, keys) = (layer.axis_or_last(), &mut layer.keys);
     let [start, end] = ["start", "end"].map(|key| {
         keys.read(&[key], "a whole number, negative from the end", |keys, value| {
-            keys.integer(value, i32::MIN.into())
+            keys.formula(value, i32::MIN.into())
         })
     });
     Arc::new(Cut {
         axis,
-        start: start.unwrap_or(0),
-        end: end.unwrap_or(i64::MAX),
-        step: keys.size(&["step"]).unwrap_or(1),
+        start: start.unwrap_or_default(),
+        end,
+        step: keys.count(&["step"]).unwrap_or(1),
     })
 }
 
 impl Cut {
+    /// The start and the end on an axis of this length.
+    fn bounds(&self, len: Size) -> [Size; 2] {
+        [self.start, self.end.unwrap_or(len)].map(|given| {
+            match if given.value() < 0 { given + len } else { given } {
+                at if at.value() < 0 => Size::derived(0, &[at]),
+                at if at.value() > len.value() => Size::derived(len.value(), &[at, len]),
+                at => at,
+            }
+        })
+    }
+
     fn range(&self, dims: &[usize]) -> std::ops::Range<usize> {
-        let len = dims[self.axis] as i64;
-        let [start, end] = [self.start, self.end]
-            .map(|at| (if at < 0 { at + len } else { at }).clamp(0, len) as usize);
-        start..end
+        let [start, end] = self.bounds(dims[self.axis].into());
+        start.get()..end.get()
     }
 }
 
 impl Op for Cut {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
-        let mut y = inputs[0].dims.to_vec();
-        y[self.axis] = self.range(&y).len().div_ceil(self.step);
-        floats(wide(&y))
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
+        let mut y = inputs[0].sizes.to_vec();
+        let [start, end] = self.bounds(y[self.axis]);
+        let len = (end - start + self.step - 1) / self.step;
+        y[self.axis] = if len.value() > 0 { len } else { 0.into() };
+        floats(y)
     }
 
     bare!(Traits::keeping(0));
@@ -55,20 +66,20 @@ impl Op for Cut {
         ]
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         format!(
             "{}[{}{}:{}:{}]",
             call.inputs[0],
             ":, ".repeat(self.axis),
             self.start,
-            self.end,
+            self.end.map_or_else(String::new, |end| end.to_string()),
             self.step
         )
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        let start = call.of_shapes(|dims| self.range(dims[0]).start.to_string());
-        let end = call.of_shapes(|dims| self.range(dims[0]).end.to_string());
+        let start = call.of_shapes(|dims| self.bounds(dims[0][self.axis])[0].to_string());
+        let end = call.of_shapes(|dims| self.bounds(dims[0][self.axis])[1].to_string());
         let step = if self.step > 1 { format!(";{}", self.step) } else { String::new() };
         format!("$0.slice_dim({}, s![{start}..{end}{step}])", self.axis)
     }

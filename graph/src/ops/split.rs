@@ -8,32 +8,36 @@ inventory::submit!(Kind { names: "split chunk", parse });
 struct Split {
     axis: usize,
     parts: usize,
-    sizes: Option<Vec<usize>>,
+    sizes: Option<Vec<Size>>,
 }
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     let (axis, parts) = (layer.axis_or_last(), layer.names.len());
     layer.keys.need("names", (parts > 1).then_some(()));
-    Arc::new(Split { axis, parts, sizes: layer.keys.per_axis(&["sizes"], parts, 1) })
+    Arc::new(Split { axis, parts, sizes: layer.keys.sizes(&["sizes"], parts) })
 }
 
 impl Split {
+    fn formulas(&self, whole: Size) -> Vec<Size> {
+        self.sizes.clone().unwrap_or_else(|| vec![whole / self.parts; self.parts])
+    }
+
     fn sizes(&self, x: &[usize]) -> Vec<usize> {
-        self.sizes.clone().unwrap_or_else(|| vec![x[self.axis] / self.parts; self.parts])
+        values(&self.formulas(x[self.axis].into()))
     }
 }
 
 impl Op for Split {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let (x, sizes) = (inputs[0].dims, self.sizes(inputs[0].dims));
         require(sizes.iter().sum::<usize>() == x[self.axis], || {
             format!("parts of {} do not make axis {} of {}", show(&sizes), self.axis, show(x))
         })?;
-        let part = |size: usize| Type {
-            dims: [&x[..self.axis], &[size], &x[self.axis + 1..]].concat(),
-            element: Element::Float,
+        let x = inputs[0].sizes;
+        let part = |size| {
+            Type::new([&x[..self.axis], &[size], &x[self.axis + 1..]].concat(), Element::Float)
         };
-        Ok(sizes.into_iter().map(part).collect())
+        Ok(self.formulas(x[self.axis]).into_iter().map(part).collect())
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -64,7 +68,7 @@ impl Op for Split {
         self.sizes(call.input).into_iter().map(part).collect()
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         match &self.sizes {
             Some(sizes) => format!("{}.split({sizes:?}, {})", call.inputs[0], self.axis),
             None => format!("{}.chunk({}, {})", call.inputs[0], self.parts, self.axis),

@@ -11,7 +11,7 @@ inventory::submit!(Kind { names: "upsample interpolate", parse });
 #[derive(Debug)]
 struct Upsample {
     scale: Vec<usize>,
-    size: Option<Vec<usize>>,
+    size: Option<Vec<Size>>,
     is_linear: bool,
     aligns_corners: bool,
 }
@@ -22,18 +22,18 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     let modes = [("nearest", false), ("linear bilinear trilinear", true)];
     let is_linear = keys.choice("mode", &modes).unwrap_or(false);
     let aligns_corners = is_linear && keys.flag("align_corners").unwrap_or(false);
-    Arc::new(Upsample { scale, size: keys.per_axis(&["size"], axes, 1), is_linear, aligns_corners })
+    Arc::new(Upsample { scale, size: keys.sizes(&["size"], axes), is_linear, aligns_corners })
 }
 
 impl Op for Upsample {
-    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, String> {
+    fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let x = inputs[0].dims;
         require_spatial(x)?;
         require_axes(x, self.scale.len().min(3))?;
         require_axes(x, self.scale.len())?;
-        let mut y = wide(x);
-        y[2..].iter_mut().zip(&self.scale).for_each(|(size, scale)| *size *= *scale as i128);
-        floats(self.size.as_ref().map_or(y, |size| wide(&[&x[..2], size].concat())))
+        let mut y = inputs[0].sizes.to_vec();
+        y[2..].iter_mut().zip(&self.scale).for_each(|(size, scale)| *size = *size * *scale);
+        floats(self.size.as_ref().map_or(y, |size| [&inputs[0].sizes[..2], size].concat()))
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
@@ -66,7 +66,7 @@ impl Op for Upsample {
         )
     }
 
-    fn pytorch(&self, call: &Source) -> String {
+    fn pytorch(&self, call: &mut Python) -> String {
         let mode = if self.is_linear {
             ["linear", "bilinear", "trilinear"][call.rank - 3]
         } else {

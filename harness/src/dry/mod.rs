@@ -8,7 +8,7 @@ use crate::weights::weights;
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{Device, Tensor};
-use burn_lean::capture::{self, Found, map_weights};
+use burn_repro_recorder::{self as recorder, Gradients, map_weights};
 use std::cell::{Cell, RefCell};
 
 /// The ids of the ops by which a session tells `plan` what a recording does not show.
@@ -30,12 +30,12 @@ pub mod notes {
 
 /// A tensor's values, off the graph: `Tensor::inner`, which a capture device refuses.
 pub fn values_of<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    capture::inner(tensor)
+    recorder::inner(tensor)
 }
 
 /// `loss.backward()`, on any device.
 pub(crate) fn gradients_of(loss: Tensor<1>, model: &impl Module) -> GradientsParams {
-    Found::backward(loss).of_module(model)
+    Gradients::backward(loss).of_module(model)
 }
 
 /// Lets a batch norm run again in a prediction, and does nothing in a real run. A session does this
@@ -45,16 +45,16 @@ pub(crate) fn gradients_of(loss: Tensor<1>, model: &impl Module) -> GradientsPar
 /// only for tensors outside autodiff.
 pub fn settle_statistics(module: &impl Module) {
     let has_statistics = || weights(module).iter().any(|weight| weight.is_running_statistic);
-    if module.devices().first().is_some_and(capture::is_capture) && has_statistics() {
+    if module.devices().first().is_some_and(recorder::is_capture) && has_statistics() {
         let note = || {
             for weight in weights(module).into_iter().filter(|weight| weight.is_running_statistic) {
                 let (device, value) = (weight.value.device(), weight.value.into_dispatch());
-                capture::note(&device, notes::STATISTIC, &[weight.id.val()], vec![value]);
+                recorder::note(&device, notes::STATISTIC, &[weight.id.val()], vec![value]);
             }
         };
         note();
         // Clones share their statistics. `train` takes up the pending update, and wants autodiff.
-        drop(map_weights(module.clone(), capture::autodiff).train());
+        drop(map_weights(module.clone(), recorder::autodiff).train());
         without_untrained_graphs(module.clone());
         note();
     }
@@ -76,7 +76,7 @@ pub(crate) struct Recording {
 
 impl Recording {
     pub fn on(device: &Device) -> Option<Self> {
-        capture::is_capture(device).then(Self::default)
+        recorder::is_capture(device).then(Self::default)
     }
 
     pub fn adopt<M: Module>(&self, model: M) -> M {
@@ -84,7 +84,7 @@ impl Recording {
     }
 
     pub fn read(&self, tensor: &Tensor<1>) {
-        capture::read(tensor.clone());
+        recorder::read(tensor.clone());
     }
 
     /// Each takes memory only from its first use on.
@@ -99,7 +99,7 @@ impl Recording {
         }
         let trained = weights(model).into_iter().filter(|weight| weight.value.is_require_grad());
         let dims = Vec::from_iter(trained.map(|weight| weight.dims));
-        let all = capture::record(device, capture::READ, &[], Vec::new(), &dims);
+        let all = recorder::record(device, recorder::READ, &[], Vec::new(), &dims);
         let mut assume = Assume(all.into_iter(), GradientsParams::new());
         model.visit(&mut assume);
         assume.1
@@ -109,7 +109,7 @@ impl Recording {
         let trained = weights(model).into_iter().filter(|weight| !weight.is_running_statistic);
         let values: Vec<Tensor<1>> = trained.map(|weight| weight.value).collect();
         if let Some(device) = values.first().map(Tensor::device) {
-            capture::note(
+            recorder::note(
                 &device,
                 notes::HELD,
                 &[],
@@ -130,14 +130,14 @@ impl Recording {
         for &round in played {
             if round > next {
                 let share = (next..round).map(keeps).sum::<f64>() / keeps(next - 1);
-                capture::note(
+                recorder::note(
                     device,
                     notes::SKIPPED,
                     &[depth, (round - next) as u64, share.to_bits()],
                     Vec::new(),
                 );
             }
-            capture::note(device, notes::ROUND, &[depth], Vec::new());
+            recorder::note(device, notes::ROUND, &[depth], Vec::new());
             work(round);
             next = round + 1;
         }
@@ -162,16 +162,19 @@ impl Recording {
     pub fn free_unreferenced_graphs(&self) {
         for root in self.unreferenced_graphs.take() {
             let device = root.device();
-            capture::note(&device, notes::UNPLAYED, &[1], Vec::new());
-            drop(Found::backward(root));
-            capture::note(&device, notes::UNPLAYED, &[0], Vec::new());
+            recorder::note(&device, notes::UNPLAYED, &[1], Vec::new());
+            drop(Gradients::backward(root));
+            recorder::note(&device, notes::UNPLAYED, &[0], Vec::new());
         }
     }
 
     /// Uses what is held to the end: the tensors themselves, and all that the graphs have saved.
     pub fn reveal(&self) {
-        self.tensors.take().into_iter().for_each(capture::read);
+        self.tensors.take().into_iter().for_each(recorder::read);
         self.drop_model();
-        self.unreferenced_graphs.take().into_iter().for_each(|root| drop(Found::backward(root)));
+        self.unreferenced_graphs
+            .take()
+            .into_iter()
+            .for_each(|root| drop(Gradients::backward(root)));
     }
 }

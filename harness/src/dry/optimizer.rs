@@ -7,7 +7,7 @@ use burn::backend::{Dispatch, ops::FloatTensorOps};
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::optim::{GradientsParams, Optimizer};
 use burn::tensor::{Device, Shape, Tensor};
-use burn_lean::capture;
+use burn_repro_recorder as recorder;
 use std::collections::HashMap;
 
 /// Of more weights of one shape than this, only the first and the last have their ops recorded.
@@ -59,7 +59,7 @@ impl Update {
             .chain(moments.drain(..))
             .chain([gradient])
             .map(Tensor::into_dispatch);
-        let outputs = capture::record(
+        let outputs = recorder::record(
             &device,
             notes::UPDATE,
             &[],
@@ -86,16 +86,16 @@ impl Drop for Update {
                     dtype,
                 ))
             };
-            capture::note(&device, notes::UNPLAYED, &[1], Vec::new());
+            recorder::note(&device, notes::UNPLAYED, &[1], Vec::new());
             (self.step)(id, any(), any());
-            capture::note(&device, notes::UNPLAYED, &[0], Vec::new());
+            recorder::note(&device, notes::UNPLAYED, &[0], Vec::new());
         }
         let moments: Vec<Tensor<1>> =
             self.abridged.drain().flat_map(|(_, moments)| moments).collect();
         if let Some(device) = moments.first().map(Tensor::device) {
-            capture::note(
+            recorder::note(
                 &device,
-                capture::READ,
+                recorder::READ,
                 &[],
                 moments.into_iter().map(Tensor::into_dispatch).collect(),
             );
@@ -112,7 +112,7 @@ impl ModuleMapper for Mapper<'_> {
             let strategy = weight.gradient_checkpointing_strategy().unwrap_or_default();
             let updated = self.0.of_weight(id, erase_rank(values_of(weight)), erase_rank(gradient));
             Tensor::from_dispatch(
-                capture::autodiff(updated)
+                recorder::autodiff(updated)
                     .with_gradient_checkpointing_strategy(strategy)
                     .require_grad()
                     .into_dispatch(),

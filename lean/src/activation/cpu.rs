@@ -4,9 +4,9 @@ use super::Activation;
 use crate::cpu::flat::{Flat, PIECE, rewriting};
 use crate::cpu::math::{clamp, exp, polynomial};
 use crate::cpu::vector::{load, store, vectorized};
-use crate::device::{self, Access};
-use crate::raw::any_rank;
-use burn::tensor::Tensor;
+use crate::device::{Access, CpuKernel, Needs};
+use crate::raw::{Raw, exactly};
+use burn::backend::TensorMetadata;
 use pulp::Simd;
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -81,38 +81,38 @@ impl Activation {
     /// The gradient at the input `x`, from that at the output.
     #[inline(always)]
     pub(crate) fn passed<S: Simd>(self, simd: S, x: S::f32s, gradient: S::f32s) -> S::f32s {
-        let kept = match self {
+        let saved = match self {
             Self::Sigmoid => sigmoid(simd, x),
             Self::Tanh => tanh(simd, x),
             _ => x,
         };
-        self.passed_by_kept(simd, kept, gradient)
+        self.passed_by_saved(simd, saved, gradient)
     }
 
     #[inline(always)]
-    fn passed_by_kept<S: Simd>(self, simd: S, kept: S::f32s, gradient: S::f32s) -> S::f32s {
+    fn passed_by_saved<S: Simd>(self, simd: S, saved: S::f32s, gradient: S::f32s) -> S::f32s {
         let (zero, one) = (simd.splat_f32s(0.0), simd.splat_f32s(1.0));
         let slope = match self {
-            Self::Relu => return between(simd, kept, [0.0, 0.0], [zero, gradient, gradient]),
-            Self::Relu6 => return between(simd, kept, [0.0, 6.0], [zero, gradient, zero]),
-            Self::Sigmoid => simd.mul_f32s(kept, simd.sub_f32s(one, kept)),
-            Self::Tanh => simd.negate_mul_add_e_f32s(kept, kept, one),
+            Self::Relu => return between(simd, saved, [0.0, 0.0], [zero, gradient, gradient]),
+            Self::Relu6 => return between(simd, saved, [0.0, 6.0], [zero, gradient, zero]),
+            Self::Sigmoid => simd.mul_f32s(saved, simd.sub_f32s(one, saved)),
+            Self::Tanh => simd.negate_mul_add_e_f32s(saved, saved, one),
             Self::HardSwish => between(
                 simd,
-                kept,
+                saved,
                 [-3.0, 3.0],
-                [zero, polynomial(simd, kept, [1.0 / 3.0, 0.5]), one],
+                [zero, polynomial(simd, saved, [1.0 / 3.0, 0.5]), one],
             ),
             Self::Gelu => {
-                let (share, density) = normal(simd, kept);
-                simd.mul_add_e_f32s(kept, density, share)
+                let (share, density) = normal(simd, saved);
+                simd.mul_add_e_f32s(saved, density, share)
             }
             Self::GeluTanh | Self::Silu => {
-                let (mut inner, mut rise) = (kept, kept);
+                let (mut inner, mut rise) = (saved, saved);
                 if self == Self::GeluTanh {
-                    let square = simd.mul_f32s(kept, kept);
-                    inner = simd.mul_f32s(kept, polynomial(simd, square, [B, A]));
-                    rise = simd.mul_f32s(kept, polynomial(simd, square, [3.0 * B, A]));
+                    let square = simd.mul_f32s(saved, saved);
+                    inner = simd.mul_f32s(saved, polynomial(simd, square, [B, A]));
+                    rise = simd.mul_f32s(saved, polynomial(simd, square, [3.0 * B, A]));
                 }
                 let gate = sigmoid(simd, inner);
                 simd.mul_add_e_f32s(simd.mul_f32s(gate, simd.sub_f32s(one, gate)), rise, gate)
@@ -147,39 +147,46 @@ vectorized! {
 }
 
 vectorized! {
-    fn pass<'a, S>(simd, activation: Activation, kept: &'a [f32], gradient: &'a mut [f32]) {
-        let (kept, last) = S::as_simd_f32s(&kept[..gradient.len()]);
+    fn pass<'a, S>(simd, activation: Activation, saved: &'a [f32], gradient: &'a mut [f32]) {
+        let (saved, last) = S::as_simd_f32s(&saved[..gradient.len()]);
         let (whole, rest) = S::as_mut_simd_f32s(gradient);
         unswitched!(activation, {
-            for (gradient, kept) in whole.iter_mut().zip(kept) {
-                *gradient = activation.passed_by_kept(simd, *kept, *gradient);
+            for (gradient, saved) in whole.iter_mut().zip(saved) {
+                *gradient = activation.passed_by_saved(simd, *saved, *gradient);
             }
         });
         if !rest.is_empty() {
-            store(simd, rest, activation.passed_by_kept(simd, load(simd, last), load(simd, rest)));
+            store(simd, rest, activation.passed_by_saved(simd, load(simd, last), load(simd, rest)));
         }
     }
 }
 
-pub(super) fn forward(activation: Activation, x: Tensor<1>) -> Tensor<1> {
-    let (shape, dtype) = (x.shape(), x.dtype());
-    let needs = || rewriting(0, &shape, &[Access::Packed], dtype);
-    any_rank(device::launch_one([x.into_dispatch()], needs, |[x]| {
-        Flat::packed(x).rewrite(PIECE, |_, values| apply(activation, values))
-    }))
+pub(super) struct Forward(pub Activation);
+
+impl CpuKernel for Forward {
+    fn needs(&self, inputs: &[Raw]) -> Needs {
+        rewriting(0, &inputs[0].shape(), &[Access::Packed], inputs[0].dtype())
+    }
+
+    fn run(self, inputs: Vec<Raw>) -> Vec<Raw> {
+        let [x] = exactly(inputs);
+        vec![Flat::packed(x).rewrite(PIECE, |_, values| apply(self.0, values))]
+    }
 }
 
-pub(super) fn backward(activation: Activation, kept: Tensor<1>, gradient: Tensor<1>) -> Tensor<1> {
-    let (shape, dtype) = (kept.shape(), kept.dtype());
-    let needs = || rewriting(1, &shape, &[Access::Packed, Access::AsFirst], dtype);
-    any_rank(device::launch_one(
-        [kept, gradient].map(Tensor::into_dispatch),
-        needs,
-        |[kept, gradient]| {
-            let kept = Flat::packed(kept);
-            kept.alike(gradient).rewrite(PIECE, |start, values| {
-                kept.read(start, values.len(), |kept| pass(activation, kept, values))
-            })
-        },
-    ))
+/// Takes the saved tensor and the output's gradient.
+pub(super) struct Backward(pub Activation);
+
+impl CpuKernel for Backward {
+    fn needs(&self, inputs: &[Raw]) -> Needs {
+        rewriting(1, &inputs[0].shape(), &[Access::Packed, Access::AsFirst], inputs[0].dtype())
+    }
+
+    fn run(self, inputs: Vec<Raw>) -> Vec<Raw> {
+        let [saved, gradient] = exactly(inputs);
+        let saved = Flat::packed(saved);
+        vec![saved.alike(gradient).rewrite(PIECE, |start, values| {
+            saved.read(start, values.len(), |saved| pass(self.0, saved, values))
+        })]
+    }
 }

@@ -1,15 +1,19 @@
-//! Functions of each value, which keep one tensor.
+//! Element-wise activations that save one tensor for the backward pass.
 
+pub(crate) mod channelwise;
 mod cpu;
+mod portable;
 
 pub(crate) use cpu::apply;
 
-use crate::raw::{Raw, any_rank, widened};
-use crate::{device, formula, graph};
-use burn::tensor::{Tensor, activation};
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use crate::device::{CpuKernel, Implementation, Kernels, select};
+use crate::graph;
+use crate::raw::{DynTensor, Raw, any_rank};
+use burn::tensor::Tensor;
 
-/// A function of each value that keeps one tensor for the backward pass, where Burn's keep up to four.
+const KERNELS: Kernels = Kernels::cpu_only("an activation");
+
+/// An element-wise activation that saves one tensor for the backward pass, where Burn's save up to four.
 ///
 /// ```
 /// use burn::{prelude::*, tensor::activation::silu};
@@ -20,77 +24,57 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activation {
-    /// Burn's `relu`.
+    /// `max(x, 0)`, as Burn's `relu`.
     Relu,
-    /// Burn's `relu6`.
+    /// `min(max(x, 0), 6)`, as Burn's `relu6`.
     Relu6,
-    /// Burn's `gelu`.
+    /// `x · (1 + erf(x / √2)) / 2`, as Burn's `gelu`.
     Gelu,
-    /// Burn's `gelu_approximate`.
+    /// `x · (1 + tanh(√(2/π) · (x + 0.044715 x³))) / 2`, as Burn's `gelu_approximate`.
     GeluTanh,
-    /// Burn's `silu`.
+    /// `x · sigmoid(x)`, as Burn's `silu`.
     Silu,
-    /// Burn's `sigmoid`.
+    /// `1 / (1 + exp(−x))`, as Burn's `sigmoid`.
     Sigmoid,
     /// Burn's `tanh`.
     Tanh,
-    /// Burn's `hard_swish`.
+    /// `x · min(max(x / 6 + 1/2, 0), 1)`, as Burn's `hard_swish`.
     HardSwish,
 }
 
 impl Activation {
-    /// Applies it.
+    /// Applies the activation to each element.
+    ///
+    /// # Shapes
+    ///
+    /// Any shape; the output has the same.
     pub fn forward<const D: usize>(self, x: Tensor<D>) -> Tensor<D> {
         Tensor::from_dispatch(self.of_any_rank(any_rank(x.into_dispatch())).into_dispatch())
     }
 
-    /// Whether what it keeps is its output, which the next layer probably keeps anyway, and not its input.
+    /// Whether the saved tensor is the output, which the next layer probably saves anyway, and not the input.
     pub fn keeps_output(self) -> bool {
         matches!(self, Self::Relu | Self::Relu6 | Self::Sigmoid | Self::Tanh)
     }
 
-    fn of_any_rank(self, x: Tensor<1>) -> Tensor<1> {
+    fn of_any_rank(self, x: DynTensor) -> DynTensor {
         let (x, source) = graph::split(x);
         let input = (source.is_tracked() && !self.keeps_output()).then(|| x.clone());
-        let y = if device::takes(&x) { cpu::forward(self, x) } else { self.stock(x) };
-        let kept = input.unwrap_or_else(|| y.clone());
-        graph::attach(vec![source], y, move |gradient| vec![Some(self.backward(kept, gradient))])
-    }
-
-    pub(crate) fn stock<const D: usize>(self, x: Tensor<D>) -> Tensor<D> {
-        let function: fn(Tensor<1>) -> Tensor<1> = match self {
-            Self::Relu => activation::relu,
-            Self::Relu6 => activation::relu6,
-            Self::Gelu => activation::gelu,
-            Self::GeluTanh => activation::gelu_approximate,
-            Self::Silu => activation::silu,
-            Self::Sigmoid => activation::sigmoid,
-            Self::Tanh => activation::tanh,
-            Self::HardSwish => activation::hard_swish,
+        let y = match select(&KERNELS, &x) {
+            Implementation::Cpu => any_rank(cpu::Forward(self).launch_one([x.into_dispatch()])),
+            _ => self.with_burns_ops(x),
         };
-        Tensor::from_dispatch(function(any_rank(x.into_dispatch())).into_dispatch())
+        let saved = input.unwrap_or_else(|| y.clone());
+        graph::attach(vec![source], y, move |gradient| vec![Some(self.backward(saved, gradient))])
     }
 
-    pub(crate) fn backward(self, kept: Tensor<1>, gradient: Tensor<1>) -> Raw {
-        match self {
-            _ if device::takes(&kept) => cpu::backward(self, kept, gradient),
-            Self::Relu => gradient.mask_fill(kept.lower_equal_elem(0.0), 0.0),
-            Self::Relu6 => {
-                let below = gradient.mask_fill(kept.clone().greater_equal_elem(6.0), 0.0);
-                below.mask_fill(kept.lower_equal_elem(0.0), 0.0)
+    /// The input's gradient. [`Self::keeps_output`] tells what `saved` is.
+    pub(crate) fn backward(self, saved: DynTensor, gradient: DynTensor) -> Raw {
+        match select(&KERNELS, &saved) {
+            Implementation::Cpu => {
+                cpu::Backward(self).launch_one([saved, gradient].map(Tensor::into_dispatch))
             }
-            Self::Sigmoid => gradient * kept.clone() * (kept.neg() + 1.0),
-            Self::Tanh => gradient * (kept.square().neg() + 1.0),
-            // Burn's own is that of the approximation, on every backend but flex.
-            Self::Gelu => {
-                let (dtype, x) = (kept.dtype(), widened(kept));
-                let density =
-                    (x.clone().square() * -0.5).exp() * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
-                let slope = density * x.clone() + ((x * FRAC_1_SQRT_2).erf() + 1.0) * 0.5;
-                gradient * slope.cast(dtype)
-            }
-            _ => formula::of_each_value(kept, gradient, |x| self.stock(x)),
+            _ => portable::backward(self, saved, gradient).into_dispatch(),
         }
-        .into_dispatch()
     }
 }

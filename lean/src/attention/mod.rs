@@ -1,15 +1,18 @@
 //! Attention that holds the scores of a few queries at a time, forward and backward.
 
 mod cpu;
-mod heads;
 mod portable;
 
-use crate::raw::{Raw, any_rank};
-use crate::{device, graph};
+use crate::device::{Call, F32_AND_HALF, Implementation, Kernels, select};
+use crate::graph;
+use crate::raw::{DynTensor, Raw, any_rank};
 use burn::nn::Dropout;
 use burn::tensor::{Bool, Tensor};
 
-/// Scaled dot-product attention that keeps only its inputs, so its memory is linear in the tokens.
+const KERNELS: Kernels = Kernels::cpu_only("attention");
+
+/// Scaled dot-product attention, `softmax(queries · keysᵀ · scale + bias) · values`. It saves only its
+/// inputs for the backward pass, so its memory is linear in the number of tokens.
 ///
 /// ```
 /// use burn::{prelude::*, tensor::Distribution};
@@ -48,14 +51,14 @@ impl DropoutRate for &Dropout {
     }
 }
 
-/// One call, checked and off the graph.
+/// The sizes and settings of one call.
 #[derive(Clone, Copy)]
 struct Sizes {
     batch: usize,
-    /// Of the queries, and of the keys and values.
+    /// This and `tokens` have two numbers: for the queries, and for the keys and values.
     heads: [usize; 2],
     tokens: [usize; 2],
-    /// Of a head's keys, and of its values.
+    /// The widths of one head's keys and of its values.
     widths: [usize; 2],
     /// The heads lie side by side on the last of three axes.
     is_joined: bool,
@@ -67,14 +70,14 @@ struct Sizes {
 }
 
 impl Sizes {
-    /// Of the queries, the keys, the values and the output, each as batch, heads, tokens and width.
+    /// The shapes of the queries, the keys, the values and the output, each as batch, heads, tokens and width.
     fn by_head(&self) -> [[usize; 4]; 4] {
         [[0, 0], [1, 0], [1, 1], [0, 1]].map(|[side, width]| {
             [self.batch, self.heads[side], self.tokens[side], self.widths[width]]
         })
     }
 
-    /// The same, as the tensors have them.
+    /// Those four shapes as the caller's tensors have them.
     fn dims(&self) -> [Vec<usize>; 4] {
         self.by_head().map(|dims @ [batch, heads, tokens, width]| {
             if self.is_joined { vec![batch, tokens, heads * width] } else { dims.to_vec() }
@@ -83,7 +86,7 @@ impl Sizes {
 }
 
 impl Attention {
-    /// With no mask, and scaled by one over the root of a head's width.
+    /// Attention with no mask, whose scale is one over the square root of a head's width.
     pub fn new() -> Self {
         Self::default()
     }
@@ -99,7 +102,7 @@ impl Attention {
         Self { window: Some(keys), ..self.causal() }
     }
 
-    /// Multiplies the scores by this.
+    /// Sets the factor by which the scores are multiplied.
     pub fn scale(self, scale: f64) -> Self {
         Self { scale: Some(scale), ..self }
     }
@@ -121,6 +124,8 @@ impl Attention {
         Self { bias: Some(bias), ..self }
     }
 
+    /// Computes the attention of each head.
+    ///
     /// # Shapes
     ///
     /// `[batch, heads, tokens, width]`. Keys and values may have fewer heads, which groups of queries share.
@@ -140,7 +145,7 @@ impl Attention {
     ///
     /// # Panics
     ///
-    /// Where that does.
+    /// In the same cases as [`Self::forward`].
     pub fn forward_joined(
         self,
         heads: usize,
@@ -218,10 +223,13 @@ impl Attention {
         });
         // Both are added to the scores.
         let terms = Vec::from_iter(bias.into_iter().chain(hiding));
-        let is_tuned = device::takes(&inputs[0]) && terms.iter().all(device::takes);
-        let (y, backward) = match is_tuned && !wants_bias {
-            true => cpu::forward(sizes, inputs, terms),
-            false => portable::forward(sizes, inputs, terms, wants_bias),
+        let has_other_type = terms.iter().any(|term| !F32_AND_HALF.contains(&term.dtype()));
+        let call = Call::from(&inputs[0])
+            .unless(wants_bias, "a bias that trains")
+            .unless(has_other_type, "the type of the bias");
+        let (y, backward) = match select(&KERNELS, call) {
+            Implementation::Cpu => cpu::forward(sizes, inputs, terms),
+            _ => portable::forward(sizes, inputs, terms, wants_bias),
         };
         graph::attach(sources, any_rank(y), |gradient| {
             backward(gradient).into_iter().map(Some).collect()
@@ -231,4 +239,4 @@ impl Attention {
 }
 
 /// Gives the gradients of the queries, the keys, the values and perhaps the bias.
-type Backward = Box<dyn FnOnce(Tensor<1>) -> Vec<Raw> + Send>;
+type Backward = Box<dyn FnOnce(DynTensor) -> Vec<Raw> + Send>;

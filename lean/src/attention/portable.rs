@@ -2,7 +2,7 @@
 
 use super::{Backward, Sizes};
 use crate::device::{self, default_workspace};
-use crate::raw::{Raw, reshaped, widened};
+use crate::raw::{DynTensor, Raw, reshaped, widened};
 use crate::recompute::Seed;
 use crate::shape::pieces;
 use burn::tensor::{Bool, Distribution, Tensor};
@@ -20,7 +20,7 @@ struct Blocks {
     terms: Vec<Tensor<4>>,
 }
 
-fn by_head(sizes: &Sizes, x: Tensor<1>, which: usize) -> Tensor<4> {
+fn by_head(sizes: &Sizes, x: DynTensor, which: usize) -> Tensor<4> {
     let [batch, heads, tokens, width] = sizes.by_head()[which];
     match sizes.is_joined {
         true => reshaped::<4>(x.into_dispatch(), &[batch, tokens, heads, width]).swap_dims(1, 2),
@@ -159,7 +159,7 @@ impl Blocks {
 
 pub(super) fn forward(
     sizes: Sizes,
-    mut inputs: Vec<Tensor<1>>,
+    mut inputs: Vec<DynTensor>,
     terms: Vec<Tensor<4>>,
     wants_bias: bool,
 ) -> (Raw, Backward) {

@@ -1,7 +1,7 @@
 //! A weight gradient kept as its two factors, and computed block by block.
 
 use super::algorithm::{Algorithm, Plan};
-use super::geometry::Geometry;
+use super::geometry::{Geometry, Pass};
 use crate::deferral::Factored;
 use crate::device;
 use crate::raw::{Raw, any_rank};
@@ -32,9 +32,9 @@ impl Deferred {
     }
 
     fn ranges(&self) -> impl Iterator<Item = Block> + use<> {
-        let Plan { geometry, algorithms, workspace, is_tuned, .. } = self.plan;
-        let is_long = algorithms[2] == Algorithm::Long;
-        let size = match (is_long, is_tuned) {
+        let Plan { geometry, algorithms, workspace, .. } = self.plan;
+        let is_long = algorithms[Pass::WeightGradient as usize] == Algorithm::Long;
+        let size = match (is_long, self.plan.is_f32_on_cpu()) {
             (true, true) => CACHED_BLOCK.min(workspace),
             // The portable update copies each block a few times.
             (true, false) => (workspace / 4).min(elements(geometry.weight()).div_ceil(10)),
@@ -65,7 +65,7 @@ impl Deferred {
         };
         let input = Tensor::<D>::from_dispatch(self.input.clone());
         // Narrowing a GPU tensor copies it, so only the stretch under these taps is taken.
-        let (input, geometry) = super::sliced::needed_part(input, inputs, geometry);
+        let (input, geometry) = super::portable::sliced::needed_part(input, inputs, geometry);
         let gradient =
             Tensor::<D>::from_dispatch(self.output_gradient.clone()).slice_dim(1, outputs);
         Plan { geometry, ..self.plan }.weight_gradient(&input, &gradient).into_dispatch()

@@ -5,14 +5,13 @@ mod cpu;
 mod deferred;
 mod geometry;
 mod layer;
-mod long;
-mod sliced;
+mod portable;
 mod transposed;
 
 pub use layer::ConvLayer;
 
 use crate::deferral::{self, Factored};
-use crate::device::{self, default_workspace};
+use crate::device::{self, Call, Kernels, default_workspace, select};
 use crate::footprint::Footprint;
 use crate::graph;
 use crate::raw::shaped;
@@ -20,9 +19,12 @@ use crate::shape::{elements, of_rank};
 use algorithm::Plan;
 use burn::tensor::{DType, Device, Tensor, ops::ConvOptions};
 use deferred::Deferred;
-use geometry::Geometry;
+use geometry::{Geometry, Pass};
 
-/// `layer.forward(x)` with bounded scratch: [`Conv::forward`] with the default settings.
+const KERNELS: Kernels = Kernels::cpu_only("a convolution");
+
+/// `layer.forward(x)` with a bounded workspace. It is short for `Conv::new().forward(layer, x)`, and has the shapes
+/// and panics of [`Conv::apply`].
 ///
 /// ```
 /// use burn::{nn::conv::Conv3dConfig, prelude::*};
@@ -64,7 +66,7 @@ impl Conv {
         Self::default()
     }
 
-    /// Limits the scratch of each pass. A limit below the smallest possible piece of work
+    /// Limits the workspace of each pass. A limit below the smallest possible piece of work
     /// yields that piece; [`Conv::footprint`] tells.
     pub fn workspace(self, bytes: u64) -> Self {
         Self { workspace: Some(usize::try_from(bytes).unwrap_or(usize::MAX)), ..self }
@@ -85,7 +87,7 @@ impl Conv {
     ///
     /// # Panics
     ///
-    /// Where [`Conv::apply`] does.
+    /// In the same cases as [`Conv::apply`].
     pub fn forward<const D: usize>(&self, layer: &impl ConvLayer<D>, x: Tensor<D>) -> Tensor<D> {
         layer.run(self, x)
     }
@@ -114,7 +116,7 @@ impl Conv {
         let (bias, of_bias) = bias.map(graph::split).unzip();
 
         let mut plan = self.plan(geometry, &x.device(), x.dtype());
-        if self.is_timed && device::computes(&x.device()) {
+        if self.is_timed && device::is_real(&x.device()) {
             plan = plan.fastest(&x, &weight);
         }
         let y = if self.is_unread {
@@ -144,7 +146,7 @@ impl Conv {
         })
     }
 
-    /// The cost for an input and a weight of these shapes, with the algorithm chosen by shape.
+    /// The memory that it needs for an input and a weight of these shapes, with the algorithm chosen by shape.
     pub fn footprint<const N: usize>(
         &self,
         input: &[usize],
@@ -155,7 +157,7 @@ impl Conv {
         let geometry = Geometry::new(input, weight, options);
         let dtype = DType::from(device.settings().float_dtype);
         let plan = self.plan(geometry, device, dtype);
-        let [forward, of_input, of_weight] = [0, 1, 2].map(|pass| plan.scratch(pass));
+        let [forward, of_input, of_weight] = Pass::ALL.map(|pass| plan.scratch(pass));
         Footprint {
             kept: (elements(geometry.input()) * dtype.size()) as u64,
             forward: forward as u64,
@@ -180,7 +182,7 @@ impl Conv {
 
     fn plan(&self, geometry: Geometry, device: &Device, dtype: DType) -> Plan {
         let workspace = self.workspace.unwrap_or_else(|| default_workspace(device));
-        Plan::by_shape(geometry, workspace, dtype, device::is_tuned(device, DType::F32))
+        Plan::by_shape(geometry, workspace, dtype, select(&KERNELS, Call::on(device, dtype)))
     }
 }
 

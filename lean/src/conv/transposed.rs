@@ -1,7 +1,7 @@
 //! A transposed convolution is a convolution's input gradient, so it shares those algorithms.
 
 use super::algorithm::Algorithm;
-use super::geometry::Geometry;
+use super::geometry::{Geometry, Pass};
 use super::{Conv, check_bias};
 use crate::graph;
 use crate::raw::shaped;
@@ -60,7 +60,11 @@ impl Conv {
         let ((x, of_x), (weight, of_weight)) = (graph::split(x), graph::split(weight));
         let (bias, of_bias) = bias.map(graph::split).unzip();
         let plan = self.plan(geometry, &x.device(), x.dtype());
-        let x = if plan.algorithms[2] == Algorithm::Depthwise { plan.prepare(x) } else { x };
+        let x = if plan.algorithms[Pass::WeightGradient as usize] == Algorithm::Depthwise {
+            plan.prepare(x)
+        } else {
+            x
+        };
         let mut y =
             if self.is_unread { shaped(output, &x) } else { plan.input_gradient(&weight, &x) };
         if let Some(bias) = bias.filter(|_| !self.is_unread) {

@@ -1,8 +1,8 @@
-//! Whole matrix products, cut into blocks for the cache and shared among threads.
+//! Whole matmuls, cut into blocks for the cache and shared among threads.
 
 use super::buffer::{Buffer, Unwritten};
+use super::matmul::{Onto, PANEL};
 use super::matrix::{Finish, Matrix, ROWS, STRIP, Target, panel_width};
-use super::product::{Onto, PANEL};
 use super::tasks::{self, Shared};
 use super::thin;
 use super::vector::LANES;
@@ -16,7 +16,7 @@ const COLUMNS: usize = 6 * PANEL;
 /// A small result of many terms is summed in so many parts, whatever the threads.
 const PARTS: usize = 8;
 
-/// How a product is cut into tasks.
+/// How a matmul is cut into tasks.
 #[derive(Clone, Copy)]
 pub(super) struct Blocking {
     pub workers: usize,
@@ -78,7 +78,7 @@ impl Blocking {
     }
 }
 
-/// The bytes that [`multiply`] borrows for so many rows, terms and columns.
+/// The bytes that [`multiply`] uses as workspace for so many rows, terms and columns.
 pub(crate) fn scratch(sizes @ [rows, terms, columns]: [usize; 3]) -> u64 {
     let blocking = Blocking::new(sizes);
     let parts = (terms.div_ceil(blocking.per_part) - 1) * rows * columns;
@@ -86,7 +86,7 @@ pub(crate) fn scratch(sizes @ [rows, terms, columns]: [usize; 3]) -> u64 {
 }
 
 /// Row-major, and with `bias` added to each row.
-pub(crate) fn product(left: Matrix, right: Matrix, bias: Option<&[f32]>, finish: Finish) -> Buffer {
+pub(crate) fn matmul(left: Matrix, right: Matrix, bias: Option<&[f32]>, finish: Finish) -> Buffer {
     let mut out = Unwritten::new(left.rows.checked_mul(right.columns).expect("capacity overflow"));
     // SAFETY: nothing is added to the output, and all of it is written.
     unsafe {
@@ -118,22 +118,22 @@ pub(crate) unsafe fn multiply(
     tasks::with_scratch(
         &mut scratch,
         blocking.tasks(sizes),
-        |[room, strips], [rows, part, own]| {
+        |[workspace, strips], [rows, part, own]| {
             let (values, onto) = parts[part.start / blocking.per_part];
             let left = left.of_rows(&rows).of_columns(&part);
             let right = right.of_columns(&own).of_rows(&part);
-            if thin::takes(left, columns) {
+            if thin::supports(left, columns) {
                 let finish = finish.filter(|_| part.len() == terms);
                 // SAFETY: with so few columns, each task has whole rows of its own.
                 return unsafe {
                     let out = values.part(rows.start * columns, rows.len() * columns);
-                    thin::multiply([left, right], onto, finish, [room, strips], out)
+                    thin::multiply([left, right], onto, finish, [workspace, strips], out)
                 };
             }
             let target = Target::new(values, columns).at(rows.start, own.start);
             for terms in pieces(part.len(), blocking.terms) {
                 let onto = if terms.start == 0 { onto.from(own.start) } else { Onto::Output };
-                let packed = right.of_rows(&terms).packed(room);
+                let packed = right.of_rows(&terms).packed(workspace);
                 let finish = finish.filter(|_| terms.end == sizes[1]);
                 for rows in pieces(rows.len(), ROWS) {
                     let (left, target) =

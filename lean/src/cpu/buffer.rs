@@ -4,7 +4,7 @@
 //! Invariant: `start` is valid for `len` floats within `block`, which its owner alone has and which
 //! came from the global allocator with `layout`. In a [`Buffer`] all of those floats are initialised.
 
-use super::spare;
+use super::buffer_cache;
 use super::tasks::{self, Shared};
 use crate::device::Storage;
 use crate::raw::Raw;
@@ -19,7 +19,7 @@ use std::ops::{Deref, DerefMut};
 
 const ALIGN: usize = 64;
 
-/// Room for a kernel's output. It gives no way to read it.
+/// UninitOutput for a kernel's output. It gives no way to read it.
 pub(crate) struct Unwritten {
     block: *mut u8,
     layout: Layout,
@@ -44,7 +44,7 @@ impl Unwritten {
         let bytes = len.checked_mul(size_of::<f32>()).and_then(|bytes| bytes.checked_add(ALIGN));
         let layout = bytes.and_then(|bytes| Layout::from_size_align(bytes, align_of::<f32>()).ok());
         let layout = layout.expect("capacity overflow");
-        let reused = spare::take(layout);
+        let reused = buffer_cache::take(layout);
         // SAFETY: the size is not zero, and has room for the offset.
         unsafe {
             let block = reused.unwrap_or_else(|| {
@@ -92,12 +92,12 @@ impl Buffer {
     }
 
     pub fn zeroed(len: usize) -> Self {
-        let mut room = Unwritten::new(len);
-        tasks::each(len, room.slots().chunks_mut(1 << 19), |chunk| {
+        let mut workspace = Unwritten::new(len);
+        tasks::each(len, workspace.slots().chunks_mut(1 << 19), |chunk| {
             chunk.fill(MaybeUninit::new(0.0))
         });
         // SAFETY: the chunks cover it.
-        unsafe { room.written() }
+        unsafe { workspace.written() }
     }
 
     pub fn vector(values: impl ExactSizeIterator<Item = f64>) -> Tensor<1> {
@@ -151,7 +151,7 @@ impl Drop for Unwritten {
         // SAFETY: by the invariant.
         unsafe {
             match self.is_initialised {
-                true => spare::release(self.block, self.layout),
+                true => buffer_cache::release(self.block, self.layout),
                 false => alloc::dealloc(self.block, self.layout),
             }
         }
@@ -210,10 +210,10 @@ mod tests {
 
     #[test]
     fn a_block_whose_slots_were_handed_out_is_not_reused_as_initialised() {
-        let (_reusing, len) = (spare::reusing(), 1 << 16);
-        let mut room = Unwritten::from(Buffer::scratch(len));
-        room.slots().fill(MaybeUninit::new(7.0));
-        drop(room);
+        let (_reusing, len) = (buffer_cache::reusing(), 1 << 16);
+        let mut workspace = Unwritten::from(Buffer::scratch(len));
+        workspace.slots().fill(MaybeUninit::new(7.0));
+        drop(workspace);
         assert!(Buffer::scratch(len).iter().all(|value| *value == 0.0));
     }
 }

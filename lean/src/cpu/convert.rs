@@ -134,8 +134,8 @@ mod tests {
                 Half::F16 => f16::from_f32(wide).to_f32(),
                 Half::Bf16 => bf16::from_f32(wide).to_f32(),
             };
-            let mut room = vec![MaybeUninit::uninit(); all.len()];
-            let wide = half.widen(&all, &mut room);
+            let mut scratch = vec![MaybeUninit::uninit(); all.len()];
+            let wide = half.widen(&all, &mut scratch);
             assert!(all.iter().zip(&*wide).all(|(bits, found)| is_same(value(*bits), *found)));
 
             let near = |value: &f32| {
@@ -143,10 +143,10 @@ mod tests {
                     .map(|step| f32::from_bits(value.to_bits().wrapping_add(step)))
             };
             let wide = Vec::from_iter(wide.iter().flat_map(near));
-            let mut room = vec![MaybeUninit::uninit(); wide.len()];
-            half.narrow(&wide, &mut room);
+            let mut scratch = vec![MaybeUninit::uninit(); wide.len()];
+            half.narrow(&wide, &mut scratch);
             // SAFETY: `narrow` writes all of it.
-            for (bits, wide) in unsafe { room.assume_init_ref() }.iter().zip(wide) {
+            for (bits, wide) in unsafe { scratch.assume_init_ref() }.iter().zip(wide) {
                 assert!(is_same(value(*bits), rounded(wide)), "{wide:e} in {half:?}");
             }
         }

@@ -1,7 +1,7 @@
 //! Copies values from one order of storage or type to another, in tiles that stay in cache.
 
 use super::tasks::{self, Shared};
-use super::values::{Room, Slots, Values};
+use super::values::{Slots, UninitOutput, Values};
 use super::vector::{AHEAD, LANES, prefetch};
 use crate::device::Storage;
 use crate::shape::{pieces, strides};
@@ -181,13 +181,13 @@ unsafe fn tile(source: Values, target: Slots, start: usize, both @ [rows, column
             (Values::Full(source), Slots::Full(target)) => {
                 into_shared(source, target, start, rows, columns)
             }
-            (Values::Full(source), Slots::Halves(half, target)) => {
+            (Values::Full(source), Slots::Half(half, target)) => {
                 converted(source, target, start, both, |wide, bits| half.narrow(wide, bits))
             }
-            (Values::Halves(half, source), Slots::Full(target)) => {
+            (Values::Half(half, source), Slots::Full(target)) => {
                 converted(source, target, start, both, |bits, wide| _ = half.widen(bits, wide))
             }
-            (Values::Halves(own, source), Slots::Halves(half, target)) => {
+            (Values::Half(own, source), Slots::Half(half, target)) => {
                 assert!(own == half, "tensors of one op must share a type");
                 into_shared(source, target, start, rows, columns)
             }
@@ -279,10 +279,11 @@ pub(crate) fn place(
 
 pub(crate) fn stored(tensor: &FlexTensor, storage: Storage) -> FlexTensor {
     let layout = tensor.layout();
-    let (dims, mut room) = (layout.shape(), Room::new(layout.num_elements(), tensor.dtype()));
+    let (dims, mut scratch) =
+        (layout.shape(), UninitOutput::new(layout.num_elements(), tensor.dtype()));
     if !dims.contains(&0) {
-        place(tensor, room.slots(), (dims, storage), &vec![0; dims.len()]);
+        place(tensor, scratch.slots(), (dims, storage), &vec![0; dims.len()]);
     }
     // SAFETY: the box is all of it.
-    unsafe { room.into_flex(dims, storage) }
+    unsafe { scratch.into_flex(dims, storage) }
 }

@@ -4,7 +4,7 @@ use super::buffer::Unwritten;
 use super::convert::Half;
 use super::copy;
 use super::tasks::{self, Shared};
-use super::values::{Room, Slots, Values, widening};
+use super::values::{Slots, UninitOutput, Values, widening};
 use super::view::{any_primitive, by_channel, is_channels_last, row_major};
 use crate::device::{Access, Needs, Storage};
 use crate::raw::Raw;
@@ -94,9 +94,9 @@ impl Flat {
             write(both, both);
             return self.into_raw();
         }
-        let mut room = Unwritten::new(len);
-        write(Shared::read_only(self.values()), room.shared());
-        unsafe { room.written() }.into_raw(self.tensor.layout().shape(), self.storage)
+        let mut workspace = Unwritten::new(len);
+        write(Shared::read_only(self.values()), workspace.shared());
+        unsafe { workspace.written() }.into_raw(self.tensor.layout().shape(), self.storage)
     }
 
     /// Lets `change` rewrite each `piece` floats, given where they start. That is in place unless
@@ -115,7 +115,7 @@ impl Flat {
             })
         };
         if !self.is_unique() {
-            let (mut copy, values) = (Room::new(len, self.dtype()), self.all());
+            let (mut copy, values) = (UninitOutput::new(len, self.dtype()), self.all());
             let slots = copy.slots();
             // SAFETY: each task has its own pieces, and they cover it.
             each(&|start, len| unsafe {
@@ -156,7 +156,7 @@ impl Flat {
                 (half, bytemuck::cast_slice_mut(self.tensor.storage_mut::<bf16>()))
             }
         };
-        Slots::Halves(half, Shared::new(&mut bits[own]))
+        Slots::Half(half, Shared::new(&mut bits[own]))
     }
 }
 
@@ -167,8 +167,8 @@ pub(crate) fn rewriting(own: usize, dims: &[usize], access: &[Access], dtype: DT
 }
 
 /// A small tensor's values in `f32`.
-pub(crate) fn floats<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    Flat::row_major(tensor.into_dispatch()).all().to_vec()
+pub(crate) fn floats(tensor: Raw) -> Vec<f32> {
+    Flat::row_major(tensor).all().to_vec()
 }
 
 /// What [`Storage::AsFirst`] means for a first input.

@@ -1,5 +1,6 @@
 //! Reads tokens and labels in place.
 
+use crate::raw::Raw;
 use crate::shape::pieces;
 use burn::backend::{Flex, flex::FlexTensor};
 use burn::tensor::{DType, Int, IntDType, Tensor};
@@ -7,7 +8,8 @@ use burn::tensor::{DType, Int, IntDType, Tensor};
 pub(crate) struct Indices(FlexTensor);
 
 impl Indices {
-    pub fn of(tensor: Tensor<1, Int>) -> Self {
+    pub fn of(vector: Raw) -> Self {
+        let tensor = Tensor::<1, Int>::from_dispatch(vector);
         let tensor = if tensor.dtype() == DType::I32 { tensor } else { tensor.cast(IntDType::I64) };
         Self(tensor.try_into_primitive::<Flex>().expect("tensors of one op must share a device"))
     }

@@ -1,7 +1,7 @@
-//! The operands of a matrix product, and how they are packed for the micro-kernel.
+//! The operands of a matmul, and how they are packed for the micro-kernel.
 
 use super::copy::{self, Axis};
-use super::product::{Onto, PANEL, Product};
+use super::matmul::{Matmul, Onto, PANEL};
 use super::tasks::Shared;
 use super::vector::{LANES, lanes, padded, prefetch};
 use crate::shape::pieces;
@@ -48,18 +48,18 @@ impl<'a> Matrix<'a> {
         self.transposed().of_rows(columns).transposed()
     }
 
-    /// Lays it out as a right operand in `room`, of [`packed_len`] floats or more.
-    pub fn packed<'r>(self, room: &'r mut [f32]) -> Packed<'r> {
+    /// Lays it out as a right operand in `scratch`, of [`packed_len`] floats or more.
+    pub fn packed<'r>(self, scratch: &'r mut [f32]) -> Packed<'r> {
         let (terms, width) = (self.rows, panel_width(self.columns));
-        let room = &mut room[..packed_len([terms, self.columns])];
+        let scratch = &mut scratch[..packed_len([terms, self.columns])];
         if !self.columns.is_multiple_of(width) {
-            room[self.columns / width * terms * width..].fill(0.0);
+            scratch[self.columns / width * terms * width..].fill(0.0);
         }
         if self.steps[1] == 1 {
             for term in 0..terms {
                 let row = &self.values[term * self.steps[0]..][..self.columns];
                 for (panel, values) in row.chunks(width).enumerate() {
-                    let target = &mut room[(panel * terms + term) * width..];
+                    let target = &mut scratch[(panel * terms + term) * width..];
                     // Lengths that are spelled out are copied without a call.
                     match values.len() {
                         PANEL => target[..PANEL].copy_from_slice(values),
@@ -69,18 +69,19 @@ impl<'a> Matrix<'a> {
                 }
             }
         } else {
-            for (columns, panel) in pieces(self.columns, width).zip(room.chunks_mut(terms * width))
+            for (columns, panel) in
+                pieces(self.columns, width).zip(scratch.chunks_mut(terms * width))
             {
                 let rows = Axis { len: terms, from: self.steps[0], to: width };
                 let across = Axis { len: columns.len(), from: self.steps[1], to: 1 };
                 copy::plane(self.of_columns(&columns).values, panel, rows, across);
             }
         }
-        Packed { values: room, terms, width }
+        Packed { values: scratch, terms, width }
     }
 
     /// Lays a matrix whose columns are stretches out as `[strip][column][row]`.
-    fn in_strips(self, room: &mut [f32]) {
+    fn in_strips(self, scratch: &mut [f32]) {
         for column in 0..self.columns {
             let values = &self.values[column * self.steps[1]..][..self.rows];
             for line in (0..self.rows + LANES - 1).step_by(LANES) {
@@ -88,10 +89,10 @@ impl<'a> Matrix<'a> {
             }
             let (whole, rest) = values.as_chunks::<STRIP>();
             for (strip, values) in whole.iter().enumerate() {
-                room[(strip * self.columns + column) * STRIP..][..STRIP].copy_from_slice(values);
+                scratch[(strip * self.columns + column) * STRIP..][..STRIP].copy_from_slice(values);
             }
             if !rest.is_empty() {
-                room[(whole.len() * self.columns + column) * STRIP..][..rest.len()]
+                scratch[(whole.len() * self.columns + column) * STRIP..][..rest.len()]
                     .copy_from_slice(rest);
             }
         }
@@ -114,10 +115,10 @@ pub(crate) struct Packed<'a> {
     width: usize,
 }
 
-/// A function of each value, which is given stretches of the finished product.
+/// A function of each value, which is given stretches of the finished matmul.
 pub(crate) type Finish<'a> = Option<&'a (dyn Fn(&mut [f32]) + Sync)>;
 
-/// Where a product goes: its first element, and the distance between its rows.
+/// Where a matmul goes: its first element, and the distance between its rows.
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
     pub values: Shared<'a>,
@@ -151,11 +152,11 @@ impl<'a> Target<'a> {
 
 impl Packed<'_> {
     /// `left` times as many of these terms as it has columns, and the first `columns` columns.
-    /// With room for `strips`, a transposed `left` is rearranged first.
+    /// With a buffer for `strips`, a transposed `left` is rearranged first.
     ///
     /// # Safety
     ///
-    /// That of [`Product::run`], for `left.rows` by `columns` elements of `target`.
+    /// That of [`Matmul::run`], for `left.rows` by `columns` elements of `target`.
     pub unsafe fn multiply(
         &self,
         left: Matrix,
@@ -182,7 +183,7 @@ impl Packed<'_> {
             for (columns, right) in
                 pieces(columns, self.width).zip(self.values.chunks(self.terms * self.width))
             {
-                let product = Product {
+                let product = Matmul {
                     left: values,
                     left_rows: &left_rows[..rows.len()],
                     segments: &[0],

@@ -2,12 +2,14 @@
 
 use super::buffer::Buffer;
 use super::flat::Flat;
-use super::halves;
+use super::half;
 use super::tasks;
 use super::values::{Values, widening};
 use super::vector::{LANES, vectorized};
-use crate::device::{self, Needs, Output, Storage};
+use crate::device::{CpuKernel, Needs, Output, Storage};
+use crate::raw::{Raw, exactly};
 use crate::shape::pieces;
+use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Tensor};
 
 /// Floats in one task: short enough for `f32` sums.
@@ -19,7 +21,7 @@ fn per_group(count: usize, per_item: usize) -> usize {
     count.div_ceil(GROUPS).max(TASK.div_ceil(per_item)).max(count.div_ceil(2).min(8))
 }
 
-/// The bytes that [`totals`] borrows and returns.
+/// The bytes that [`totals`] allocates, as workspace and for its result.
 pub(crate) fn scratch(count: usize, per_item: usize, channels: usize) -> u64 {
     let groups = count.div_ceil(per_group(count, per_item));
     let of_tasks = tasks::workers(count * per_item).min(groups) * size_of::<f32>();
@@ -95,20 +97,34 @@ pub(crate) fn rough_means(rows: Values, channels: usize) -> Vec<f32> {
     means
 }
 
-pub(crate) fn channel_sums<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
-    let (channels, len) = (x.dims()[1], x.shape().num_elements());
-    let needs = || Needs {
-        scratch_before: scratch(len / channels, channels, channels)
-            + reading(x.dtype(), len, channels)
-            + 4 * channels as u64,
-        ..Output::floats(channels).into()
-    };
-    let sums = device::launch(x.clone(), needs, |x| {
-        let x = Flat::stored(x.into_dispatch(), Storage::ChannelsLast);
+/// Sums over every axis but the second.
+struct ChannelSums;
+
+impl CpuKernel for ChannelSums {
+    fn needs(&self, inputs: &[Raw]) -> Needs {
+        let (shape, dtype) = (inputs[0].shape(), inputs[0].dtype());
+        let (channels, len) = (shape[1], shape.num_elements());
+        Needs {
+            scratch_before: scratch(len / channels, channels, channels)
+                + reading(dtype, len, channels)
+                + (channels * size_of::<f32>()) as u64,
+            ..Output::floats(channels).into()
+        }
+    }
+
+    fn run(self, inputs: Vec<Raw>) -> Vec<Raw> {
+        let [x] = exactly(inputs);
+        let (channels, x) = (x.shape()[1], Flat::stored(x, Storage::ChannelsLast));
         let [sums, _] = moments(x.all(), &vec![0.0; channels]);
-        Buffer::vector(sums.into_iter())
-    });
-    halves::cast(sums, x.dtype())
+        vec![Buffer::vector(sums.into_iter()).into_dispatch()]
+    }
+}
+
+pub(crate) fn channel_sums<const D: usize>(x: &Tensor<D>) -> Tensor<1> {
+    half::cast(
+        Tensor::from_dispatch(ChannelSums.launch_one([x.clone().into_dispatch()])),
+        x.dtype(),
+    )
 }
 
 /// Adds up, per channel, `x − centre` and its square.

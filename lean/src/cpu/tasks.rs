@@ -1,6 +1,6 @@
 //! Spreads tasks over Rayon's threads.
 
-use super::crew;
+use super::spin_pool;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, PoisonError};
@@ -24,7 +24,7 @@ pub(crate) fn with_scratch<S: Send, T>(
     }
     let (helpers, queue, unused) =
         (scratch.len() - 1, Mutex::new(tasks), Mutex::new(scratch.iter_mut()));
-    crew::together(helpers, &|| {
+    spin_pool::together(helpers, &|| {
         if let Some(own) = next(&unused) {
             std::iter::from_fn(|| next(&queue)).for_each(|task| run(own, task));
         }

@@ -1,9 +1,9 @@
-//! Matrix products of a few columns, which would leave most of the micro-kernel's lanes empty.
+//! Matmuls of a few columns, which would leave most of the micro-kernel's lanes empty.
 //! Their vectors run along the terms or the rows instead.
 
 use super::copy::{self, Axis};
+use super::matmul::Onto;
 use super::matrix::{Finish, Matrix};
-use super::product::Onto;
 use super::vector::{load, store, vectorized};
 use crate::shape::pieces;
 use pulp::Simd;
@@ -18,7 +18,7 @@ const FEW_ROWS: usize = 8;
 const ROWS: usize = 1024;
 
 /// Whether it is quicker here than on the micro-kernel.
-pub(super) fn takes(left: Matrix, columns: usize) -> bool {
+pub(super) fn supports(left: Matrix, columns: usize) -> bool {
     // A row must pay for adding up the lanes of each column's sum.
     columns <= MOST_COLUMNS
         && (left.steps[1] != 1 || has_short_rows(left) || left.columns >= 8 * columns)
@@ -29,7 +29,7 @@ fn has_short_rows(left: Matrix) -> bool {
     left.columns <= FEW_TERMS && left.steps == [left.columns, 1]
 }
 
-/// Writes all of the row-major `out`. `of_right` and `of_left` are room for pieces of the operands.
+/// Writes all of the row-major `out`. `of_right` and `of_left` are scratch buffers for pieces of the operands.
 ///
 /// # Safety
 ///
@@ -71,16 +71,16 @@ fn repeat(row: &[f32], out: &mut [MaybeUninit<f32>]) {
     }
 }
 
-/// Its values row by row, which are copied into `room` unless they lie so.
-fn in_rows<'a>(matrix: Matrix<'a>, room: &'a mut [f32]) -> &'a [f32] {
+/// Its values row by row, which are copied into `scratch` unless they lie so.
+fn in_rows<'a>(matrix: Matrix<'a>, scratch: &'a mut [f32]) -> &'a [f32] {
     let Matrix { values, rows, columns, steps } = matrix;
     if steps[1] == 1 && (rows == 1 || steps[0] == columns) {
         return &values[..rows * columns];
     }
-    let room = &mut room[..rows * columns];
+    let scratch = &mut scratch[..rows * columns];
     let down = Axis { len: rows, from: steps[0], to: columns };
-    copy::plane(values, room, down, Axis { len: columns, from: steps[1], to: 1 });
-    room
+    copy::plane(values, scratch, down, Axis { len: columns, from: steps[1], to: 1 });
+    scratch
 }
 
 vectorized! {

@@ -16,14 +16,14 @@ pub(crate) fn widening(dtype: DType, len: usize, piece: usize) -> u64 {
     Half::of(dtype).map_or(0, |_| (floats * size_of::<f32>()) as u64)
 }
 
-pub(super) fn with_room<R>(len: usize, run: impl FnOnce(&mut [MaybeUninit<f32>]) -> R) -> R {
+pub(super) fn with_scratch<R>(len: usize, run: impl FnOnce(&mut [MaybeUninit<f32>]) -> R) -> R {
     run(&mut Box::new_uninit_slice(len))
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Values<'a> {
     Full(&'a [f32]),
-    Halves(Half, &'a [u16]),
+    Half(Half, &'a [u16]),
 }
 
 impl<'a> Values<'a> {
@@ -31,7 +31,7 @@ impl<'a> Values<'a> {
     pub fn of(tensor: &'a FlexTensor) -> Self {
         let start = tensor.layout().start_offset();
         match Half::of(tensor.dtype()) {
-            Some(half) => Self::Halves(half, &bytemuck::cast_slice(tensor.bytes())[start..]),
+            Some(half) => Self::Half(half, &bytemuck::cast_slice(tensor.bytes())[start..]),
             None => Self::Full(&tensor.storage()[start..]),
         }
     }
@@ -39,39 +39,39 @@ impl<'a> Values<'a> {
     pub fn len(self) -> usize {
         match self {
             Self::Full(values) => values.len(),
-            Self::Halves(_, bits) => bits.len(),
+            Self::Half(_, bits) => bits.len(),
         }
     }
 
     pub fn at(self, range: Range<usize>) -> Self {
         match self {
             Self::Full(values) => Self::Full(&values[range]),
-            Self::Halves(half, bits) => Self::Halves(half, &bits[range]),
+            Self::Half(half, bits) => Self::Half(half, &bits[range]),
         }
     }
 
-    /// Writes all of `room`, which is as long.
-    pub fn copy_to(self, room: &mut [MaybeUninit<f32>]) -> &mut [f32] {
+    /// Writes all of `scratch`, which is as long.
+    pub fn copy_to(self, scratch: &mut [MaybeUninit<f32>]) -> &mut [f32] {
         match self {
-            Self::Full(values) => room.write_copy_of_slice(values),
-            Self::Halves(half, bits) => half.widen(bits, room),
+            Self::Full(values) => scratch.write_copy_of_slice(values),
+            Self::Half(half, bits) => half.widen(bits, scratch),
         }
     }
 
-    /// As they are, or widened at the start of `room`.
+    /// As they are, or widened at the start of `scratch`.
     #[inline(always)]
-    pub fn wide(self, room: &'a mut [MaybeUninit<f32>]) -> &'a [f32] {
+    pub fn wide(self, scratch: &'a mut [MaybeUninit<f32>]) -> &'a [f32] {
         match self {
             Self::Full(values) => values,
-            Self::Halves(half, bits) => half.widen(bits, &mut room[..bits.len()]),
+            Self::Half(half, bits) => half.widen(bits, &mut scratch[..bits.len()]),
         }
     }
 
-    /// Halves are copied for it, so the range should be short.
+    /// Half-precision values are copied for it, so the range should be short.
     pub fn read<R>(self, range: Range<usize>, with: impl FnOnce(&[f32]) -> R) -> R {
         match self.at(range) {
             Self::Full(values) => with(values),
-            halves => with_room(halves.len(), |room| with(halves.copy_to(room))),
+            halves => with_scratch(halves.len(), |scratch| with(halves.copy_to(scratch))),
         }
     }
 
@@ -88,7 +88,7 @@ impl<'a> Values<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Slots<'a> {
     Full(Shared<'a, f32>),
-    Halves(Half, Shared<'a, u16>),
+    Half(Half, Shared<'a, u16>),
 }
 
 impl Slots<'_> {
@@ -100,9 +100,7 @@ impl Slots<'_> {
             Self::Full(all) => {
                 unsafe { all.part(start, values.len()) }.write_copy_of_slice(values);
             }
-            Self::Halves(half, all) => {
-                half.narrow(values, unsafe { all.part(start, values.len()) })
-            }
+            Self::Half(half, all) => half.narrow(values, unsafe { all.part(start, values.len()) }),
         }
     }
 
@@ -114,8 +112,8 @@ impl Slots<'_> {
     pub unsafe fn change(self, start: usize, len: usize, change: impl FnOnce(&mut [f32])) {
         match self {
             Self::Full(all) => change(unsafe { all.part(start, len).assume_init_mut() }),
-            Self::Halves(half, all) => with_room(len, |room| {
-                let wide = half.widen(unsafe { all.part(start, len).assume_init_ref() }, room);
+            Self::Half(half, all) => with_scratch(len, |scratch| {
+                let wide = half.widen(unsafe { all.part(start, len).assume_init_ref() }, scratch);
                 change(wide);
                 unsafe { self.write(start, wide) }
             }),
@@ -135,8 +133,8 @@ impl Slots<'_> {
     ) {
         match self {
             Self::Full(all) => change(values.copy_to(unsafe { all.part(start, values.len()) })),
-            Self::Halves(..) => with_room(values.len(), |room| {
-                let wide = values.copy_to(room);
+            Self::Half(..) => with_scratch(values.len(), |scratch| {
+                let wide = values.copy_to(scratch);
                 change(wide);
                 unsafe { self.write(start, wide) }
             }),
@@ -145,20 +143,20 @@ impl Slots<'_> {
 }
 
 /// For a kernel's output of any of the three types.
-pub(crate) struct Room {
+pub(crate) struct UninitOutput {
     floats: Unwritten,
     len: usize,
     dtype: DType,
 }
 
-impl Room {
+impl UninitOutput {
     fn floats(len: usize, dtype: DType) -> usize {
         len.div_ceil(size_of::<f32>() / dtype.size())
     }
 
     pub fn new(len: usize, dtype: DType) -> Self {
         let mut floats = Unwritten::new(Self::floats(len, dtype));
-        // An odd count of halves leaves part of it unwritten.
+        // An odd count of half-precision values leaves part of it unwritten.
         floats.slots().last_mut().map(|last| last.write(0.0));
         Self { floats, len, dtype }
     }
@@ -172,9 +170,9 @@ impl Room {
         let Some(half) = Half::of(self.dtype) else {
             return Slots::Full(Shared::unwritten(floats));
         };
-        // SAFETY: the floats have room for as many halves, and the stricter alignment.
+        // SAFETY: the floats have room for as many half-precision values, and the stricter alignment.
         let bits = unsafe { std::slice::from_raw_parts_mut(floats.as_mut_ptr().cast(), self.len) };
-        Slots::Halves(half, Shared::unwritten(bits))
+        Slots::Half(half, Shared::unwritten(bits))
     }
 
     /// # Safety

@@ -1,9 +1,10 @@
 //! Reads a CPU tensor in place, whatever its layout.
 
 use super::copy::{self, Axis};
-use crate::device::{self, Output, Storage};
-use crate::raw::Raw;
+use crate::device::{CpuKernel, Implementation, Kernels, Needs, Output, Storage, select};
+use crate::raw::{DynTensor, Raw, any_rank, exactly};
 use crate::shape::{strides, three, volume};
+use burn::backend::TensorMetadata;
 use burn::backend::{Flex, flex::FlexTensor};
 use burn::tensor::{DType, Tensor};
 use std::ops::Range;
@@ -20,7 +21,7 @@ pub(crate) fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
     any_primitive(tensor.into_dispatch())
 }
 
-/// In `f32` or in halves.
+/// In `f32` or in half precision.
 pub(crate) fn any_primitive(raw: Raw) -> FlexTensor {
     let tensor = Tensor::<1>::from_dispatch(raw);
     tensor.try_into_primitive::<Flex>().expect("tensors of one op must share a device")
@@ -168,28 +169,36 @@ impl View {
     }
 }
 
-/// The same tensor, stored densely and channels-last.
-pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    let dims = tensor.shape();
-    let output = || Output { only_rearranges: true, ..Output::new(&dims, Storage::ChannelsLast) };
-    device::launch(tensor, || output().into(), rearranged)
+/// Stores a tensor densely in the given order, and copies it only if it is stored otherwise.
+struct Rearrange(Storage);
+
+impl CpuKernel for Rearrange {
+    fn needs(&self, inputs: &[Raw]) -> Needs {
+        Output { only_rearranges: true, ..Output::new(&inputs[0].shape(), self.0) }.into()
+    }
+
+    fn run(self, inputs: Vec<Raw>) -> Vec<Raw> {
+        let [x] = exactly(inputs).map(any_primitive);
+        let stored = if self.0 == Storage::ChannelsLast { by_channel(x) } else { row_major(x) };
+        vec![DynTensor::from_primitive::<Flex>(stored).into_dispatch()]
+    }
 }
 
-fn rearranged<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
-    Tensor::from_primitive::<Flex>(by_channel(any_primitive(tensor.into_dispatch())))
+/// The same tensor, stored densely and channels-last.
+pub(crate) fn channels_last<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    Tensor::from_dispatch(Rearrange(Storage::ChannelsLast).launch_one([tensor.into_dispatch()]))
 }
 
 pub(super) fn by_channel(tensor: FlexTensor) -> FlexTensor {
     if is_channels_last(&tensor) { tensor } else { copy::stored(&tensor, Storage::ChannelsLast) }
 }
 
-/// The same tensor, stored by rows. Burn would copy it on one thread. Off the CPU it stays as it is.
-pub(crate) fn in_rows(x: Tensor<1>) -> Tensor<1> {
-    if !device::takes(&x) {
-        return x;
+/// The same tensor, stored row-major. Burn would copy it on one thread. Off the CPU it stays as it is.
+pub(crate) fn in_rows(x: DynTensor) -> DynTensor {
+    match select(&Kernels::cpu_only("a change of layout"), &x) {
+        Implementation::Cpu => {
+            any_rank(Rearrange(Storage::RowMajor).launch_one([x.into_dispatch()]))
+        }
+        _ => x,
     }
-    let shape = x.shape();
-    let output = || Output { only_rearranges: true, ..Output::new(&shape, Storage::RowMajor) };
-    let kernel = |x: Tensor<1>| row_major(any_primitive(x.into_dispatch()));
-    device::launch(x, || output().into(), |x| Tensor::from_primitive::<Flex>(kernel(x)))
 }

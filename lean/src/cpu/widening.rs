@@ -1,11 +1,11 @@
-//! Matrix products of halves. Each block is widened as it is used, and the sums are in `f32`.
+//! Matmuls of half-precision values. Each block is widened as it is used, and the sums are in `f32`.
 
 use super::blocks::Blocking;
 use super::buffer::{Buffer, Unwritten};
+use super::matmul::Onto;
 use super::matrix::{Finish, Matrix, ROWS, Target};
-use super::product::Onto;
 use super::tasks::{self, Shared};
-use super::values::{Room, Slots, Values};
+use super::values::{Slots, UninitOutput, Values};
 use crate::shape::pieces;
 use burn::tensor::DType;
 use std::mem::MaybeUninit;
@@ -30,18 +30,18 @@ impl Operand<'_> {
     pub fn block<'r>(
         self,
         mut ranges: [&Range<usize>; 2],
-        room: &'r mut [MaybeUninit<f32>],
+        workspace: &'r mut [MaybeUninit<f32>],
     ) -> Matrix<'r> {
         ranges.rotate_left(usize::from(self.is_transposed));
         let ([lines, along], step) = (ranges, self.stored[1]);
-        let room = &mut room[..lines.len() * along.len()];
-        let stretch = if along.len() == step { room.len() } else { along.len() };
-        for (line, room) in lines.clone().zip(room.chunks_mut(stretch)) {
+        let workspace = &mut workspace[..lines.len() * along.len()];
+        let stretch = if along.len() == step { workspace.len() } else { along.len() };
+        for (line, workspace) in lines.clone().zip(workspace.chunks_mut(stretch)) {
             let start = line * step + along.start;
-            self.values.at(start..start + stretch).copy_to(room);
+            self.values.at(start..start + stretch).copy_to(workspace);
         }
         // SAFETY: the stretches cover it.
-        let values = unsafe { room.assume_init_ref() };
+        let values = unsafe { workspace.assume_init_ref() };
         Matrix::dense(values, [lines.len(), along.len()]).transposed_if(self.is_transposed)
     }
 }
@@ -64,7 +64,7 @@ fn parts_len([rows, terms, columns]: [usize; 3], blocking: &Blocking) -> usize {
     if blocking.per_part < terms { terms.div_ceil(blocking.per_part) * rows * columns } else { 0 }
 }
 
-/// The bytes that [`product`] borrows for so many rows, terms and columns.
+/// The bytes that [`product`] uses as workspace for so many rows, terms and columns.
 pub(crate) fn scratch(sizes: [usize; 3]) -> u64 {
     let blocking = blocking(sizes);
     let each: usize = blocking.lens().into_iter().chain(wide_lens(&blocking)).sum();
@@ -72,17 +72,17 @@ pub(crate) fn scratch(sizes: [usize; 3]) -> u64 {
 }
 
 /// Writes all of the row-major result, with `bias` added to each row.
-pub(crate) fn product(
+pub(crate) fn matmul(
     [left, right]: [Operand; 2],
     bias: Option<&[f32]>,
     finish: Finish,
     dtype: DType,
-) -> Room {
+) -> UninitOutput {
     let sizes @ [rows, terms, columns] = [left.size(0), left.size(1), right.size(1)];
     assert!(terms == right.size(0) && !sizes.contains(&0));
     let (blocking, len) = (blocking(sizes), rows.checked_mul(columns).expect("capacity overflow"));
     let (mut out, mut parts) =
-        (Room::new(len, dtype), Buffer::scratch(parts_len(sizes, &blocking)));
+        (UninitOutput::new(len, dtype), Buffer::scratch(parts_len(sizes, &blocking)));
     let (slots, finish_now) = match parts.is_empty() {
         true => (out.slots(), finish),
         false => (Slots::Full(Shared::new(&mut parts)), None),
@@ -90,8 +90,8 @@ pub(crate) fn product(
     let own_room =
         |_| (blocking.lens().map(Buffer::scratch), wide_lens(&blocking).map(Unwritten::new));
     let mut scratch = Vec::from_iter((0..blocking.workers).map(own_room));
-    tasks::with_scratch(&mut scratch, blocking.tasks(sizes), |room, [rows, part, own]| {
-        let ([panels, strips], [of_left, of_right, sums]) = room;
+    tasks::with_scratch(&mut scratch, blocking.tasks(sizes), |workspace, [rows, part, own]| {
+        let ([panels, strips], [of_left, of_right, sums]) = workspace;
         let (start, width) = (part.start / blocking.per_part * len + own.start, own.len());
         let first = bias.filter(|_| part.start == 0).map_or(Onto::Zero, Onto::Row).from(own.start);
         for terms in within(&part, blocking.terms) {

@@ -2,18 +2,20 @@
 
 use super::cpu;
 use super::stage::{Norm, Stage, Statistics};
-use crate::cpu::{halves, view::channels_last};
-use crate::raw::any_rank;
-use crate::{device, graph};
+use crate::cpu::{half, view::channels_last};
+use crate::device::Implementation;
+use crate::graph;
+use crate::raw::{DynTensor, any_rank};
 use burn::tensor::Tensor;
 
 impl Stage {
-    /// Its weights may be tracked here. Only the CPU kernels take a `residual`.
+    /// Runs the stage, whose weights may be tracked, and adds it to the graph. Only the CPU kernels take a `residual`.
     pub(super) fn apply<const D: usize>(
         mut self,
+        implementation: Implementation,
         x: Tensor<D>,
-        residual: Option<Tensor<1>>,
-    ) -> (Tensor<1>, Statistics) {
+        residual: Option<DynTensor>,
+    ) -> (DynTensor, Statistics) {
         let (x, source) = graph::split(x);
         let mut sources = vec![source];
         self.norm = self.norm.map(|norm| {
@@ -23,28 +25,31 @@ impl Stage {
         });
         let (residual, of_residual) = residual.map(graph::split).unzip();
         sources.extend(of_residual);
-        let is_tuned = device::takes(&x);
-        // A pool of halves rearranges each part as it widens it.
-        let is_laid_out = is_tuned && (self.norm.is_some() || !halves::takes(&x));
-        let x = if is_laid_out { channels_last(x) } else { x };
-        let (kept, has_residual) =
+        // A pool in half precision rearranges each part as it widens it, so it needs no copy of the whole.
+        let x = match implementation {
+            Implementation::Cpu if self.norm.is_some() || !half::is_on_cpu(&x) => channels_last(x),
+            _ => x,
+        };
+        let (saved, has_residual) =
             (sources.iter().any(graph::Source::is_tracked).then(|| x.clone()), residual.is_some());
-        let (y, statistics) =
-            if is_tuned { cpu::forward(&self, x, residual) } else { self.forward(x) };
+        let (y, statistics) = match implementation {
+            Implementation::Cpu => cpu::forward(&self, x, residual),
+            _ => self.forward(x),
+        };
         let (y, found) = (any_rank(y.into_dispatch()), statistics.clone());
         // With a residual, the input alone does not tell what the activation was given.
         let gate =
             self.activation.filter(|_| has_residual).map(|activation| (activation, y.clone()));
 
         let y = graph::attach(sources, y, move |gradient| {
-            let x = kept.expect("what is tracked keeps its input");
+            let x = saved.expect("a tracked op saves its input");
             let (gradient, stage) = match gate {
                 Some((activation, y)) => {
                     (activation.backward(y, gradient), Stage { activation: None, ..self })
                 }
                 None => (gradient.into_dispatch(), self),
             };
-            if !is_tuned {
+            if implementation != Implementation::Cpu {
                 return stage.backward(x, Tensor::from_dispatch(gradient));
             }
             let gradient = channels_last(Tensor::<D>::from_dispatch(gradient));

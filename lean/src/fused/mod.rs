@@ -10,18 +10,20 @@ pub(crate) use window::Window;
 
 use crate::activation::Activation;
 use crate::branches;
-use crate::cpu::halves::{self, Planes};
-use crate::device;
+use crate::cpu::half::{self, Planes};
+use crate::device::{self, Call, Implementation, Kernels, select};
 use crate::footprint::Footprint;
-use crate::raw::any_rank;
+use crate::raw::{DynTensor, any_rank};
 use crate::shape::volume;
 use burn::nn::BatchNorm;
 use burn::tensor::{DType, Device, Tensor};
 use portable::{COPIES, group_size};
 use stage::{Norm, Stage};
 
-/// Batch norm, then max-pool, then an activation, each optional. Burn's layers keep three or four tensors
-/// for the backward pass; this keeps one. ReLU before the pool is the same function.
+const KERNELS: Kernels = Kernels::cpu_only("a batch norm or a max pool");
+
+/// `activation(max_pool(batch_norm(x)))`, where each part is optional. Burn's layers save three or four tensors
+/// for the backward pass, and this saves one. A ReLU before the pool gives the same result as one after it.
 ///
 /// ```
 /// use burn::{nn::BatchNormConfig, prelude::*};
@@ -82,11 +84,13 @@ impl<'a> Fused<'a> {
         self.activation(Activation::Relu)
     }
 
-    /// Ends with this. After a pool, any but ReLU keeps a tensor of its own.
+    /// Ends with this activation. After a pool, any activation but ReLU saves one more tensor.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation: Some(activation), ..self }
     }
 
+    /// Applies the parts in order.
+    ///
     /// # Shapes
     ///
     /// `[batch, channels]` and up to three spatial axes.
@@ -103,14 +107,14 @@ impl<'a> Fused<'a> {
     ///
     /// # Panics
     ///
-    /// Where that does, and if `residual` has another shape than the output.
+    /// In the same cases as [`Self::forward`], and if `residual` has another shape than the output.
     pub fn forward_adding<const D: usize>(&self, x: Tensor<D>, residual: Tensor<D>) -> Tensor<D> {
         let [x, residual] = [x, residual].map(|tensor| any_rank(tensor.into_dispatch()));
         Tensor::from_dispatch(self.of_any_rank(x, Some(residual)).into_dispatch())
     }
 
-    /// Takes out the parts that one pass cannot have.
-    fn of_any_rank(&self, x: Tensor<1>, residual: Option<Tensor<1>>) -> Tensor<1> {
+    /// Runs as many of the parts as it can in one pass, and the others as separate ops.
+    fn of_any_rank(&self, x: DynTensor, residual: Option<DynTensor>) -> DynTensor {
         self.check(&x.shape());
         let output = self.window.output(volume(&x.shape()));
         assert!(
@@ -119,19 +123,20 @@ impl<'a> Fused<'a> {
         );
         let has_pool = self.window != Window::NONE;
         let has_pass = has_pool || self.norm.is_some();
-        let takes_residual = has_pass && !has_pool && device::takes(&x);
-        let takes = |activation: &Activation| match residual {
-            Some(_) => takes_residual && activation.keeps_output(),
+        let implementation = select(&KERNELS, &x);
+        let fuses_residual = has_pass && !has_pool && implementation == Implementation::Cpu;
+        let is_fusable = |activation: &Activation| match residual {
+            Some(_) => fuses_residual && activation.keeps_output(),
             None => has_pass && (!has_pool || *activation == Activation::Relu),
         };
-        let activation = self.activation.filter(takes);
-        let (own, later) = if takes_residual { (residual, None) } else { (None, residual) };
+        let activation = self.activation.filter(is_fusable);
+        let (own, later) = if fuses_residual { (residual, None) } else { (None, residual) };
         let y = match x.shape().len() {
             _ if !has_pass => x,
-            2 => self.pass::<2>(x, own, activation),
-            3 => self.pass::<3>(x, own, activation),
-            4 => self.pass::<4>(x, own, activation),
-            _ => self.pass::<5>(x, own, activation),
+            2 => self.pass::<2>(implementation, x, own, activation),
+            3 => self.pass::<3>(implementation, x, own, activation),
+            4 => self.pass::<4>(implementation, x, own, activation),
+            _ => self.pass::<5>(implementation, x, own, activation),
         };
         let y = later.into_iter().fold(y, branches::join);
         self.activation
@@ -142,10 +147,11 @@ impl<'a> Fused<'a> {
 
     fn pass<const D: usize>(
         &self,
-        x: Tensor<1>,
-        residual: Option<Tensor<1>>,
+        implementation: Implementation,
+        x: DynTensor,
+        residual: Option<DynTensor>,
         activation: Option<Activation>,
-    ) -> Tensor<1> {
+    ) -> DynTensor {
         let norm = self.norm.map(|norm| {
             let running = || {
                 [&norm.running_mean, &norm.running_var].map(|state| device::inner(state.value()))
@@ -154,13 +160,14 @@ impl<'a> Fused<'a> {
             Norm { gamma: norm.gamma.val(), beta: norm.beta.val(), epsilon: norm.epsilon, fixed }
         });
         let stage = Stage { norm, window: self.window, activation };
-        let (y, statistics) = stage.apply(Tensor::<D>::from_dispatch(x.into_dispatch()), residual);
+        let (y, statistics) =
+            stage.apply(implementation, Tensor::<D>::from_dispatch(x.into_dispatch()), residual);
         if let Some((norm, statistics)) = self.norm.zip(statistics) {
             for (state, batch) in
                 [&norm.running_mean, &norm.running_var].into_iter().zip(statistics)
             {
                 let running = state.value_sync();
-                let batch = halves::cast(batch * norm.momentum, running.dtype());
+                let batch = half::cast(batch * norm.momentum, running.dtype());
                 let running = running * (1.0 - norm.momentum) + batch;
                 state.update(device::autodiff(running.detach()));
             }
@@ -191,12 +198,12 @@ impl<'a> Fused<'a> {
         }
     }
 
-    /// The cost for an input of this shape.
+    /// The memory that it needs for an input of this shape.
     pub fn footprint(&self, input: &[usize], device: &Device) -> Footprint {
         let (dtype, input) = (DType::from(device.settings().float_dtype), volume(input));
         let per_channel = (input.iter().product::<usize>() / input[1].max(1) * dtype.size()) as u64;
         let kept = per_channel * input[1] as u64;
-        if !device::is_tuned(device, dtype) {
+        if select(&KERNELS, Call::on(device, dtype)) != Implementation::Cpu {
             let copies = per_channel * (group_size(input, device) * COPIES) as u64;
             return Footprint { kept, forward: copies / 2, backward: copies };
         }

@@ -53,7 +53,10 @@ impl Stage {
             }
         };
         let x = self.window.max(x);
-        (self.activation.into_iter().fold(x, |x, activation| activation.stock(x)), statistics)
+        (
+            self.activation.into_iter().fold(x, |x, activation| activation.with_burns_ops(x)),
+            statistics,
+        )
     }
 
     pub(super) fn forward<const D: usize>(&self, x: Tensor<D>) -> (Tensor<D>, Statistics) {

@@ -1,20 +1,20 @@
-//! Linear layers, alone and fused with a cross entropy.
+//! Linear layers.
 
 mod cpu;
-mod head;
-mod loss;
-
-pub use loss::cross_entropy;
-pub(crate) use loss::scaled;
+mod portable;
 
 use crate::activation::Activation;
 use crate::cpu::{sums::channel_sums, view::in_rows};
-use crate::raw::{Raw, any_rank, placeholder, reshaped};
-use crate::{device, graph};
+use crate::device::{CpuKernel, Implementation, Kernels, select};
+use crate::graph;
+use crate::raw::{DynTensor, Raw, any_rank, placeholder, reshaped};
 use burn::nn::{Embedding, Linear};
-use burn::tensor::{Int, Tensor};
+use burn::tensor::Tensor;
 
-/// `layer.forward(x)`: [`Projection::forward`] of a `Linear`.
+const KERNELS: Kernels = Kernels::cpu_only("a linear layer");
+
+/// `layer.forward(x)`. It is short for `Projection::new(layer).forward(x)`, and has the shapes and panics of
+/// [`Projection::forward`].
 ///
 /// ```
 /// use burn::{nn::LinearConfig, prelude::*};
@@ -27,7 +27,7 @@ pub fn linear<const D: usize>(layer: &Linear, x: Tensor<D>) -> Tensor<D> {
     Projection::new(layer).forward(x)
 }
 
-/// A matrix and a bias on the last axis.
+/// A linear layer, `x · weight + bias`, whose weight may be an embedding table.
 ///
 /// ```
 /// use burn::{nn::EmbeddingConfig, prelude::*};
@@ -40,24 +40,24 @@ pub fn linear<const D: usize>(layer: &Linear, x: Tensor<D>) -> Tensor<D> {
 /// ```
 #[derive(Clone, Debug)]
 pub struct Projection {
-    weight: Tensor<2>,
-    bias: Option<Tensor<1>>,
-    /// The weight has a row for each output.
-    is_transposed: bool,
+    pub(crate) weight: Tensor<2>,
+    pub(crate) bias: Option<Tensor<1>>,
+    /// Whether the weight has a row for each output.
+    pub(crate) is_transposed: bool,
     is_unread: bool,
 }
 
 /// A matrix, and whether it is to be read transposed.
-type Operand = (Tensor<2>, bool);
+pub(crate) type Operand = (Tensor<2>, bool);
 
 impl Projection {
-    /// That of a `Linear`.
+    /// Uses the weight and the bias of a `Linear`.
     pub fn new(layer: &Linear) -> Self {
         let bias = layer.bias.as_ref().map(|bias| bias.val());
         Self { weight: layer.weight.val(), bias, is_transposed: false, is_unread: false }
     }
 
-    /// Onto the rows of an embedding's table, with no bias.
+    /// Uses an embedding's table as the weight, with one output for each row and no bias.
     pub fn tied(table: &Embedding) -> Self {
         Self { weight: table.weight.val(), bias: None, is_transposed: true, is_unread: false }
     }
@@ -68,7 +68,12 @@ impl Projection {
         Self { is_unread, ..self }
     }
 
-    /// Keeps `x`, and only if the matrix trains.
+    /// Computes `x · weight + bias`. It saves `x` for the backward pass only if the weight trains.
+    ///
+    /// # Shapes
+    ///
+    /// - x: `[.., inputs]`
+    /// - output: `[.., outputs]`
     ///
     /// # Panics
     ///
@@ -78,8 +83,8 @@ impl Projection {
         Tensor::from_dispatch(self.of_any_rank(x.into_dispatch(), None))
     }
 
-    /// `activation.forward(self.forward(x))`. On the CPU the product applies it to each block while that
-    /// is in cache, unless the backward pass needs the values before it.
+    /// `activation.forward(self.forward(x))`. On the CPU the matmul applies the activation to each block
+    /// while the block is in cache, unless the backward pass needs the activation's input.
     ///
     /// ```
     /// use burn::{nn::LinearConfig, prelude::*, tensor::activation::relu};
@@ -92,7 +97,7 @@ impl Projection {
     ///
     /// # Panics
     ///
-    /// Where [`Self::forward`] does.
+    /// In the same cases as [`Self::forward`].
     pub fn forward_activated<const D: usize>(
         self,
         x: Tensor<D>,
@@ -101,26 +106,14 @@ impl Projection {
         let is_tracked = x.is_tracked()
             || self.weight.is_tracked()
             || self.bias.as_ref().is_some_and(Tensor::is_tracked);
-        if !device::takes(&x) || is_tracked && !activation.keeps_output() {
+        if select(&KERNELS, &x) != Implementation::Cpu || is_tracked && !activation.keeps_output() {
             return activation.forward(self.forward(x));
         }
         Tensor::from_dispatch(self.of_any_rank(x.into_dispatch(), Some(activation)))
     }
 
-    /// The mean cross entropy of `self.forward(x)` over its last axis, with a label for each of its
-    /// rows. The logits exist a few rows at a time, and the gradients are computed from them at once.
-    /// In f16 the backward pass computes the logits again, so that a scaled loss does not underflow.
-    ///
-    /// # Panics
-    ///
-    /// Where [`Self::forward`] does, and if there are not as many labels as rows. On the CPU, also
-    /// if a label is not a class.
-    pub fn cross_entropy<const D: usize>(self, x: Tensor<D>, labels: Tensor<1, Int>) -> Tensor<1> {
-        head::loss(self, x.into_dispatch(), labels)
-    }
-
     /// Rows, inputs and outputs.
-    fn sizes(&self, x: &[usize]) -> [usize; 3] {
+    pub(crate) fn sizes(&self, x: &[usize]) -> [usize; 3] {
         let stored = self.weight.dims();
         let [inputs, outputs] = [0, 1].map(|axis| stored[axis ^ usize::from(self.is_transposed)]);
         let bias = self.bias.as_ref().map_or([outputs], Tensor::dims);
@@ -132,7 +125,7 @@ impl Projection {
     }
 
     /// Only the CPU kernel takes an `activation`.
-    fn of_any_rank(self, x: Raw, activation: Option<Activation>) -> Raw {
+    pub(crate) fn of_any_rank(self, x: Raw, activation: Option<Activation>) -> Raw {
         let (x, of_x) = graph::split(any_rank(x));
         let (shape, is_transposed) = (x.shape(), self.is_transposed);
         let [rows, inputs, outputs] = self.sizes(&shape);
@@ -145,8 +138,8 @@ impl Projection {
             false => {
                 let (left, right) = ((x.clone(), false), (weight.clone(), is_transposed));
                 let y = match activation {
-                    Some(_) => cpu::product(left, right, bias, activation),
-                    None => product(left, right, bias),
+                    Some(_) => matmul_on_cpu(left, right, bias, activation),
+                    None => matmul(left, right, bias),
                 };
                 reshaped::<1>(y.into_dispatch(), &dims).into_dispatch()
             }
@@ -157,7 +150,7 @@ impl Projection {
             (of_weight.is_tracked().then_some(x), of_x.is_tracked().then_some(weight));
         let sources = [of_x, of_weight].into_iter().chain(of_bias).collect();
         let gate = activation.map(|activation| (activation, any_rank(y.clone())));
-        let backward = move |mut gradient: Tensor<1>| {
+        let backward = move |mut gradient: DynTensor| {
             if let Some((activation, y)) = gate {
                 gradient = any_rank(activation.backward(y, gradient));
             }
@@ -167,7 +160,7 @@ impl Projection {
             let of_weight =
                 x.map(|x| weight_gradient(x, gradient.clone(), is_transposed).into_dispatch());
             let of_x =
-                weight.map(|weight| product((gradient, false), (weight, !is_transposed), None));
+                weight.map(|weight| matmul((gradient, false), (weight, !is_transposed), None));
             vec![
                 of_x.map(|of_x| reshaped::<1>(of_x.into_dispatch(), &shape).into_dispatch()),
                 of_weight,
@@ -178,30 +171,39 @@ impl Projection {
     }
 }
 
-/// For the CPU kernels it is laid out once, for all that read it.
-fn matrix(x: Tensor<1>, dims: [usize; 2]) -> Tensor<2> {
-    let is_laid_out = device::takes(&x) || x.shape()[..] != dims;
-    reshaped(if is_laid_out { in_rows(x) } else { x }.into_dispatch(), &dims)
+/// Reshapes `x` into a matrix. For the CPU kernels it is stored row-major here, so that each need not copy it.
+pub(crate) fn matrix(x: DynTensor, dims: [usize; 2]) -> Tensor<2> {
+    reshaped(in_rows(x).into_dispatch(), &dims)
 }
 
-fn product(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
-    if device::takes(&left.0) {
-        return cpu::product(left, right, bias, None);
+pub(crate) fn matmul(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
+    match select(&KERNELS, &left.0) {
+        Implementation::Cpu => matmul_on_cpu(left, right, bias, None),
+        _ => portable::matmul(left, right, bias),
     }
-    let [left, right] = [left, right]
-        .map(|(matrix, is_transposed)| if is_transposed { matrix.transpose() } else { matrix });
-    burn::tensor::module::linear(left, right, bias)
 }
 
-fn weight_gradient(x: Tensor<2>, gradient: Tensor<2>, is_transposed: bool) -> Tensor<2> {
+fn matmul_on_cpu(
+    left: Operand,
+    right: Operand,
+    bias: Option<Tensor<1>>,
+    activation: Option<Activation>,
+) -> Tensor<2> {
+    let kernel = cpu::Matmul { transposed: [left.1, right.1], activation };
+    let matrices = [left.0, right.0].map(Tensor::into_dispatch);
+    Tensor::from_dispatch(
+        kernel.launch_one(matrices.into_iter().chain(bias.map(Tensor::into_dispatch))),
+    )
+}
+
+pub(crate) fn weight_gradient(x: Tensor<2>, gradient: Tensor<2>, is_transposed: bool) -> Tensor<2> {
     let (left, right) = if is_transposed { (gradient, x) } else { (x, gradient) };
-    product((left, true), (right, false), None)
+    matmul((left, true), (right, false), None)
 }
 
-fn column_sums(matrix: &Tensor<2>) -> Tensor<1> {
-    if device::takes(matrix) {
-        channel_sums(matrix)
-    } else {
-        matrix.clone().sum_dim(0).reshape([-1])
+pub(crate) fn column_sums(matrix: &Tensor<2>) -> Tensor<1> {
+    match select(&KERNELS, matrix) {
+        Implementation::Cpu => channel_sums(matrix),
+        _ => portable::column_sums(matrix),
     }
 }

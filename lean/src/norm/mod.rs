@@ -1,17 +1,22 @@
-//! Layer, RMS and group norm, which keep only their input.
+//! Layer, RMS and group norm, which save only their input for the backward pass.
 
-mod groups;
-mod long;
-mod rows;
+mod cpu;
+mod gpu;
+mod portable;
 
 use crate::branches::reshape;
-use crate::cpu::{flat::floats, halves, view::channels_last};
-use crate::raw::{Flow, Raw, any_rank, reshaped, widened};
-use crate::{device, formula, graph};
+use crate::cpu::half;
+use crate::device::{Call, F32_AND_HALF, Implementation, Kernels, select};
+use crate::graph;
+use crate::raw::{DynTensor, Raw, any_rank};
 use burn::nn::{GroupNorm, LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
 
-/// A normalisation of each sample that keeps only its input. Burn's keep two to four tensors.
+const KERNELS: Kernels = Kernels::cpu_only("a layer or group norm");
+const RMS_KERNELS: Kernels = Kernels { op: "an RMS norm", cpu: F32_AND_HALF, gpu: F32_AND_HALF };
+
+/// A normalisation of each sample that saves only its input for the backward pass. Burn's modules save two
+/// to four tensors.
 ///
 /// ```
 /// use burn::{nn::LayerNormConfig, prelude::*};
@@ -24,7 +29,7 @@ use burn::tensor::Tensor;
 #[derive(Clone, Debug)]
 pub struct Norm {
     kind: Kind,
-    /// None, the scale, or the scale and the shift.
+    /// Empty, or the scale, or the scale and the shift.
     weights: Vec<Tensor<1>>,
     epsilon: f64,
 }
@@ -37,7 +42,8 @@ enum Kind {
 }
 
 impl Norm {
-    /// `epsilon` is that of its configuration, which Burn's module does not give out.
+    /// `(x − mean(x)) / sqrt(var(x) + epsilon) · gamma + beta` over the last axis. Pass the `epsilon` of the
+    /// module's configuration, since the module keeps its own private.
     pub fn layer(norm: &LayerNorm, epsilon: f64) -> Self {
         let weights = [&norm.gamma].into_iter().chain(&norm.beta).map(|weight| weight.val());
         Self { kind: Kind::Layer, weights: weights.collect(), epsilon }
@@ -48,12 +54,12 @@ impl Norm {
         Self { kind: Kind::Layer, weights: Vec::new(), epsilon }
     }
 
-    /// Over the last axis.
+    /// `x / sqrt(mean(x²) + epsilon) · gamma` over the last axis.
     pub fn rms(norm: &RmsNorm) -> Self {
         Self { kind: Kind::Rms, weights: vec![norm.gamma.val()], epsilon: norm.epsilon }
     }
 
-    /// Over groups of channels.
+    /// A layer norm over each group of a sample's channels, with a scale and a shift for each channel.
     pub fn group(norm: &GroupNorm) -> Self {
         let weights =
             norm.gamma.iter().chain(&norm.beta).filter(|_| norm.affine).map(|weight| weight.val());
@@ -66,6 +72,11 @@ impl Norm {
 
     /// Computes what the module's own `forward` does.
     ///
+    /// # Shapes
+    ///
+    /// `[.., width]` for a layer or RMS norm, and `[batch, channels, ..]` for a group norm. The output has
+    /// the shape of the input.
+    ///
     /// # Panics
     ///
     /// If an axis is empty, a weight has another length than the axis that it is for, or the groups
@@ -76,7 +87,7 @@ impl Norm {
 
     fn of_any_rank(self, x: Raw) -> Raw {
         let x = any_rank(x);
-        // Channels-last is for up to five axes.
+        // The CPU kernel stores tensors channels-last, which is defined for up to five axes.
         if let (Kind::Groups(_), dims @ [batch, channels, _, _, _, _, ..]) =
             (self.kind, &x.shape()[..])
         {
@@ -93,82 +104,42 @@ impl Norm {
         let fits = |channels: &usize| {
             !shape.contains(&0) && weights.iter().all(|weight| weight.dims() == [*channels])
         };
-        let channels = channels.copied().filter(fits);
-        let channels =
-            channels.unwrap_or_else(|| panic!("the input {:?} does not fit the norm", &shape[..]));
+        assert!(channels.is_some_and(fits), "the input {:?} does not fit the norm", &shape[..]);
         let (weights, of_weights): (Vec<_>, Vec<_>) = weights.into_iter().map(graph::split).unzip();
         let sources = Vec::from_iter([source].into_iter().chain(of_weights));
         let is_tracked = sources.iter().any(graph::Source::is_tracked);
 
-        let (len, is_grouped) = (shape.num_elements(), matches!(kind, Kind::Groups(_)));
-        let rows = if is_grouped { shape[0] } else { len / channels };
-        let is_tuned = device::takes(&x);
-        let matrix = move |x: Tensor<1>| reshaped::<2>(x.into_dispatch(), &[rows, len / rows]);
-        let by_channel = match kind {
-            Kind::Groups(groups) if is_tuned && groups::supports(&shape) => Some(groups),
-            _ => None,
-        };
-        let is_long = is_tuned && long::supports(kind, &shape);
-        let x = if by_channel.is_some() { channels_last(x) } else { x };
-        let (kept, norm) = (is_tracked.then(|| x.clone()), Self { kind, weights, epsilon });
-        let y = match by_channel {
-            Some(groups) => groups::forward(&norm, groups, x),
-            None if is_long => long::forward(&norm, x),
-            None if is_tuned => rows::forward(&norm, x),
-            _ => reshaped::<1>(
-                norm.stock(matrix(x), &norm.weights, channels).into_dispatch(),
-                &shape,
-            )
-            .into_dispatch(),
+        let kernels = if kind == Kind::Rms { &RMS_KERNELS } else { &KERNELS };
+        let has_other_type = weights.iter().any(|weight| !F32_AND_HALF.contains(&weight.dtype()));
+        let implementation =
+            select(kernels, Call::from(&x).unless(has_other_type, "the type of the weights"));
+        let weights_train = sources[1..].iter().any(graph::Source::is_tracked);
+
+        let norm = Self { kind, weights, epsilon };
+        let x = if implementation == Implementation::Cpu { cpu::laid_out(kind, x) } else { x };
+        let saved = is_tracked.then(|| x.clone());
+        let y = match implementation {
+            Implementation::Cpu => cpu::forward(&norm, x),
+            Implementation::Gpu => gpu::forward(&norm, x),
+            Implementation::Portable(_) => portable::forward(&norm, x),
         };
         let backward = move |gradient| {
-            let x = kept.expect("what is tracked keeps its input");
-            match by_channel {
-                Some(groups) => norm.typed(groups::backward(&norm, groups, x, gradient)),
-                None if is_long => norm.typed(long::backward(&norm, x, gradient)),
-                None if is_tuned => norm.typed(rows::backward(&norm, x, gradient)),
-                _ => {
-                    let stock = |x, weights: &[Tensor<1>]| norm.stock(x, weights, channels);
-                    let mut flow =
-                        formula::gradients(matrix(x), &norm.weights, matrix(gradient), stock);
-                    flow[0] =
-                        flow[0].take().map(|of_x| reshaped::<1>(of_x, &shape).into_dispatch());
-                    flow
-                }
-            }
+            let x = saved.expect("a tracked op saves its input");
+            let gradients = match implementation {
+                Implementation::Cpu => cpu::backward(&norm, x, gradient),
+                Implementation::Gpu => gpu::backward(&norm, x, gradient, weights_train),
+                Implementation::Portable(_) => return portable::backward(&norm, x, gradient),
+            };
+            norm.in_the_weights_types(gradients).map(Some).collect()
         };
         graph::attach(sources, any_rank(y), backward).into_dispatch()
     }
 
-    /// A CPU kernel may give the weights' gradients in `f32`, after the input's.
-    fn typed(&self, mut gradients: Vec<Raw>) -> Flow {
+    /// A kernel gives the input's gradient and then the weights', which may be in `f32`.
+    fn in_the_weights_types(&self, mut gradients: Vec<Raw>) -> impl Iterator<Item = Raw> {
         let of_weights = gradients.split_off(1).into_iter().zip(&self.weights);
-        let of_weights =
-            of_weights.map(|(own, weight)| halves::cast(any_rank(own), weight.dtype()));
-        gradients.into_iter().chain(of_weights.map(Tensor::into_dispatch)).map(Some).collect()
-    }
-
-    /// With Burn's own ops, on a sample or a position in each row.
-    fn stock(&self, x: Tensor<2>, weights: &[Tensor<1>], channels: usize) -> Tensor<2> {
-        let (dims @ [rows, width], dtype) = (x.dims(), x.dtype());
-        let groups = if let Kind::Groups(groups) = self.kind { groups } else { 1 };
-        let mut x = widened(x).reshape([rows * groups, width / groups]);
-        if self.kind != Kind::Rms {
-            x = x.clone() - x.mean_dim(1);
-        }
-        let deviation = (x.clone().square().mean_dim(1) + self.epsilon).sqrt();
-        let mut y = (x / deviation).cast(dtype).reshape([rows, channels, width / channels]);
-        for (weight, apply) in weights.iter().zip([Tensor::mul, Tensor::add]) {
-            y = apply(y, weight.clone().reshape([1, channels, 1]));
-        }
-        y.reshape(dims)
-    }
-
-    /// The scale and the shift, on the CPU.
-    fn values(&self, channels: usize) -> [Vec<f32>; 2] {
-        [(0, 1.0), (1, 0.0)].map(|(at, neutral)| match self.weights.get(at) {
-            Some(weight) => floats(weight.clone()),
-            None => vec![neutral; channels],
-        })
+        let cast =
+            |(gradient, weight): (Raw, &DynTensor)| half::cast(any_rank(gradient), weight.dtype());
+        gradients.into_iter().chain(of_weights.map(cast).map(Tensor::into_dispatch))
     }
 }

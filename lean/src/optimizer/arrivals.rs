@@ -2,8 +2,8 @@
 
 use super::gradients::{self, Gradients};
 use super::per_tensor::State;
-use super::rule::Rule;
-use super::{Optimizer, early};
+use super::rules::Rule;
+use super::{Optimizer, split};
 use crate::device;
 use crate::raw::{Raw, any_rank, reshaped};
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
@@ -35,7 +35,7 @@ impl Arrivals {
                     state.moments[0].dims() == [len],
                     "a weight has changed its size, to {len} values"
                 );
-                state.moments = early::absorb(
+                state.moments = split::absorb(
                     rule,
                     std::mem::take(&mut state.moments),
                     reshaped(gradient.into_dispatch(), &[len]),
@@ -88,7 +88,7 @@ pub(super) fn backward(
 ) -> Gradients {
     let (mut watched, rule) = (Watched::new(), optimizer.rule);
     let gradients = gradients::watching(loss, module, |id, weight| {
-        if rule.moments() == 0
+        if !rule.can_split()
             || weight.dtype().size() < size_of::<f32>()
             || weight.shape().num_elements() < LEAST_EARLY
         {
@@ -99,7 +99,7 @@ pub(super) fn backward(
             .is_shared
             .get(&id)
             .copied()
-            .unwrap_or_else(|| device::computes(&weight.device()));
+            .unwrap_or_else(|| device::is_real(&weight.device()));
         let mut state = (!is_shared).then(|| optimizer.states.remove(&id)).flatten();
         state.iter_mut().for_each(|state| state.move_to(&weight.device()));
         let arrivals = watched

@@ -2,7 +2,7 @@
 
 use super::pending::{NOT_READABLE, PendingStep};
 use crate::deferral::{self, Factored, Slot};
-use crate::device::Found;
+use crate::device;
 use crate::graph;
 use crate::raw::{Raw, any_rank};
 use burn::backend::autodiff::NodeId;
@@ -71,7 +71,7 @@ pub(super) fn watching(
             slots.insert(node, Slot { deferred: None, receiver: receiver(id, &weight) });
         }
     }));
-    let (found, slots) = deferral::collect(slots, || Found::backward(loss));
+    let (found, slots) = deferral::collect(slots, || device::Gradients::backward(loss));
     let deferred = slots.into_iter().filter_map(|(node, slot)| Some((ids[&node], slot.deferred?)));
     Gradients { deferred: deferred.collect(), ..found.of_module(module).into() }
 }

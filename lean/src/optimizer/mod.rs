@@ -2,19 +2,19 @@
 
 mod arrivals;
 mod cpu;
-mod early;
 mod gradients;
 mod paths;
 mod pending;
 mod per_tensor;
 mod portable;
-mod rule;
+mod rules;
 mod saving;
+mod split;
 
 pub use gradients::{Gradients, backward};
 pub use per_tensor::InPlace;
 
-use crate::device;
+use crate::device::{self, Call, Implementation, Kernels, select};
 use crate::footprint::Footprint;
 use crate::raw::Raw;
 use burn::module::{Module, ModuleMapper, Param, ParamId};
@@ -23,8 +23,10 @@ use paths::Paths;
 use pending::PendingStep;
 use per_tensor::{Parts, State};
 use portable::{BLOCK_COPIES, block_len};
-use rule::Rule;
+use rules::{Adam, Rule, Sgd};
 use std::collections::HashMap;
+
+const KERNELS: Kernels = Kernels::cpu_only("an optimizer's step");
 
 /// An optimizer that updates weights and state where they are, with no temporary of their size.
 ///
@@ -58,9 +60,9 @@ pub struct Optimizer {
 }
 
 impl Optimizer {
-    /// SGD. With a `momentum` of 0 it keeps no state.
+    /// SGD: `velocity = momentum · velocity + gradient`, and `weight −= rate · velocity`. With a `momentum` of 0 it keeps no state.
     pub fn sgd(momentum: f64) -> Self {
-        Self::new(Rule::Sgd { momentum })
+        Self::new(Rule::Sgd(Sgd { momentum }))
     }
 
     fn new(rule: Rule) -> Self {
@@ -75,12 +77,12 @@ impl Optimizer {
 
     /// Adam with decoupled weight decay.
     pub fn adamw(weight_decay: f64) -> Self {
-        Self::new(Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay })
+        Self::new(Rule::Adam(Adam { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay }))
     }
 
     /// Sets Adam's decay rates. SGD has none, and says so on standard error.
     pub fn with_betas(mut self, first: f64, second: f64) -> Self {
-        if let Rule::Adam { betas, .. } = &mut self.rule {
+        if let Rule::Adam(Adam { betas, .. }) = &mut self.rule {
             *betas = [first, second];
         } else {
             eprintln!(
@@ -92,7 +94,7 @@ impl Optimizer {
 
     /// Sets Adam's epsilon. SGD has none, and says so on standard error.
     pub fn with_epsilon(mut self, value: f64) -> Self {
-        if let Rule::Adam { epsilon, .. } = &mut self.rule {
+        if let Rule::Adam(Adam { epsilon, .. }) = &mut self.rule {
             *epsilon = value;
         } else {
             eprintln!(
@@ -129,8 +131,7 @@ impl Optimizer {
         assert!(self.pending.is_none(), "{}", pending::NO_STEP_FOLLOWED);
         self.paths.meet(module, &mut self.states);
         let mut gradients = arrivals::backward(self, loss, module);
-        // Without moments there is nothing to take a gradient in.
-        self.pending = (self.rule.moments() > 0).then(|| PendingStep::of(module));
+        self.pending = self.rule.can_split().then(|| PendingStep::of(module));
         gradients.pending = self.pending.clone();
         gradients
     }
@@ -167,18 +168,18 @@ impl Optimizer {
         InPlace(self.rule)
     }
 
-    /// The state and scratch for weights with these numbers of elements.
+    /// The state and workspace for weights with these numbers of elements.
     pub fn footprint(&self, weights: &[usize], device: &Device) -> Footprint {
         let dtype = DType::from(device.settings().float_dtype);
         let elements: usize = weights.iter().sum();
         let largest = weights.iter().copied().max().unwrap_or(0);
-        let block = if device::is_tuned(device, dtype) {
+        let block = if select(&KERNELS, Call::on(device, dtype)) == Implementation::Cpu {
             0
         } else {
             block_len(device, dtype, largest).min(largest)
         };
         Footprint {
-            kept: (self.rule.moments() * elements * dtype.size()) as u64,
+            kept: (self.rule.formula().moments() * elements * dtype.size()) as u64,
             forward: 0,
             backward: (BLOCK_COPIES * block * dtype.size().max(size_of::<f32>())) as u64,
         }

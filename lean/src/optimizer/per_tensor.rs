@@ -1,9 +1,10 @@
 //! The update of one weight, which is also one of Burn's optimizers.
 
-use super::rule::{Rule, Update};
-use super::{cpu, early};
+use super::rules::{Rule, Step};
+use super::{KERNELS, cpu, portable, split};
+use crate::cpu::half::Zeros;
 use crate::deferral::Factored;
-use crate::device;
+use crate::device::{self, CpuKernel, Implementation, Storage, select};
 use burn::optim::{RecordState, StateSink, StateSource};
 use burn::tensor::{Device, Tensor};
 
@@ -62,12 +63,12 @@ impl State {
         let dims = weight.dims();
         let weight: Tensor<1> = weight.reshape([-1]);
         self.steps = self.steps.saturating_add(1);
-        self.moments.resize_with(rule.moments(), || zeros_like(&weight));
+        self.moments.resize_with(rule.formula().moments(), || zeros_like(&weight));
         let fits = |moment: &Tensor<1>| moment.dims() == weight.dims();
         assert!(self.moments.iter().all(fits), "a weight has changed its size, to {dims:?}");
-        let update = rule.at(self.steps, rate);
+        let step = Step { number: self.steps, learning_rate: rate };
         if whole.is_none() && deferred.is_none() {
-            return early::finish(update, weight, &self.moments).reshape(dims);
+            return split::finish(rule, step, weight, &self.moments).reshape(dims);
         }
 
         let mut tensors = vec![weight];
@@ -78,11 +79,11 @@ impl State {
             if let Some(whole) = &whole {
                 block = block + whole.clone().narrow(0, offset, len);
             }
-            tensors = apply(update, tensors, offset, block);
+            tensors = update(rule, step, tensors, offset, block);
             offset += len;
         }
         if let Some(whole) = whole.filter(|_| deferred.is_none()) {
-            tensors = apply(update, tensors, 0, whole);
+            tensors = update(rule, step, tensors, 0, whole);
         }
         self.moments = tensors.split_off(1);
         tensors.remove(0).reshape(dims)
@@ -120,22 +121,33 @@ impl burn::optim::Optimizer for InPlace {
 }
 
 fn zeros_like(weight: &Tensor<1>) -> Tensor<1> {
-    if device::takes(weight) {
-        return cpu::zeros_like(weight);
+    match select(&KERNELS, weight) {
+        Implementation::Cpu => {
+            let zeros = Zeros { dims: weight.dims().to_vec(), storage: Storage::RowMajor };
+            Tensor::from_dispatch(zeros.launch_one([weight.clone().into_dispatch()]))
+        }
+        // A moment lives as long as the training, and would pin any page that it lay in.
+        _ => crate::allocator::with_exact_sizes(&weight.device(), || weight.zeros_like()),
     }
-    // A moment lives as long as the training, and would pin any page that it lay in.
-    crate::allocator::with_exact_sizes(&weight.device(), || weight.zeros_like())
 }
 
 /// Updates the weight and its moments, in that order in `tensors`, from `offset` on.
-fn apply(
-    update: Update,
+fn update(
+    rule: Rule,
+    step: Step,
     tensors: Vec<Tensor<1>>,
     offset: usize,
     gradient: Tensor<1>,
 ) -> Vec<Tensor<1>> {
-    match device::takes(&gradient) {
-        true => cpu::apply(update, tensors, offset, gradient),
-        false => update.in_blocks(tensors, offset, gradient),
+    match select(&KERNELS, &gradient) {
+        Implementation::Cpu => {
+            let inputs = tensors.into_iter().chain([gradient]).map(Tensor::into_dispatch);
+            cpu::Update { rule, step, offset }
+                .launch(inputs)
+                .into_iter()
+                .map(Tensor::from_dispatch)
+                .collect()
+        }
+        _ => portable::update(rule, step, tensors, offset, gradient),
     }
 }

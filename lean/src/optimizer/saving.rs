@@ -84,6 +84,6 @@ impl Optimizer {
             let state = State::state_unflatten(&id.to_string(), &mut source, &Device::flex());
             self.states.insert(ParamId::from(*id), state.ok_or_else(foreign)?);
         }
-        if moments == ids.len() * self.rule.moments() { Ok(self) } else { Err(foreign()) }
+        if moments == ids.len() * self.rule.formula().moments() { Ok(self) } else { Err(foreign()) }
     }
 }

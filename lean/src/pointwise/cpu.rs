@@ -1,23 +1,30 @@
-//! Each kernel gives the sum of its piece's losses, and leaves `share` of their slopes in its place.
+//! The CPU kernel of the element-wise losses. Each vector function returns the sum of its values' losses,
+//! and overwrites the values with `share` times their derivatives.
 
 use crate::cpu::buffer::Buffer;
 use crate::cpu::flat::{Flat, PIECE, rewriting};
-use crate::cpu::halves;
+use crate::cpu::half;
 use crate::cpu::indices::Indices;
 use crate::cpu::math::{exp, polynomial};
 use crate::cpu::vector::{load, store, vectorized};
-use crate::device::{self, Access, Output, Storage};
+use crate::device::{Access, CpuKernel, Needs, Output, Storage};
 use crate::raw::Raw;
-use burn::tensor::{Int, Tensor};
+use burn::backend::TensorMetadata;
+use burn::tensor::DType;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// Values in one `f32` sum.
 const SUMMED: usize = 512;
 
+/// Takes the values and, but for `Mean`, the targets or labels. It gives the gradient and the loss.
+///
+/// In half precision the gradient is that of the sum, which does not underflow, divided by the
+/// [headroom](Self::headroom).
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Loss {
     Mean,
-    Squared(Tensor<1>),
-    Logistic(Tensor<1, Int>),
+    Squared,
+    Logistic,
 }
 
 vectorized! {
@@ -67,72 +74,61 @@ vectorized! {
 }
 
 impl Loss {
-    /// What slopes in halves are divided by while they are kept: twice an error may overflow f16.
-    pub fn headroom(&self) -> f32 {
-        if matches!(self, Self::Squared(_)) { 2.0 } else { 1.0 }
+    /// What a gradient in half precision is divided by while it is saved: twice an error may overflow f16.
+    pub fn headroom(self) -> f32 {
+        if self == Self::Squared { 2.0 } else { 1.0 }
+    }
+}
+
+impl CpuKernel for Loss {
+    fn needs(&self, inputs: &[Raw]) -> Needs {
+        let access: &[Access] = if *self == Self::Squared {
+            &[Access::Packed, Access::AsFirst]
+        } else {
+            &[Access::Packed]
+        };
+        let mut needs = rewriting(0, &inputs[0].shape(), access, inputs[0].dtype());
+        needs.outputs.push(Output::new(&[1], Storage::RowMajor));
+        needs
     }
 
-    /// The gradient, and the loss. In halves the gradient is that of the sum, which does not
-    /// underflow, over the [headroom](Self::headroom).
-    pub fn of(self, x: Tensor<1>) -> [Raw; 2] {
-        let (shape, dtype, is_half) = (x.shape(), x.dtype(), halves::takes(&x));
-        let headroom = self.headroom();
-        let (target, labels) = match self {
-            Self::Mean => (None, None),
-            Self::Squared(target) => (Some(target), None),
-            Self::Logistic(labels) => (None, Some(labels)),
+    fn run(self, mut inputs: Vec<Raw>) -> Vec<Raw> {
+        let (len, dtype) = (inputs[0].shape().num_elements(), inputs[0].dtype());
+        let share = if dtype == DType::F32 { len as f32 } else { self.headroom() }.recip();
+        let labels = inputs.pop_if(|_| self == Self::Logistic).map(Indices::of);
+        let of_run = |start: usize, values: &mut [f32], targets: &[f32]| match &labels {
+            _ if self == Self::Squared => squared(values, &targets[..values.len()], share),
+            Some(labels) => {
+                let signs = &mut [0.0; SUMMED][..values.len()];
+                let mut all = 0;
+                labels.read(start, signs, |label| {
+                    all |= label;
+                    (1 - 2 * (label & 1)) as f32
+                });
+                assert!(all & !1 == 0, "a label is neither 0 nor 1, among those from {start} on");
+                logistic(values, signs, share)
+            }
+            None => mean(values, share),
         };
-        let inputs = Vec::from_iter([x].into_iter().chain(target).map(Tensor::into_dispatch));
-        let access = [Access::Packed, Access::AsFirst];
-        let (access, len) = (&access[..inputs.len()], shape.num_elements());
-        let needs = || {
-            let mut needs = rewriting(0, &shape, access, dtype);
-            needs.outputs.push(Output::new(&[1], Storage::RowMajor));
-            needs
+        let sums = Vec::from_iter((0..len.div_ceil(PIECE)).map(|_| AtomicU32::new(0)));
+        let of_piece = |piece: usize, values: &mut [f32], targets: &[f32]| {
+            let runs = (0..).step_by(SUMMED).zip(values.chunks_mut(SUMMED));
+            let sum: f32 = runs
+                .map(|(at, values)| {
+                    of_run(piece * PIECE + at, values, &targets[at.min(targets.len())..])
+                })
+                .sum();
+            sums[piece].store(sum.to_bits(), Relaxed);
         };
-        let kernel = |mut inputs: Vec<Raw>| {
-            let share = if is_half { headroom } else { len as f32 }.recip();
-            let (has_target, labels) = (inputs.len() > 1, labels.map(Indices::of));
-            let of_run = |start: usize, values: &mut [f32], targets: &[f32]| match &labels {
-                _ if has_target => squared(values, &targets[..values.len()], share),
-                Some(labels) => {
-                    let signs = &mut [0.0; SUMMED][..values.len()];
-                    let mut all = 0;
-                    labels.read(start, signs, |label| {
-                        all |= label;
-                        (1 - 2 * (label & 1)) as f32
-                    });
-                    assert!(
-                        all & !1 == 0,
-                        "a label is neither 0 nor 1, among those from {start} on"
-                    );
-                    logistic(values, signs, share)
-                }
-                None => mean(values, share),
-            };
-            let sums = Vec::from_iter((0..len.div_ceil(PIECE)).map(|_| AtomicU32::new(0)));
-            let of_piece = |piece: usize, values: &mut [f32], targets: &[f32]| {
-                let runs = (0..).step_by(SUMMED).zip(values.chunks_mut(SUMMED));
-                let sum: f32 = runs
-                    .map(|(at, values)| {
-                        of_run(piece * PIECE + at, values, &targets[at.min(targets.len())..])
-                    })
-                    .sum();
-                sums[piece].store(sum.to_bits(), Relaxed);
-            };
-            let x = Flat::packed(inputs.remove(0));
-            let target = inputs.pop().map(|target| x.alike(target));
-            let gradient = x.rewrite(PIECE, |start, values| match &target {
-                Some(all) => {
-                    all.read(start, values.len(), |own| of_piece(start / PIECE, values, own))
-                }
-                None => of_piece(start / PIECE, values, &[]),
-            });
-            let sum: f64 =
-                sums.into_iter().map(|bits| f64::from(f32::from_bits(bits.into_inner()))).sum();
-            let loss = Buffer::vector([sum / len as f64].into_iter());
-            vec![gradient, halves::cast(loss, dtype).into_dispatch()]
-        };
-        device::launch_many(inputs, needs, kernel).try_into().expect("it gives two tensors")
+        let x = Flat::packed(inputs.remove(0));
+        let target = inputs.pop().map(|target| x.alike(target));
+        let gradient = x.rewrite(PIECE, |start, values| match &target {
+            Some(all) => all.read(start, values.len(), |own| of_piece(start / PIECE, values, own)),
+            None => of_piece(start / PIECE, values, &[]),
+        });
+        let sum: f64 =
+            sums.into_iter().map(|bits| f64::from(f32::from_bits(bits.into_inner()))).sum();
+        let loss = Buffer::vector([sum / len as f64].into_iter());
+        vec![gradient, half::cast(loss, dtype).into_dispatch()]
     }
 }

@@ -1,17 +1,19 @@
 //! Losses that are a mean over all values, and compute their gradient with their value.
 
 mod cpu;
+mod portable;
 
-use crate::cpu::halves;
-use crate::device::{self, takes};
+use crate::cpu::half;
+use crate::cross_entropy::scaled;
+use crate::device::{self, Call, CpuKernel, Implementation, Kernels, select};
 use crate::graph;
-use crate::linear::scaled;
-use crate::raw::{any_rank, reshaped};
-use burn::nn::loss::BinaryCrossEntropyLossConfig;
+use crate::raw::{DynTensor, Raw, any_rank, exactly};
 use burn::tensor::{Int, Tensor};
 use cpu::Loss;
 
-/// The mean squared error. On the CPU it keeps one tensor, which takes the place of `output`.
+const KERNELS: Kernels = Kernels::cpu_only("an element-wise loss");
+
+/// The mean squared error, `mean((output − target)²)`. On the CPU it saves one tensor, which overwrites `output`.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -19,6 +21,10 @@ use cpu::Loss;
 /// let [output, target] = [[1.0, 2.0], [1.0, 4.0]].map(|values| Tensor::<1>::from_floats(values, &Device::flex()));
 /// assert_eq!(burn_lean::mse(output, target).into_scalar::<f32>(), 2.0);
 /// ```
+///
+/// # Shapes
+///
+/// Both have the same shape, and the loss is `[1]`.
 ///
 /// # Panics
 ///
@@ -31,14 +37,17 @@ pub fn mse<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
         target.dims()
     );
     let [output, target] = [output, target].map(|tensor| any_rank(tensor.into_dispatch()));
-    if !takes(&output) || target.is_tracked() {
-        return burns_mean((output - target).square());
+    match select(&KERNELS, Call::from(&output).unless(target.is_tracked(), "a target that trains"))
+    {
+        Implementation::Cpu => {
+            on_cpu(Loss::Squared, output, Some(device::inner(target).into_dispatch()))
+        }
+        _ => portable::mean((output - target).square()),
     }
-    tuned(output, Loss::Squared(device::inner(target)))
 }
 
-/// The mean binary cross entropy of logits, for labels of 0 and 1. On the CPU it keeps one tensor,
-/// which takes the place of `logits`.
+/// The binary cross entropy of logits, `mean(softplus(logits) − labels · logits)`, for labels of 0 and 1.
+/// On the CPU it saves one tensor, which overwrites `logits`.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -47,6 +56,10 @@ pub fn mse<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
 /// let loss = burn_lean::binary_cross_entropy(Tensor::zeros([2], &device), Tensor::from_ints([0, 1], &device));
 /// assert!((loss.into_scalar::<f32>() - 2f32.ln()).abs() < 1e-6);
 /// ```
+///
+/// # Shapes
+///
+/// Both are `[count]`, and the loss is `[1]`.
 ///
 /// # Panics
 ///
@@ -58,40 +71,32 @@ pub fn binary_cross_entropy(logits: Tensor<1>, labels: Tensor<1, Int>) -> Tensor
         labels.dims()[0],
         logits.dims()[0]
     );
-    if !takes(&logits) {
-        return BinaryCrossEntropyLossConfig::new()
-            .with_logits(true)
-            .init(&logits.device())
-            .forward(logits, labels);
+    match select(&KERNELS, &logits) {
+        Implementation::Cpu => on_cpu(Loss::Logistic, logits, Some(labels.inner().into_dispatch())),
+        _ => portable::binary_cross_entropy(logits, labels),
     }
-    tuned(logits, Loss::Logistic(labels.inner()))
 }
 
-/// `x.mean()`, whose gradient is stored as `x` is. For burn-repro's own loop.
+/// `x.mean()`, whose gradient is stored in the same order as `x`. For burn-repro's own loop.
 #[doc(hidden)]
-pub fn mean(x: Tensor<1>) -> Tensor<1> {
-    if takes(&x) && x.is_tracked() { tuned(x, Loss::Mean) } else { burns_mean(x) }
-}
-
-/// On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
-fn burns_mean(x: Tensor<1>) -> Tensor<1> {
-    let shape = x.shape();
-    if shape.iter().skip(2).any(|size| *size == 1) {
-        reshaped::<1>(x.into_dispatch(), &[shape.num_elements()])
-    } else {
-        x
+pub fn mean(x: DynTensor) -> Tensor<1> {
+    match select(&KERNELS, Call::from(&x).unless(!x.is_tracked(), "a mean with no gradient")) {
+        Implementation::Cpu => on_cpu(Loss::Mean, x, None),
+        _ => portable::mean(x),
     }
-    .mean()
 }
 
-fn tuned(x: Tensor<1>, loss: Loss) -> Tensor<1> {
-    let ((x, source), headroom) = (graph::split(x), loss.headroom());
-    let [gradient, value] = loss.of(x);
+fn on_cpu(loss: Loss, x: DynTensor, targets: Option<Raw>) -> Tensor<1> {
+    let (x, source) = graph::split(x);
+    let [gradient, value] = exactly(loss.launch([x.into_dispatch()].into_iter().chain(targets)));
     graph::attach(vec![source], any_rank(value), move |factor| {
-        vec![Some(match halves::takes(&factor) {
+        vec![Some(match half::is_on_cpu(&factor) {
             true => {
                 let len = any_rank(gradient.clone()).shape().num_elements();
-                scaled(gradient, &(halves::widened(factor) * (f64::from(headroom) / len as f64)))
+                scaled(
+                    gradient,
+                    &(half::widened(factor) * (f64::from(loss.headroom()) / len as f64)),
+                )
             }
             false => scaled(gradient, &factor),
         })]

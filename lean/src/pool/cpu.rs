@@ -3,32 +3,41 @@
 use crate::cpu::math::sum;
 use crate::cpu::sums::{self, TASK, add_moments};
 use crate::cpu::vector::vectorized;
-use crate::cpu::{buffer::Buffer, flat::Flat, halves, tasks};
-use crate::device::{self, Access, Needs, Output, Storage};
+use crate::cpu::{buffer::Buffer, flat::Flat, tasks};
+use crate::device::{Access, CpuKernel, Needs, Output, Storage};
+use crate::raw::{Raw, exactly};
 use crate::shape::pieces;
-use burn::tensor::{DType, Tensor};
+use burn::backend::TensorMetadata;
+use burn::tensor::DType;
 use std::ops::Range;
 
-/// Over each sample's positions.
-pub(super) fn sample_means<const D: usize>(x: Tensor<D>) -> Tensor<2> {
-    let (dims, len, dtype) = (x.dims(), x.shape().num_elements(), x.dtype());
-    let needs = || Needs {
-        access: vec![Access::Packed],
-        scratch: ((1 + 4 * tasks::workers(len).min(dims[0])) * dims[1] * size_of::<f32>()) as u64
-            + sums::reading(dtype, len, dims[1]),
-        ..Output { dtype: Some(DType::F32), ..Output::new(&dims[..2], Storage::RowMajor) }.into()
-    };
-    halves::cast(device::launch(x, needs, means), dtype)
-}
+/// The mean over each sample's positions, in `f32`.
+pub(super) struct GlobalAverage;
 
-fn means<const D: usize>(x: Tensor<D>) -> Tensor<2> {
-    let dims @ [batch, channels] = [0, 1].map(|axis| x.dims()[axis]);
-    let (x, mut means) = (Flat::packed(x.into_dispatch()), Buffer::zeroed(batch * channels));
-    match x.storage() {
-        Storage::ChannelsLast => by_channel(&x, dims, &mut means),
-        _ => by_plane(&x, &mut means),
+impl CpuKernel for GlobalAverage {
+    fn needs(&self, inputs: &[Raw]) -> Needs {
+        let (dims, dtype) = (inputs[0].shape(), inputs[0].dtype());
+        let (len, channels) = (dims.num_elements(), dims[1]);
+        let workers = tasks::workers(len).min(dims[0]);
+        Needs {
+            access: vec![Access::Packed],
+            scratch: ((1 + 4 * workers) * channels * size_of::<f32>()) as u64
+                + sums::reading(dtype, len, channels),
+            ..Output { dtype: Some(DType::F32), ..Output::new(&dims[..2], Storage::RowMajor) }
+                .into()
+        }
     }
-    means.into_row_major(dims)
+
+    fn run(self, inputs: Vec<Raw>) -> Vec<Raw> {
+        let [x] = exactly(inputs);
+        let dims @ [batch, channels] = [0, 1].map(|axis| x.shape()[axis]);
+        let (x, mut means) = (Flat::packed(x), Buffer::zeroed(batch * channels));
+        match x.storage() {
+            Storage::ChannelsLast => by_channel(&x, dims, &mut means),
+            _ => by_plane(&x, &mut means),
+        }
+        vec![means.into_row_major(dims).into_dispatch()]
+    }
 }
 
 vectorized! {

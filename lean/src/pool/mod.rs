@@ -1,18 +1,24 @@
-//! Pooling over one to three axes, from Burn's 2D ops.
+//! Pooling over three axes, and the global average.
 
 mod cpu;
+mod portable;
 
+use crate::cpu::half;
+use crate::device::{CpuKernel, Implementation, Kernels, select};
 use crate::fused::{Fused, Window};
-use crate::raw::{shaped, widened};
+use crate::graph;
+use crate::raw::widened;
 use crate::shape::{of_rank, volume};
-use crate::{device, graph};
 use burn::tensor::Tensor;
-use burn::tensor::module::{avg_pool2d, avg_pool2d_backward};
-use burn::tensor::ops::AvgPoolOptions;
 
-/// Max-pools `[batch, channels, depth, height, width]`, keeping only its input for the backward pass.
+const GLOBAL_AVERAGE: Kernels = Kernels::cpu_only("a global average pool");
+
+/// The maximum of each window. It saves only its input for the backward pass, and its footprint is
+/// that of [`Fused`].
 ///
-/// Its footprint is that of [`Fused`].
+/// # Shapes
+///
+/// `[batch, channels, depth, height, width]`. Each spatial axis becomes `(size + 2 · padding − kernel) / stride + 1`.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -33,9 +39,12 @@ pub fn max_pool3d(
     Fused::new().max_pool_with(kernel, stride, padding).forward(x)
 }
 
-/// Average-pools `[batch, channels, depth, height, width]`; padding counts as zeros.
+/// The mean of each window, where padding counts as zeros. It saves nothing for the backward pass. Its
+/// workspace is one tensor that is pooled over height and width only.
 ///
-/// It keeps nothing for the backward pass, and borrows one tensor pooled within its planes.
+/// # Shapes
+///
+/// As for [`max_pool3d`].
 ///
 /// ```
 /// use burn::prelude::*;
@@ -55,34 +64,18 @@ pub fn avg_pool3d(
 ) -> Tensor<5> {
     let (window, input) = (Window::new(&kernel, &stride, &padding), x.dims());
     let (x, source) = graph::split(x);
-    let stages = window.stages(input);
-    let (mut y, mut outputs) = (x.flatten::<4>(1, 2), Vec::new());
-    for &(shape, [kernel, stride, padding]) in &stages {
-        let options = AvgPoolOptions::new(kernel).with_stride(stride).with_padding(padding);
-        y = avg_pool2d(y.reshape(shape), options.with_count_include_pad(true));
-        outputs.push(y.dims());
-    }
-    graph::attach(vec![source], y.reshape(window.output(input)), move |gradient| {
-        let mut gradient = gradient.flatten::<4>(1, 2);
-        for ((shape, [kernel, stride, padding]), output) in stages.into_iter().zip(outputs).rev() {
-            let x = shaped(shape, &gradient);
-            gradient = avg_pool2d_backward(
-                x,
-                gradient.reshape(output),
-                kernel,
-                stride,
-                padding,
-                true,
-                false,
-            );
-        }
-        vec![Some(gradient.reshape(input).into_dispatch())]
+    graph::attach(vec![source], portable::avg_pool3d(window, x), move |gradient| {
+        vec![Some(portable::avg_pool3d_backward(window, input, gradient).into_dispatch())]
     })
 }
 
-/// The mean over all spatial axes: `[batch, channels, ..]` to `[batch, channels]`.
+/// The mean over all spatial axes. It saves nothing and needs no workspace, whether the input is
+/// stored row-major or channels-last.
 ///
-/// It keeps and borrows nothing, and reads a row-major or channels-last tensor without rearranging it.
+/// # Shapes
+///
+/// - x: `[batch, channels, ..]`
+/// - output: `[batch, channels]`
 ///
 /// ```
 /// use burn::prelude::*;
@@ -98,13 +91,16 @@ pub fn global_avg_pool<const D: usize>(x: Tensor<D>) -> Tensor<2> {
     let (dims, [batch, channels, depth, height, width]) = (x.dims(), volume(&x.dims()));
     let positions = depth * height * width;
     let (x, source) = graph::split(x);
-    let mean = match device::takes(&x) {
-        true => cpu::sample_means(x),
-        false => x.reshape([batch, channels, positions]).mean_dim(2).reshape([batch, channels]),
+    let dtype = x.dtype();
+    let mean = match select(&GLOBAL_AVERAGE, &x) {
+        Implementation::Cpu => half::cast(
+            Tensor::from_dispatch(cpu::GlobalAverage.launch_one([x.into_dispatch()])),
+            dtype,
+        ),
+        _ => x.reshape([batch, channels, positions]).mean_dim(2).reshape([batch, channels]),
     };
     graph::attach(vec![source], mean, move |gradient| {
-        // The count may be beyond f16.
-        let dtype = gradient.dtype();
+        // The number of positions may overflow f16.
         let share = (widened(gradient) / positions as f64).cast(dtype);
         let share = share.reshape(of_rank::<_, D>([batch, channels, 1, 1, 1]));
         vec![Some(share.expand(dims).into_dispatch())]

@@ -2,8 +2,8 @@
 
 use super::seeds::Seed;
 use super::segment::{self, Error};
+use super::snapshot::Snapshot;
 use super::tensors::Tensors;
-use crate::device::Snapshot;
 use crate::graph::{self, Source};
 use crate::raw::{self, any_rank};
 use burn::module::Module;

@@ -2,9 +2,10 @@
 
 use super::seeds::Seed;
 use super::segment::{self, Error};
+use super::snapshot::Snapshot;
 use super::tensors::Tensors;
-use crate::cpu::spare::reusing;
-use crate::device::{self, Snapshot};
+use crate::cpu::buffer_cache::reusing;
+use crate::device;
 use crate::graph;
 use crate::raw::{self, Flow, Raw, any_rank};
 use crate::shape::pieces;

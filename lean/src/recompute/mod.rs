@@ -4,6 +4,7 @@ mod checkpoint;
 mod chunked;
 mod seeds;
 mod segment;
+mod snapshot;
 mod tensors;
 
 pub use checkpoint::checkpoint;

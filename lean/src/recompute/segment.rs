@@ -1,7 +1,8 @@
 //! A part of a model that runs once without a graph, and again with one when its gradients are due.
 
+use super::snapshot::Snapshot;
 use super::tensors::Tensors;
-use crate::device::{self, Snapshot};
+use crate::device;
 use crate::graph::{self, Source};
 use crate::raw::{self, Flow, Raw, any_rank};
 use burn::module::{Module, ModuleVisitor, Param};

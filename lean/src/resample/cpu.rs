@@ -3,18 +3,39 @@
 use super::table::{Map, Table};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::vector::{fill, load, padded, store, vectorized};
-use crate::cpu::{flat::Flat, halves::largest_part, tasks};
-use crate::device::{self, Access, Needs, Output, Storage};
-use crate::raw::any_rank;
+use crate::cpu::{flat::Flat, half::largest_part, tasks};
+use crate::device::{Access, CpuKernel, Needs, Output, Storage};
+use crate::raw::{DynTensor, Raw, any_rank, exactly};
 use crate::shape::elements;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::DType;
 use std::mem::MaybeUninit;
 
 #[derive(Clone, Copy)]
-pub(super) struct Pass {
+pub(super) struct Resampling {
     pub maps: [Map; 3],
     pub input: [usize; 5],
     pub output: [usize; 5],
+}
+
+struct Kernel {
+    resampling: Resampling,
+    output: Vec<usize>,
+    is_backward: bool,
+}
+
+impl CpuKernel for Kernel {
+    fn needs(&self, _: &[Raw]) -> Needs {
+        Needs {
+            access: vec![Access::Packed],
+            scratch: self.resampling.scratch(self.is_backward) as u64,
+            ..Output::new(&self.output, Storage::AsFirst).into()
+        }
+    }
+
+    fn run(self, inputs: Vec<Raw>) -> Vec<Raw> {
+        let [x] = exactly(inputs).map(Flat::packed);
+        vec![self.resampling.of_values(&x, self.is_backward).into_raw(&self.output, x.storage())]
+    }
 }
 
 struct Lines<'a> {
@@ -27,7 +48,7 @@ struct Lines<'a> {
     depth: usize,
 }
 
-impl Pass {
+impl Resampling {
     fn sizes(&self, axis: usize) -> [usize; 2] {
         [self.input[2 + axis], self.output[2 + axis]]
     }
@@ -61,16 +82,11 @@ impl Pass {
             && (dtype == DType::F32 || is_plane_small)
     }
 
-    pub fn run(&self, x: Tensor<1>, dims: &[usize], is_backward: bool) -> Tensor<1> {
-        let needs = || Needs {
-            access: vec![Access::Packed],
-            scratch: self.scratch(is_backward) as u64,
-            ..Output::new(dims, Storage::AsFirst).into()
-        };
-        any_rank(device::launch_one([x.into_dispatch()], needs, |[x]| {
-            let x = Flat::packed(x);
-            self.of_values(&x, is_backward).into_raw(dims, x.storage())
-        }))
+    pub fn run(self, x: DynTensor, dims: &[usize], is_backward: bool) -> DynTensor {
+        any_rank(
+            Kernel { resampling: self, output: dims.to_vec(), is_backward }
+                .launch_one([x.into_dispatch()]),
+        )
     }
 
     fn of_values(&self, x: &Flat, is_backward: bool) -> Buffer {
@@ -133,7 +149,7 @@ vectorized! {
             let (source, factor) = if let ([of_plane], [of_row]) = (of_planes, of_rows) {
                 (&lines.source[start(planes.start, rows.start)..], of_plane * of_row)
             } else if let ([of_plane], [a, b]) = (of_planes, of_rows) {
-                // Whole vectors are read where the tensor goes on, and their spare lanes are not used.
+                // Whole vectors are read where the tensor goes on, and their extra lanes are not used.
                 let upper = &lines.source[start(planes.start, rows.start)..];
                 let lower = &upper[len..];
                 let (a, b) = (simd.splat_f32s(*a), simd.splat_f32s(*b));

@@ -1,31 +1,39 @@
 //! Average pools and resizing as one CPU kernel, in the order that the input is stored in.
-//! For burn-repro's own walk, and not part of the stable interface.
+//! For burn-repro's scenario files, which fall back to Burn's own op. It is not part of the stable interface.
 
 mod cpu;
 mod table;
 
 pub use table::Map;
 
-use crate::cpu::halves::{self, Planes, assembled, wide_part};
-use crate::device::{self, Storage};
+use crate::cpu::half::{self, Planes, assembled, wide_part};
+use crate::device::{self, Call, Implementation, Kernels, Storage, select};
 use crate::graph;
+use crate::raw::DynTensor;
 use crate::shape::{three, volume};
-use burn::tensor::Tensor;
-use cpu::Pass;
+use cpu::Resampling;
 
-/// Maps each spatial axis of `x`, to give the shape `output`. `Err` gives back what the CPU kernels
-/// do not take, and a tensor that is small beside the tables or the `f32` planes that it would need.
+const KERNELS: Kernels = Kernels::cpu_only("an average pool or a resize");
+
+/// Maps each spatial axis of `x`, to give the shape `output`. `Err` returns the input where there is no CPU
+/// kernel for it, or where it is small beside the workspace that the kernel would need.
 #[expect(clippy::result_large_err, reason = "both are a tensor")]
-pub fn resample(x: Tensor<1>, maps: &[Map], output: &[usize]) -> Result<Tensor<1>, Tensor<1>> {
+pub fn resample(x: DynTensor, maps: &[Map], output: &[usize]) -> Result<DynTensor, DynTensor> {
     let input = x.shape().to_vec();
     assert!(input[..2] == output[..2] && [input.len(), output.len()] == [maps.len() + 2; 2]);
-    let pass =
-        Pass { maps: three(maps, Map::Nearest), input: volume(&input), output: volume(output) };
-    if input == output && maps.iter().all(|map| map.keeps_its_size_as_is()) && device::takes(&x) {
-        return Ok(x);
-    }
-    if !device::takes(&x) || !pass.pays(x.dtype()) {
+    let pass = Resampling {
+        maps: three(maps, Map::Nearest),
+        input: volume(&input),
+        output: volume(output),
+    };
+    let is_identity = input == output && maps.iter().all(|map| map.keeps_its_size_as_is());
+    let is_too_small = !is_identity && !input.contains(&0) && !pass.pays(x.dtype());
+    let call = Call::from(&x).unless(is_too_small, "a tensor that is small beside its workspace");
+    if select(&KERNELS, call) != Implementation::Cpu {
         return Err(x);
+    }
+    if is_identity {
+        return Ok(x);
     }
     let (x, source) = graph::split(x);
     Ok(graph::attach(vec![source], run(pass, x, output, false), move |gradient| {
@@ -34,8 +42,8 @@ pub fn resample(x: Tensor<1>, maps: &[Map], output: &[usize]) -> Result<Tensor<1
 }
 
 /// Gives a tensor of the sizes `dims`.
-fn run(pass: Pass, x: Tensor<1>, dims: &[usize], is_backward: bool) -> Tensor<1> {
-    if !halves::takes(&x) {
+fn run(pass: Resampling, x: DynTensor, dims: &[usize], is_backward: bool) -> DynTensor {
+    if !half::is_on_cpu(&x) {
         return pass.run(x, dims, is_backward);
     }
     let given = x.shape();

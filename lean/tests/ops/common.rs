@@ -48,7 +48,7 @@ pub fn for_each_case(cases: u64, check: impl Fn(&mut fastrand::Rng, &Device)) {
         most => cases.min(most.parse().expect("BURN_TEST_CASES is a count")),
     };
     for device in devices {
-        // A GPU compiles kernels for every new case. `halves` has the CPU's cases in half precision.
+        // A GPU compiles kernels for every new case. `half_precision` has the CPU's cases in half precision.
         let is_tuned = *device == Device::flex().autodiff() && precision().0 == FloatDType::F32;
         for seed in 0..if is_tuned { cases } else { cases.div_ceil(40) } {
             println!("case {seed} on {device:?}");
@@ -131,7 +131,7 @@ pub fn cpu() -> Device {
 }
 
 /// Those that the CPU kernels take.
-pub fn for_each_tuned_case(cases: u64, check: impl Fn(&mut fastrand::Rng, &Device)) {
+pub fn for_each_cpu_kernel_case(cases: u64, check: impl Fn(&mut fastrand::Rng, &Device)) {
     for_each_case(cases, |rng, device| {
         if precision().0 == FloatDType::F32 && device.clone().inner() == cpu() {
             check(rng, device);

@@ -185,7 +185,7 @@ fn wide_three_by_three() {
 
 #[test]
 fn many_weights_at_few_positions() {
-    for_each_tuned_case(8, |rng, device| {
+    for_each_cpu_kernel_case(8, |rng, device| {
         let channels = [rng.usize(260..330), rng.usize(260..330), 1];
         let flat = case(rng, channels, [3, 3], 1, 24);
         check(rng, device, flat, conv2d);

@@ -126,7 +126,7 @@ fn a_sum_of_equal_gradients_keeps_its_digits() {
 
 #[test]
 fn the_last_nan_of_overlapping_windows_gets_the_gradient_with_any_channels() {
-    for_each_tuned_case(1, |_, device| {
+    for_each_cpu_kernel_case(1, |_, device| {
         for channels in [1, 3, 4, 17] {
             let row = Tensor::<1>::from_floats([f32::NAN, f32::NAN, 1.0], device);
             let x = row.reshape([1, 1, 3]).repeat_dim(1, channels).detach().require_grad();
@@ -138,7 +138,7 @@ fn the_last_nan_of_overlapping_windows_gets_the_gradient_with_any_channels() {
 
 #[test]
 fn the_global_average_of_a_large_sample_keeps_its_digits() {
-    for_each_tuned_case(1, |_, device| {
+    for_each_cpu_kernel_case(1, |_, device| {
         let full = |dims| Tensor::<4>::full(dims, 0.1, device);
         for x in [full([1, 80, 400, 400]), full([1, 400, 400, 80]).permute([0, 3, 1, 2])] {
             let means = values(burn_lean::global_avg_pool(x));

@@ -43,7 +43,7 @@ fn a_linear_layer_is_burns() {
 
 #[test]
 fn a_linear_layer_with_a_narrow_side_is_burns() {
-    for_each_tuned_case(160, |rng, device| {
+    for_each_cpu_kernel_case(160, |rng, device| {
         // Beyond a block of rows, and summed in parts.
         let [rows, wide] = match rng.u8(..4) {
             0 => [rng.usize(1500..9000), rng.usize(1..12)],
@@ -88,7 +88,7 @@ fn an_activation_folds_into_a_linear_layer() {
 
 #[test]
 fn the_threads_share_a_large_samples_group_norm() {
-    for_each_tuned_case(4, |rng, device| {
+    for_each_cpu_kernel_case(4, |rng, device| {
         let (groups, per_group) = (rng.usize(1..4), rng.usize(1..9));
         let channels = groups * per_group;
         let dims = [rng.usize(1..4), channels, (1 << 19) / channels + rng.usize(1..999)];
@@ -108,7 +108,7 @@ fn the_threads_share_a_large_samples_group_norm() {
 
 #[test]
 fn the_threads_share_a_long_rows_norm() {
-    for_each_tuned_case(4, |rng, device| {
+    for_each_cpu_kernel_case(4, |rng, device| {
         let len = (1 << 16) + rng.usize(..5000);
         let x = leaf([rng.usize(1..5), len], device);
         let [scale, shift] = [(); 2].map(|()| leaf([len], device));
@@ -132,7 +132,7 @@ fn the_threads_share_a_long_rows_norm() {
 
 #[test]
 fn a_group_norm_takes_six_axes() {
-    for_each_tuned_case(4, |rng, device| {
+    for_each_cpu_kernel_case(4, |rng, device| {
         let x = leaf([2, 6, rng.usize(1..9), 5, rng.usize(1..9), 7], device);
         let norm = GroupNormConfig::new(3, 6).init(device);
         assert_same(

@@ -23,7 +23,7 @@ fn permuted(rng: &mut fastrand::Rng, device: &Device) -> (Leaf, impl Fn() -> Ten
 
 #[test]
 fn pools_and_resizing_are_burns() {
-    for_each_tuned_case(80, |rng, device| {
+    for_each_cpu_kernel_case(80, |rng, device| {
         let (leaf, x) = permuted(rng, device);
         let [_, _, height, width] = x().dims();
         let size = [height, width].map(|len| rng.usize(1..=2 * len));
@@ -61,7 +61,7 @@ fn pools_and_resizing_are_burns() {
 
 #[test]
 fn joining_cropping_and_reshaping_are_burns() {
-    for_each_tuned_case(60, |rng, device| {
+    for_each_cpu_kernel_case(60, |rng, device| {
         let ((of_x, x), axis) = (permuted(rng, device), rng.usize(..4));
         let mut dims = x().dims();
         let ranges = dims.map(|len| rng.usize(..len.div_ceil(2))..rng.usize(len.div_ceil(2)..=len));

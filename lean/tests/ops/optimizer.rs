@@ -68,7 +68,7 @@ fn three_steps_match_burns() {
 #[test]
 fn steps_in_halves_follow_those_in_f32() {
     use burn::tensor::FloatDType;
-    for_each_tuned_case(6, |rng, device| {
+    for_each_cpu_kernel_case(6, |rng, device| {
         let (len, rule) = (rng.usize(1..200_000), rng.usize(..3));
         // Their squares are 0 in `f16`.
         let size = if rule == 2 { 1e-4 } else { 1.0 };

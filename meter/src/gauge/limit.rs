@@ -87,7 +87,7 @@ pub(crate) fn report(exhausted: Exhausted) {
 /// An address and its layout. The pages are never touched, so they take address space alone.
 static RESERVE: Mutex<Option<(usize, Layout)>> = Mutex::new(None);
 
-/// Sets aside room in which a failure can still be reported.
+/// Sets aside memory in which a failure can still be reported.
 pub(crate) fn reserve(bytes: usize) {
     release_reserve();
     let Ok(layout) = Layout::array::<u8>(bytes.max(1)) else { return };

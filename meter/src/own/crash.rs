@@ -61,7 +61,7 @@ fn run_out(exhausted: Exhausted) {
     }
 }
 
-/// Naming lines maps the program's file, which needs room where the address space is limited.
+/// Naming lines maps the program's file, which needs memory where the address space is limited.
 fn room_for_a_report() -> usize {
     const ROW: u64 = 8 << 20;
     let program = std::env::current_exe().and_then(std::fs::metadata).map_or(0, |file| file.len());

@@ -1,4 +1,4 @@
-//! Follows the bytes alive after each step, in bounded room, and tells whether they grow.
+//! Follows the bytes alive after each step, in bounded memory, and tells whether they grow.
 
 use crate::diagnosis::Growth;
 use std::collections::VecDeque;

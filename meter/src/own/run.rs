@@ -7,9 +7,9 @@ use crate::environment::blank_run;
 use crate::event::Event;
 use crate::fold::{Fold, set_first_step_apart};
 use crate::lines::{sampler, symbols::Symbols};
-use crate::results::unfinished::Position;
 use crate::trace::{Breakdown, Kind, Mark};
 use crate::{Record, Status};
+use burn_repro_results::Position;
 use std::time::Instant;
 
 const NO_LINES: &str = "This build has no line tables, so functions stand in for lines. Add `debug = \"line-tables-only\"` to its profile in Cargo.toml.";

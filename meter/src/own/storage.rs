@@ -6,9 +6,9 @@ use crate::diagnosis::Diagnosis;
 use crate::event::Event;
 use crate::failure::Failure;
 use crate::gauge::Gauge;
-use crate::results::unfinished::Journal;
 use crate::text::{bytes, count};
 use crate::{Record, ResultsError, Status};
+use burn_repro_results::Journal;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -58,7 +58,7 @@ pub(crate) struct Stored {
 
 impl Stored {
     pub fn keep_in(&mut self, folder: &Path) -> Result<(), ResultsError> {
-        crate::results::check_appendable(folder)?;
+        burn_repro_results::check_appendable(folder)?;
         self.journal = Some(Journal::create(folder, &self.record())?);
         Ok(())
     }
@@ -163,14 +163,14 @@ impl Stored {
     pub fn save(&mut self, folder: &Path, record: &Record) -> Result<(), ResultsError> {
         match self.journal.as_ref().is_some_and(|journal| journal.is_in(folder)) {
             true => self.store(record),
-            false => crate::results::append(folder, record),
+            false => burn_repro_results::append(folder, record),
         }
     }
 
     fn store(&mut self, record: &Record) -> Result<(), ResultsError> {
         let Some(journal) = self.journal.take() else { return Ok(()) };
         journal.draft_final(record);
-        crate::results::append(journal.folder(), record).map(|()| journal.remove())
+        burn_repro_results::append(journal.folder(), record).map(|()| journal.remove())
     }
 
     pub fn summary(&mut self) -> String {

@@ -179,7 +179,7 @@ impl Ledger {
                     None => held.adjust(left, &[first, Activations, OptimizerState]),
                 }
             }
-            Some(Phase::Setup) => self.book_setup(change, mark),
+            Some(_setup) => self.book_setup(change, mark),
         }
     }
 
@@ -302,7 +302,7 @@ impl Ledger {
         }
     }
 
-    /// Bounds the room that a long run takes: each stretch of time keeps its highest span.
+    /// Bounds the memory that a long run takes: each stretch of time keeps its highest span.
     pub(crate) fn thin(&mut self) {
         const MOST_SPANS: usize = 4096;
         if self.spans.len() > MOST_SPANS {

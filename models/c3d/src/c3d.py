@@ -1,4 +1,4 @@
-"""The PyTorch twin of C3D."""
+"""The PyTorch reference of C3D."""
 
 import torch.nn.functional as F
 from session import Session, recomputed
@@ -60,7 +60,6 @@ class C3d(nn.Module):
 
 def train(session: Session) -> None:
     batch, frames, side, width = session.sizes("batch", "frames", "side", "width")
-    # What cured the thread.
 
     def build() -> tuple[C3d, tuple[Tensor, Tensor]]:
         model = C3d(batch, frames, side, width, session.variant)

@@ -31,13 +31,7 @@ fn integers(session: &Session, name: &str, dims: &[usize], below: usize) -> Any 
     }
 }
 
-/// The graph's input at the place `at`.
-fn drawn(session: &Session, at: usize, dims: &[usize], draw: Draw) -> Any {
-    let name = match (at, draw) {
-        (0, Draw::Normal) => "x".to_owned(),
-        (0, _) => "tokens".to_owned(),
-        _ => format!("data{at}"),
-    };
+fn drawn(session: &Session, name: String, dims: &[usize], draw: Draw) -> Any {
     let floats = |distribution| -> Any {
         ranked!(dims.len(), D => session.random(&name, array::<_, D>(dims), distribution)).into()
     };
@@ -47,7 +41,7 @@ fn drawn(session: &Session, at: usize, dims: &[usize], draw: Draw) -> Any {
             Any::Float(floats(Distribution::Default).floats() * 0.0 + least)
         }
         Draw::Uniform([least, most]) => floats(Distribution::Uniform(least, most)),
-        Draw::Below(bound) => integers(session, &name, dims, bound),
+        Draw::Below(bound) => integers(session, &name, dims, bound.get()),
         Draw::Flags => Any::Bool(integers(session, &name, dims, 2).ints::<1>().greater_elem(0)),
     }
 }
@@ -57,7 +51,9 @@ impl Batch {
         let types = &net.graph.types[shape];
         let (y, draws) = (&types[net.graph.output].dims, net.inputs.iter().enumerate());
         let len: usize = y.iter().product();
-        let inputs = draws.map(|(at, draw)| drawn(session, at, &types[at].dims, *draw)).collect();
+        let inputs = draws
+            .map(|(at, draw)| drawn(session, net.draw_name(at), &types[at].dims, *draw))
+            .collect();
         let classes = y.get(net.class_axis).copied().unwrap_or(1);
         let (targets, labels) = match net.loss {
             Loss::Mse => {

@@ -1,21 +1,19 @@
 //! Trains the network that a scenario file describes.
 
 mod batch;
-mod program;
 mod remedy;
-mod script;
 mod steps;
 mod training;
 mod verdict;
 
 pub use verdict::Problem;
 
-use burn_repro_graph::{
-    Choice, File, KEEP_PERCENTS, Mode, Net, Recomputation, Type, name_sizes, pytorch_source,
-};
+use burn_repro_codegen::{python, rust};
+use burn_repro_graph::{Choice, Error, File, KEEP_PERCENTS, Net, Recomputation};
 use burn_repro_model::text::some_of;
 use burn_repro_model::{
-    Evidence, Job, Knob, Model, Precision, Program, Remedy, Session, Settings, Variant, Verdict,
+    Evidence, Job, Knob, Mode, Model, Precision, Program, Remedy, Session, Settings, Variant,
+    Verdict,
 };
 use std::sync::{Mutex, PoisonError};
 
@@ -33,7 +31,7 @@ pub struct Described {
 
 impl Described {
     /// Checks the syntax. The rest depends on the sizes, and is left to [`Model::check`].
-    pub fn parse(source: &str, problem: Option<Problem>) -> Result<Self, String> {
+    pub fn parse(source: &str, problem: Option<Problem>) -> Result<Self, Error> {
         let mere_knobs = [CHECKPOINTS, KEEP_PERCENT, Knob::workspace().key]
             .into_iter()
             .filter(|key| !source.contains(key));
@@ -45,7 +43,7 @@ impl Described {
         })
     }
 
-    fn resolve(&self, settings: &Settings) -> Result<Net, String> {
+    fn resolve(&self, settings: &Settings) -> Result<Net, Error> {
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         let mut sizes = settings.clone();
         sizes.0.retain(|key, _| !self.mere_knobs.contains(&key.as_str()));
@@ -69,7 +67,7 @@ impl Model for Described {
     }
 
     fn check(&self, settings: &Settings) -> Result<(), String> {
-        self.resolve(settings).map(drop)
+        self.resolve(settings).map(drop).map_err(|error| error.to_string())
     }
 
     fn default_steps(&self, settings: &Settings) -> Option<u32> {
@@ -81,7 +79,7 @@ impl Model for Described {
         u32::MAX
     }
 
-    fn census(&self, settings: &Settings) -> Option<(u64, usize)> {
+    fn param_count(&self, settings: &Settings) -> Option<(u64, usize)> {
         self.resolve(settings).ok().map(|net| (net.graph.params(), net.graph.layer_names().len()))
     }
 
@@ -128,7 +126,7 @@ impl Model for Described {
         .collect()
     }
 
-    fn has_plain_form(&self) -> bool {
+    fn can_use_stock_ops(&self) -> bool {
         true
     }
 
@@ -141,58 +139,27 @@ impl Model for Described {
         verdict::judge(self.problem, evidence)
     }
 
-    fn twin(&self) -> &'static str {
-        include_str!("described.py")
+    fn pytorch_reference(&self, job: &Job) -> String {
+        let net = self.resolve(&job.settings).expect("the sizes were checked");
+        let compiles = job.variant == Variant::COMPILED.name;
+        let cure = python::Cure {
+            is_lean: job.is_lean() || compiles,
+            compiles,
+            segments: recomputed(&net, job).segments,
+            // PyTorch's chunked loss is the slower one, so it is only for where memory counts.
+            fuses_head: training::fused_head(&net, job).is_some()
+                && job.knob(KEEP_PERCENT).is_none_or(|percent| percent < 100),
+        };
+        python::reference(&net, job.steps, &cure)
+    }
+
+    fn pytorch_export(&self, job: &Job) -> String {
+        python::export(&self.resolve(&job.settings).expect("the sizes were checked"), job.steps)
     }
 
     fn program(&self, job: &Job) -> Option<Program> {
-        const BETWEEN: char = '\0';
         let checks_gradients = self.problem == Some(Problem::Mismatch);
-        let (text, sizes) = name_sizes(&job.settings, " as i64", |sizes| {
-            let [model, training] =
-                program::write(self.file.resolve(sizes).ok()?, job.steps, checks_gradients);
-            Some(format!("{model}{BETWEEN}{training}"))
-        })?;
-        let (model, training) = text.split_once(BETWEEN)?;
-        let sizes = String::from_iter(
-            sizes.iter().map(|(name, size)| format!("pub const {name}: usize = {size};\n")),
-        );
-        Some(Program {
-            model: format!("{sizes}\n{model}"),
-            training: training.to_owned(),
-            checks_gradients,
-        })
-    }
-
-    fn script(&self, job: &Job) -> Option<String> {
-        let write =
-            |sizes: &Settings| Some(script::write(&self.file.resolve(sizes).ok()?, job.steps));
-        let (text, sizes) = name_sizes(&job.settings, "", write)?;
-        Some(
-            String::from_iter(sizes.iter().map(|(name, size)| format!("{name} = {size}\n")))
-                + "\n\n"
-                + &text,
-        )
-    }
-
-    fn for_twin(&self, job: &Job) -> serde_json::Value {
-        let Ok(net) = self.resolve(&job.settings) else { return Default::default() };
-        let ends = |types: &Vec<Type>| {
-            Vec::from_iter(
-                (0..net.graph.inputs)
-                    .chain([net.graph.output])
-                    .map(|value| types[value].dims.clone()),
-            )
-        };
-        // In chunks, PyTorch's is the slower, so it is for where memory counts.
-        let leaves_head = training::fused_head(&net, job).is_some()
-            && job.knob(KEEP_PERCENT).is_none_or(|percent| percent < 100);
-        serde_json::json!({
-            "net": net,
-            "shapes": Vec::from_iter(net.graph.types.iter().map(ends)),
-            "has_one_layout": net.graph.types[0].iter().all(|of| [2, net.graph.types[0][0].dims.len()].contains(&of.dims.len())),
-            "source": pytorch_source(&net.graph, &recomputed(&net, job).segments, leaves_head),
-        })
+        Some(rust::program(self.resolve(&job.settings).ok()?, job.steps, checks_gradients))
     }
 }
 

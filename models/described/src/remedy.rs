@@ -1,7 +1,8 @@
 //! What `lean` changes in a described net, in the file's own names.
 
-use burn_repro_graph::{Choice, Keep, Loss, Mode, Net};
+use burn_repro_graph::{Choice, Loss, Net};
 use burn_repro_model::{Job, Remedy, text::some_of};
+use burn_repro_model::{Keep, Mode};
 use std::ops::Range;
 
 pub fn of(net: &Net, job: &Job, choice: &Choice) -> Remedy {

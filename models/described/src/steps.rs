@@ -1,6 +1,7 @@
 //! Which steps tell the most about a loop's memory.
 
-use burn_repro_graph::{Keep, Mode, Net, Type};
+use burn_repro_graph::{Net, Type};
+use burn_repro_model::{Keep, Mode};
 use std::cmp::Reverse;
 
 /// Elements, for each of the net's input shapes.

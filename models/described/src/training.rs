@@ -5,10 +5,8 @@ use crate::steps::Sizes;
 use burn::prelude::*;
 use burn::tensor::FloatDType;
 use burn_meter::{Phase, layer};
-use burn_repro_graph::{
-    Any, Floats, Forward, Head, Keep, Loss, Mode, Net, Network, Style, cast, ranked,
-};
-use burn_repro_model::{Gradients, Job, Optimizer, Session, values_of};
+use burn_repro_graph::{Any, Floats, Forward, Head, Loss, Net, Network, Style, cast, ranked};
+use burn_repro_model::{Gradients, Job, Keep, Mode, Optimizer, Session, values_of};
 
 struct Learner {
     model: Network,
@@ -85,10 +83,9 @@ impl Loop<'_> {
         let (mut learner, mut batch) =
             session.phase(Phase::Setup, || (Some(self.learner()), Some(self.batch(0))));
         let mut kept = Vec::new();
-        // A loop that does not train is fed new data, as a server or a validation loop is.
-        let renews_batch = net.graph.types.len() > 1 || net.mode != Mode::Train;
-        // Blocks cached for one shape rarely fit the next.
-        let cleans_up = net.cleanup || (session.job.is_lean() && net.graph.types.len() > 1);
+        let schedule = net.schedule(session.job.steps);
+        let schedule = if session.job.is_lean() { schedule.corrected() } else { schedule };
+        let (renews_batch, cleans_up) = (schedule.renews_batch(), schedule.releases_cache);
 
         let (count, sizes) = (session.job.steps as usize, Sizes::new(net, self.is_tracked));
         // Then the second step has all that the first has, and the optimizer's state.
@@ -121,7 +118,7 @@ impl Loop<'_> {
                 });
             });
         });
-        session.finish(net.optimizer.filter(|_| net.mode == Mode::Train), (learner, batch, kept));
+        session.finish(schedule.optimizer, (learner, batch, kept));
     }
 
     /// Without its passes, which halves the cost of predicting a deep net.

@@ -1,4 +1,4 @@
-"""The PyTorch twin of the giant filter."""
+"""The PyTorch reference of the giant filter."""
 
 import torch
 import torch.nn.functional as F

@@ -14,7 +14,7 @@ use burn_repro_model::{
 use stock::GiantFilter;
 
 const MATMUL: Variant =
-    Variant::equivalent("matmul", "the same filter as a stock matrix product, with stock Adam");
+    Variant::equivalent("matmul", "the same filter as a stock matmul, with stock Adam");
 
 /// Autotune tries a weight-gradient kernel that launches a few times for every tap.
 const MOST_TUNABLE_TAPS: usize = 100_000;

@@ -1,4 +1,4 @@
-//! The same filter as a matrix product.
+//! The same filter as a matmul.
 
 use crate::stock::{GiantFilter, STRIDE};
 use burn::prelude::*;

@@ -1,4 +1,4 @@
-"""The PyTorch twin of the growing search, and of one candidate."""
+"""The PyTorch reference of the growing search, and of one candidate."""
 
 import torch.nn.functional as F
 from session import Optimizer, Session

@@ -1,6 +1,5 @@
 //! An architecture search whose networks grow every epoch, and its largest candidate alone.
 
-mod export;
 mod lean;
 mod search;
 mod stock;
@@ -9,7 +8,8 @@ mod verdict;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::prelude::*;
 use burn_repro_model::{
-    Evidence, Job, Model, Program, Remedy, Rule, Session, Settings, Variant, Verdict,
+    Evidence, Job, LoopCode, Model, Program, Remedy, Rule, Schedule, Session, Settings, Training,
+    Variant, Verdict,
 };
 use stock::{CLASSES, Candidate, IMAGE};
 
@@ -21,7 +21,7 @@ const SHRINKING: Variant = Variant::different("shrinking", "the biggest generati
 const FRESH: Variant = Variant::different("fresh", "the last generation alone, in its own process");
 
 const MOST_BLOCKS: u64 = 1000;
-const TWIN: &str = include_str!("growing_net.py");
+const PYTORCH_REFERENCE: &str = include_str!("growing_net.py");
 
 fn images(session: &Session, name: &str, batch: usize) -> Tensor<4> {
     session.normal(name, [batch, IMAGE[0], IMAGE[1], IMAGE[2]])
@@ -50,6 +50,24 @@ impl Batch {
 
 fn check_batch(settings: &Settings) -> Result<(), String> {
     settings.check_tensor(32 * 32 * 32, &["batch"])
+}
+
+fn program(job: &Job, model: String, schedule: Schedule, population: Option<usize>) -> Program {
+    let size = job.settings.get("batch");
+    let batch = format!(
+        "let images = {};\nlet classes = {};",
+        Program::normal(format!("[{size}, IMAGE[0], IMAGE[1], IMAGE[2]]")),
+        Program::labels(format!("[{size}]"), "CLASSES"),
+    );
+    let code = LoopCode {
+        prepare: "let criterion = burn::nn::loss::CrossEntropyLossConfig::new().init(device);"
+            .to_owned(),
+        batch,
+        model,
+        forward: "let output = model.forward(images.clone());".to_owned(),
+        loss: "let loss = criterion.forward(output, classes.clone());".to_owned(),
+    };
+    Program::of_stock(include_str!("stock.rs"), Training { schedule, code, population })
 }
 
 const LEAN_CHANGES: [&str; 3] = [
@@ -85,7 +103,10 @@ impl Model for Search {
     }
 
     fn program(&self, job: &Job) -> Option<Program> {
-        Some(export::search(job))
+        let model =
+            format!("let model = Candidate::new({} + step, device);", job.settings.get("from"));
+        let schedule = Schedule { rebuilds_model: true, ..Schedule::usual(job.steps, Rule::Adam) };
+        Some(program(job, model, schedule, Some(job.settings.get("population"))))
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {
@@ -93,7 +114,7 @@ impl Model for Search {
     }
 
     fn twin(&self) -> &'static str {
-        TWIN
+        PYTORCH_REFERENCE
     }
 }
 
@@ -122,7 +143,9 @@ impl Model for OneCandidate {
     }
 
     fn program(&self, job: &Job) -> Option<Program> {
-        Some(export::candidate(job))
+        let model =
+            format!("let mut model = Candidate::new({}, device);", job.settings.get("blocks"));
+        Some(program(job, model, Schedule::usual(job.steps, Rule::Adam), None))
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {
@@ -130,7 +153,7 @@ impl Model for OneCandidate {
     }
 
     fn twin(&self) -> &'static str {
-        TWIN
+        PYTORCH_REFERENCE
     }
 }
 

@@ -1,4 +1,4 @@
-"""The PyTorch twin of the masked PixelCNN."""
+"""The PyTorch reference of the masked PixelCNN."""
 
 import torch.nn.functional as F
 from session import Session

@@ -1,4 +1,4 @@
-"""The PyTorch twin of the split regressor."""
+"""The PyTorch reference of the split regressor."""
 
 import torch
 import torch.nn.functional as F

@@ -3,7 +3,7 @@
 mod sizes;
 
 use crate::card::CardNeed;
-use crate::{Prediction, Target, or_plain, predict, predict_best};
+use crate::{Error, Prediction, Target, or_plain, predict, predict_best};
 use burn_repro_model::{Job, Knob, Model, Variant};
 use serde::{Deserialize, Serialize};
 use sizes::Sizes;
@@ -12,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 
 /// In KiB, after the default. Below these a GPU spends its time on launches.
 const GPU_WORKSPACES: [u64; 2] = [64 << 10, 16 << 10];
-/// The most that a thread keeps for its matrix products. Only some shapes take it, so a larger size can need less.
+/// The most that a thread keeps for its matmuls. Only some shapes take it, so a larger size can need less.
 const THREAD_BUFFER: u64 = 2 << 20;
 
 /// A way to run the job, as flags for `run`.
@@ -32,7 +32,7 @@ pub struct Largest {
 }
 
 /// The job of a variant with further `KEY=VALUE`s, or why there is none.
-pub type JobOf<'a> = &'a dyn Fn(&str, &[String]) -> Result<Job, String>;
+pub type JobOf<'a> = &'a dyn Fn(&str, &[String]) -> Result<Job, Error>;
 
 pub struct Search<'a> {
     pub model: &'a dyn Model,
@@ -143,7 +143,7 @@ impl Search<'_> {
     }
 
     /// Every combination of the values of `lean`'s knobs, the quickest first.
-    fn combinations(&self) -> Result<Vec<Vec<String>>, String> {
+    fn combinations(&self) -> Result<Vec<Vec<String>>, Error> {
         let settings = (self.job)(Variant::LEAN.name, &[])?.settings;
         let mut combinations: Vec<(usize, Vec<String>)> = vec![(0, Vec::new())];
         for knob in self.model.knobs(&settings).into_iter().filter(|knob| !knob.values.is_empty()) {
@@ -167,10 +167,10 @@ impl Search<'_> {
     }
 
     /// Every setting of lean's knobs that makes a difference, the quickest first.
-    fn settings(&self) -> Result<impl Iterator<Item = Result<(Vec<String>, Job), String>>, String> {
+    fn settings(&self) -> Result<impl Iterator<Item = Result<(Vec<String>, Job), Error>>, Error> {
         // A model that counts its extra work has its knob for that first, and values of it may lead to one plan.
         let mut seen = HashSet::new();
-        let is_new = move |found: &Result<(Vec<String>, Job), String>| {
+        let is_new = move |found: &Result<(Vec<String>, Job), Error>| {
             let Ok((assignments, job)) = found else { return true };
             let remedy = self.model.remedy(job);
             remedy.extra_work.is_none()
@@ -183,15 +183,13 @@ impl Search<'_> {
     }
 
     /// The prediction for each of those settings.
-    pub fn predictions(&self) -> Result<impl Iterator<Item = Result<Prediction, String>>, String> {
-        Ok(self.settings()?.map(|found| {
-            predict_best(self.model, &found?.1, self.target).map_err(|error| error.to_string())
-        }))
+    pub fn predictions(&self) -> Result<impl Iterator<Item = Result<Prediction, Error>>, Error> {
+        Ok(self.settings()?.map(|found| predict_best(self.model, &found?.1, self.target)))
     }
 
     /// The settings that each need less than every quicker one, up to the first that fits or else
     /// the least. Each that is passed over needs more than the budget, so a smaller budget never gets a larger need.
-    pub fn curve(&self) -> Result<Vec<Choice>, String> {
+    pub fn curve(&self) -> Result<Vec<Choice>, Error> {
         let mut curve: Vec<Choice> = Vec::new();
         for found in self.settings()? {
             let (assignments, job) = found?;
@@ -201,11 +199,10 @@ impl Search<'_> {
             let has_won = curve.first().is_some_and(|first| !first.prediction.job.is_plain);
             let prediction =
                 if has_won { predict } else { predict_best }(self.model, &job, self.target);
-            let mut prediction = prediction.map_err(|error| error.to_string())?;
+            let mut prediction = prediction?;
             let mut need = self.need(&prediction);
             if has_won && self.fits(need) {
-                prediction = or_plain(self.model, prediction, self.target)
-                    .map_err(|error| error.to_string())?;
+                prediction = or_plain(self.model, prediction, self.target)?;
                 need = self.need(&prediction);
             }
             let bytes = |need: Option<u64>| need.unwrap_or(u64::MAX);

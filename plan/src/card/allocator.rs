@@ -18,7 +18,7 @@ const ALIGNMENT: u64 = 512;
 #[derive(Default)]
 struct Storage {
     /// An allocation that would take the total beyond this is refused.
-    room: u64,
+    capacity: u64,
     allocated: u64,
     sizes: HashMap<StorageId, u64>,
 }
@@ -35,7 +35,7 @@ impl ComputeStorage for Storage {
     }
 
     fn alloc(&mut self, size: u64) -> Result<StorageHandle, IoError> {
-        if size > self.room - self.allocated {
+        if size > self.capacity - self.allocated {
             return Err(IoError::OutOfMemory { size, backtrace: BackTrace::default() });
         }
         let id = StorageId::new();
@@ -72,7 +72,7 @@ impl CopyQueue<Storage> for NoCopies {
     }
 }
 
-/// It never fails for lack of room. Where the real one would, its room grows by what is missing.
+/// It never fails for lack of memory. Where the real one would, its capacity grows by what is missing.
 pub struct Allocator {
     memory: MemoryManagement<Storage>,
     failures: ErrorGraph,
@@ -82,11 +82,11 @@ pub struct Allocator {
 
 impl Allocator {
     /// `page_limit` may be above the card's, so that a job which the card refuses is played to its end.
-    pub fn new(card: &Card, room: u64, page_limit: u64) -> Self {
+    pub fn new(card: &Card, capacity: u64, page_limit: u64) -> Self {
         let properties =
             MemoryDeviceProperties::new(page_limit, ALIGNMENT).with_max_memory(card.bytes.max(1));
         let memory = MemoryManagement::from_configuration(
-            Storage { room, ..Default::default() },
+            Storage { capacity, ..Default::default() },
             &properties,
             MemoryConfiguration::Adaptive,
             Default::default(),
@@ -111,7 +111,7 @@ impl Allocator {
         }
         if let Err(IoError::OutOfMemory { size, .. }) = outcome {
             let storage = self.memory.storage();
-            storage.room = storage.allocated.saturating_add(size);
+            storage.capacity = storage.allocated.saturating_add(size);
             outcome = self.reserve(bytes);
         }
         if is_persistent {
@@ -133,8 +133,8 @@ impl Allocator {
     }
 
     /// What it was given, or what it has needed if that is more.
-    pub fn room(&mut self) -> u64 {
-        self.memory.storage().room
+    pub fn capacity(&mut self) -> u64 {
+        self.memory.storage().capacity
     }
 
     pub fn page_bytes(&self) -> u64 {

@@ -1,4 +1,4 @@
-//! Plays a job's allocations on CubeCL's allocator, to find the least room that they need.
+//! Replays a job's allocations on CubeCL's allocator, to find the least capacity that they need.
 
 use super::allocator::Allocator;
 use super::trace::{Event, Trace};
@@ -20,7 +20,7 @@ const MOST_OVERSIZED: usize = 16;
 #[derive(Clone, Copy)]
 pub struct Conditions {
     pub card: Card,
-    /// No less room can do.
+    /// No smaller capacity is enough.
     pub peak: u64,
     /// Whether the steps run in `burn_lean::allocator::with_exact_sizes`.
     pub has_exact_sizes: bool,
@@ -29,7 +29,7 @@ pub struct Conditions {
 
 #[derive(Default)]
 pub struct Outcome {
-    /// The least room in which the allocator gets through.
+    /// The least capacity in which the allocator gets through.
     pub reserved: u64,
     pub pages: Pages,
     /// The largest buffer that the card's limit applies to.
@@ -81,7 +81,7 @@ pub fn play(trace: &Trace, conditions: Conditions) -> Outcome {
     }
     // Each launch has a few small buffers of its own, for shapes and scalars.
     let small = (player.most_small_bytes + (1 << 20)).next_multiple_of(SMALL_PAGE);
-    let reserved = player.allocator.room().saturating_add(small + player.unplayed_bytes);
+    let reserved = player.allocator.capacity().saturating_add(small + player.unplayed_bytes);
     Outcome { reserved, ..player.outcome }
 }
 

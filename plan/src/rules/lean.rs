@@ -1,7 +1,7 @@
-//! The CPU kernels of `burn-lean`, which state their own needs.
+//! The kernels of `burn-lean`, which state their own needs.
 
 use crate::memory::Tensor;
-use burn_lean::capture::{Access, Needs, Output, Storage};
+use burn_repro_recorder::{Access, Needs, Output, Storage};
 
 pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
     // As the kernels tell it: where both orders are the same, it is row-major.
@@ -37,8 +37,8 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
             if is_by_channel { first.is_channels_last() } else { first.layout.is_contiguous() };
         let size = dtype.map_or(first.element_size, |dtype| dtype.size() as u64);
         let typed = || Tensor { element_size: size, ..first.clone() };
-        match overwrites.iter().map(|at| &inputs[*at]).find(|input| input.is_unique()) {
-            Some(spare) => spare.clone(),
+        match overwrites.iter().map(|at| &inputs[*at]).find(|input| is_writable(input)) {
+            Some(overwritten) => overwritten.clone(),
             None if *only_rearranges && is_stored_so => first.clone(),
             None if is_by_channel => typed().like_channels_last(dims),
             None => typed().like(dims),
@@ -47,4 +47,10 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
     let outputs = needs.outputs.iter().map(store).collect();
     drop(memory.allocate(needs.scratch));
     outputs
+}
+
+/// A broadcast tensor stores one value for several elements, so no result can overwrite it.
+fn is_writable(tensor: &Tensor) -> bool {
+    let mut axes = tensor.dims().into_iter().zip(tensor.layout.strides());
+    tensor.is_unique() && axes.all(|(size, stride)| size == 1 || *stride != 0)
 }

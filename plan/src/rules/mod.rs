@@ -1,4 +1,4 @@
-//! What each op allocates, borrows and reuses. Each rule follows the backend's own code for that op.
+//! What each op allocates, uses as workspace and reuses. Each rule follows the backend's own code for that op.
 
 mod conv;
 mod flex;
@@ -156,7 +156,7 @@ fn is_function_of_one(op: &Float) -> bool {
     )
 }
 
-/// Whether a linear layer runs as one product over all rows of its input.
+/// Whether a linear layer runs as one matmul over all rows of its input.
 fn merges_batches(x: &[usize], weight: &[usize]) -> bool {
     let [x, weight] = [x, weight].map(|dims| Shape::from(dims.to_vec()));
     let action =

@@ -71,14 +71,14 @@ def _precision(source: Source, net: Net) -> dict[str, str]:
     """The top-level keys. Under autocast, it also marks the layers that are outside its blocks."""
     if (dtype := source.dtype()) != "f32":
         return {"dtype": dtype}
-    halves = {layer.autocast for layer in net.layers if layer.autocast}
-    if not halves:
+    half_types = {layer.autocast for layer in net.layers if layer.autocast}
+    if not half_types:
         return {}
     for layer in net.layers:
         if layer.autocast is None and layer.op.startswith(IN_HALF):
             layer.keys["autocast"] = False
     # Both half precisions take the same memory, so one stands for a mix.
-    return {"autocast": min(halves)}
+    return {"autocast": min(half_types)}
 
 
 def convert(source: Source, order: dict[str, Any]) -> tuple[Net, dict[str, Any], str]:

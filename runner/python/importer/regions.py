@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 # A key of a node's `meta["custom"]`, which is all that survives when its op is spelt out.
 AUTOCAST = "burn_repro_autocast"
-HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+HALF_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 def autocast_of(node: fx.Node) -> str | None:
@@ -36,7 +36,7 @@ def _inline(module: fx.GraphModule, node: fx.Node) -> None:
     if is_autocast:
         _device, dtype, is_enabled = options[:3]
         for part in block.graph.nodes:
-            half = HALVES.get(dtype) if is_enabled else None
+            half = HALF_TYPES.get(dtype) if is_enabled else None
             part.meta["custom"] = {AUTOCAST: half} | part.meta.get("custom", {})
 
     graph, arguments = module.graph, block.graph.find_nodes(op="placeholder")

@@ -1,4 +1,4 @@
-"""What a twin asks of its session, for `stock` in an exported script."""
+"""What a PyTorch reference asks of its session, for `stock` in an exported script."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,21 +8,29 @@ import torch
 from measure import Meter
 from torch import Tensor, nn
 
-Optimizer = torch.optim.Optimizer
+Optimizer = list[torch.optim.Optimizer]
 
 
 class Session:
     variant, is_lean, dtype, prefix = "stock", False, torch.float32, ""
 
-    def __init__(self, meter: Meter, settings: dict[str, int], steps: int) -> None:
-        self.settings, self.steps, self.step, self.adopt = settings, steps, meter.step, meter.count
+    def __init__(self, meter: Meter, settings: dict[str, int], steps: int, optimizers: Any) -> None:
+        self.settings, self.steps, self.optimizers = settings, steps, optimizers
+        self.step, self.adopt = meter.step, meter.count
+
+    def train_in(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        torch.set_default_dtype(dtype)
+
+    def autocast(self, half: torch.dtype) -> AbstractContextManager[Any]:
+        return torch.autocast(torch.get_default_device().type, half)
 
     def train(self, rule: str, build: Callable[[], Any], loss: Callable[..., Tensor]) -> None:
         model, batch = build()
         optimizer = self.optimizer(rule, self.adopt(model))
         for _ in range(self.steps):
             with self.step():
-                self.backward([loss(model, batch)])
+                self.backward([self.forward(lambda: loss(model, batch))])
                 self.update(optimizer, model)
 
     def sizes(self, *keys: str) -> list[int]:
@@ -34,23 +42,33 @@ class Session:
     def labels(self, _name: str, classes: int, *shape: int) -> Tensor:
         return torch.randint(classes, shape)
 
-    def optimizer(self, rule: str, model: nn.Module) -> Optimizer:
-        if rule in ("sgd", "momentum"):
-            return torch.optim.SGD(model.parameters(), 1e-3, 0.9 if rule == "momentum" else 0.0)
-        if rule not in ("adam", "adamw"):
-            raise ValueError(f"unknown optimizer `{rule}`; use sgd, momentum, adam or adamw")
-        return (torch.optim.AdamW if rule == "adamw" else torch.optim.Adam)(model.parameters())
+    def uniform(self, _name: str, least: float, most: float, *shape: int) -> Tensor:
+        return torch.empty(shape).uniform_(least, most)
+
+    def optimizer(self, rule: str, model: nn.Module, may_step_early: bool = False) -> Optimizer:
+        name, options = self.optimizers[rule]
+        return [getattr(torch.optim, name)(model.parameters(), **options)]
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        return loss()
+        value = loss()
+        print(f"loss={value.item()}")
+        return value
+
+    step_forward = forward
+
+    def output(self, _output: Tensor) -> None:
+        pass
 
     def backward(self, losses: list[Tensor]) -> None:
-        print(f"loss={losses[0].item()}")
         losses.pop(0).backward()
 
+    def abandon(self, losses: list[Tensor]) -> None:
+        losses.clear()
+
     def update(self, optimizer: Optimizer, _model: nn.Module) -> None:
-        optimizer.step()
-        optimizer.zero_grad()
+        for part in optimizer:
+            part.step()
+            part.zero_grad()
 
     def fast_layout(self, images: Tensor) -> Tensor:
         return images
@@ -58,10 +76,12 @@ class Session:
     def dropout(self, rate: float) -> float:
         return rate
 
-    def phase(self, _name: str) -> AbstractContextManager[None]:
+    def phase(self, _name: str = "setup") -> AbstractContextManager[None]:
         return nullcontext()
 
-    def finish(self, _rule: str, *everything: list[Any]) -> None:
+    setup = phase
+
+    def finish(self, _rule: "str | None", *everything: list[Any]) -> None:
         for held in everything:
             held.clear()
 

@@ -75,7 +75,10 @@ pub fn find(breakdown: &Breakdown, record: Option<&Record>) -> Vec<Cause> {
             25,
             Cause {
                 name: "workspace",
-                evidence: format!("{place} borrows {}, for copies and scratch.", share(scratch)),
+                evidence: format!(
+                    "{place} uses {} as workspace, for copies and intermediate results.",
+                    share(scratch)
+                ),
                 advice: "",
                 code: "",
             },

@@ -1,7 +1,7 @@
 //! Holds runs against earlier ones.
 
 use super::summary::{Summary, label, summarise};
-use crate::Fallible;
+use anyhow::{Result, bail};
 use burn_meter::{Record, RunRow, Status};
 use burn_repro_model::text::{bytes, milliseconds};
 
@@ -29,17 +29,18 @@ fn counterpart<'a>(baseline: &'a [Record], run: &RunRow) -> Option<Summary<'a>> 
 pub fn check_covers<'a>(
     baseline: &[Record],
     mut runs: impl Iterator<Item = &'a RunRow>,
-) -> Fallible<()> {
+) -> Result<()> {
     match runs.any(|run| counterpart(baseline, run).is_some()) {
         true => Ok(()),
         false => {
-            Err("--baseline has no finished run with the same scenario, sizes, variant and backend"
-                .into())
+            bail!(
+                "--baseline has no finished run with the same scenario, sizes, variant and backend"
+            )
         }
     }
 }
 
-pub fn check(records: &[Record], baseline: &[Record], tolerance: f64) -> Fallible<Findings> {
+pub fn check(records: &[Record], baseline: &[Record], tolerance: f64) -> Result<Findings> {
     check_covers(baseline, records.iter().map(|record| &record.run))?;
     let mut findings = Findings::default();
     for now in summarise(records) {

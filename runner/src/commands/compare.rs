@@ -1,9 +1,11 @@
+use crate::Exit;
 use crate::analysis::{regression, summary};
-use crate::backend::Backend;
 use crate::cli::CompareArgs;
-use crate::lab::{self, Lab};
+use crate::engine::{Choice, Engine};
+use crate::invocation::Invocation;
+use crate::jobs;
 use crate::views::{self, document::Document, print, progress::tell};
-use crate::{Exit, Fallible};
+use anyhow::{Result, bail};
 use burn_meter::{Record, RunRow};
 use burn_repro_model::text;
 use burn_repro_scenarios::Scenario;
@@ -18,18 +20,19 @@ struct Gathered {
     exit: Exit,
 }
 
-pub fn compare(args: &CompareArgs) -> Fallible<Exit> {
+pub fn compare(args: &CompareArgs) -> Result<Exit> {
     // Before any run, since the baseline may be the file that the runs are appended to.
     let baseline = args.baseline.clone().map(|path| super::stored(&[path])).transpose()?;
+    let engine = super::engine(&args.machine);
     let Gathered { records, unavailable, mut exit } = match &args.scenario {
         Some(name) if !args.burn.is_empty() => {
-            let (scenario, mut lab) =
-                (Scenario::load(name)?, Lab::open(&args.machine, &args.logging)?);
-            crate::versions::measure(args, &scenario, &mut lab)?;
-            Gathered { records: lab.records, unavailable: Vec::new(), exit: lab.exit }
+            let (scenario, mut invocation) =
+                (Scenario::load(name)?, Invocation::open(&engine, &args.logging)?);
+            crate::versions::measure(args, &scenario, &mut invocation)?;
+            Gathered { records: invocation.records, unavailable: Vec::new(), exit: invocation.exit }
         }
         Some(name) if args.from.is_empty() => {
-            measure(args, &Scenario::load(name)?, baseline.as_deref())?
+            measure(args, &engine, &Scenario::load(name)?, baseline.as_deref())?
         }
         _ => select(args)?,
     };
@@ -63,20 +66,22 @@ pub fn compare(args: &CompareArgs) -> Fallible<Exit> {
 
 fn measure(
     args: &CompareArgs,
+    engine: &Engine,
     scenario: &Scenario,
     baseline: Option<&[Record]>,
-) -> Fallible<Gathered> {
-    let jobs = lab::jobs(scenario, &args.workload)?;
-    let asked = if args.backends.is_empty() { &[Backend::Auto] } else { &args.backends[..] };
-    let mut lab = Lab::open(&args.machine, &args.logging)?;
+) -> Result<Gathered> {
+    let jobs = jobs::all(scenario, &args.workload)?;
+    let asked = if args.backends.is_empty() { &[Choice::Auto] } else { &args.backends[..] };
+    let mut invocation = Invocation::open(engine, &args.logging)?;
     let (mut backends, mut unavailable) = (Vec::new(), Vec::new());
     for &backend in asked {
-        match args.machine.resolve(backend, scenario.model.precision(&jobs[0].settings)) {
+        match engine.resolve(backend, scenario.model.precision(&jobs[0].settings)) {
             Ok(backend) if backends.contains(&backend) => {}
             Ok(backend) => backends.push(backend),
             Err(reason) => {
-                let mut row = lab.blank_row(scenario, &jobs[0], backend);
-                (row.error, row.variant, lab.exit) = (reason, String::new(), Exit::BadInput);
+                let mut row = invocation.blank_row(scenario, &jobs[0], reason.backend);
+                (row.error, row.variant, invocation.exit) =
+                    (reason.to_string(), String::new(), Exit::BadInput);
                 unavailable.push(row);
             }
         }
@@ -84,21 +89,22 @@ fn measure(
     let pairs: Vec<_> =
         backends.iter().flat_map(|backend| jobs.iter().map(move |job| (*backend, job))).collect();
     let planned: Vec<RunRow> =
-        pairs.iter().map(|(backend, job)| lab.blank_row(scenario, job, *backend)).collect();
+        pairs.iter().map(|(backend, job)| invocation.blank_row(scenario, job, *backend)).collect();
     check_reference(args, planned.iter())?;
     if let Some(baseline) = baseline.filter(|_| !planned.is_empty()) {
         regression::check_covers(baseline, planned.iter())?;
     }
     // Interleaved, so that a change in the machine's speed hits every row alike.
     for _ in 0..args.repeat {
-        pairs.iter().for_each(|(backend, job)| lab.run(scenario, job, *backend));
+        pairs.iter().for_each(|(backend, job)| invocation.run(scenario, job, *backend));
     }
-    Ok(Gathered { records: lab.records, unavailable, exit: lab.exit })
+    Ok(Gathered { records: invocation.records, unavailable, exit: invocation.exit })
 }
 
-fn select(args: &CompareArgs) -> Fallible<Gathered> {
+fn select(args: &CompareArgs) -> Result<Gathered> {
     let mut records = super::stored(&args.from)?;
-    let backends: Vec<String> = args.backends.iter().map(Backend::to_string).collect();
+    let backends: Vec<String> =
+        args.backends.iter().map(|choice| choice.name().to_owned()).collect();
     let variants = args.workload.variants.iter().filter(|name| *name != "all").cloned().collect();
     keep(&mut records, "scenario", Vec::from_iter(args.scenario.clone()), |run| &run.scenario)?;
     keep(&mut records, "backend", backends, |run| &run.backend)?;
@@ -113,30 +119,26 @@ fn keep(
     what: &str,
     wanted: Vec<String>,
     column: fn(&RunRow) -> &String,
-) -> Fallible<()> {
+) -> Result<()> {
     if wanted.is_empty() {
         return Ok(());
     }
     let present: BTreeSet<&String> = records.iter().map(|record| column(&record.run)).collect();
     if let Some(missing) = wanted.iter().find(|name| !present.contains(name)) {
-        return Err(format!(
-            "in the stored rows: {}",
-            text::unknown(what, missing, &Vec::from_iter(present))
-        ));
+        bail!("in the stored rows: {}", text::unknown(what, missing, &Vec::from_iter(present)));
     }
     records.retain(|record| wanted.contains(column(&record.run)));
     Ok(())
 }
 
-fn check_reference<'a>(args: &CompareArgs, rows: impl Iterator<Item = &'a RunRow>) -> Fallible<()> {
+fn check_reference<'a>(args: &CompareArgs, rows: impl Iterator<Item = &'a RunRow>) -> Result<()> {
     let Some(reference) = &args.relative_to else { return Ok(()) };
     let names: BTreeSet<String> =
         rows.flat_map(|run| [run.backend.clone(), summary::label(run)]).collect();
     match names.contains(reference) {
         true => Ok(()),
-        false => Err(format!(
-            "--relative-to: {}",
-            text::unknown("row", reference, &Vec::from_iter(names))
-        )),
+        false => {
+            bail!("--relative-to: {}", text::unknown("row", reference, &Vec::from_iter(names)))
+        }
     }
 }

@@ -1,6 +1,5 @@
-use crate::backend::Backend;
 use crate::cli::DoctorArgs;
-use crate::machine::Probed;
+use crate::engine::{Backend, Choice, Probed, process};
 use crate::views::{document::Document, print, print_json};
 use crate::{Exit, cuda_release};
 use burn_meter::events::available_memory;
@@ -19,15 +18,16 @@ pub fn doctor(args: &DoctorArgs) -> Exit {
         host.cpu
     ));
     let backends = match args.backend {
-        None => Backend::CONCRETE.to_vec(),
-        Some(Backend::Auto) => vec![Backend::Cuda, Backend::Flex],
-        Some(backend) => vec![backend],
+        None => Backend::all().collect(),
+        Some(Choice::Auto) => vec![Backend::Cuda, Backend::Flex],
+        Some(Choice::Named(backend)) => vec![backend],
     };
     let (mut lines, mut any_works) = (Vec::new(), false);
+    let engine = super::engine(&args.machine);
     for backend in backends {
-        let (works, detail, mut warnings) = match args.machine.probe(backend, Default::default()) {
+        let (works, detail, mut warnings) = match engine.probe(backend, Default::default()) {
             Ok(probed) => (true, describe(&probed, &host.cpu), probed.warnings),
-            Err(cause) => (false, cause, Vec::new()),
+            Err(cause) => (false, cause.to_string(), Vec::new()),
         };
         warnings.extend((backend == Backend::Cuda).then(unknown_nvcc).flatten());
         any_works |= works;
@@ -64,8 +64,9 @@ fn describe(Probed { platform, .. }: &Probed, cpu: &str) -> String {
 }
 
 fn unknown_nvcc() -> Option<String> {
-    let output = Command::new("nvcc").arg("--version").output().ok()?;
-    let text = String::from_utf8_lossy(&output.stdout);
+    let mut nvcc = Command::new("nvcc");
+    nvcc.arg("--version");
+    let text = process::output_of(nvcc)?;
     let release = text.split_once("release ")?.1.split(',').next()?;
     let number = cuda_release::parse(release)?;
     let remedy = match cuda_release::buildable(number) {

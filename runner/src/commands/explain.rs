@@ -1,27 +1,30 @@
+use crate::Exit;
 use crate::analysis::causes;
 use crate::cli::ExplainArgs;
-use crate::lab::{self, Lab, Traced};
+use crate::engine::Backend;
+use crate::invocation::{Invocation, Traced};
+use crate::jobs;
 use crate::output_file::Rewritable;
-use crate::predictor::Predictor;
 use crate::views::{self, breakdown, document::Document, print, progress::tell};
-use crate::{Exit, Fallible};
+use anyhow::{Context, Result, bail};
 use burn_meter::Status;
 use burn_repro_scenarios::Scenario;
 use serde_json::json;
 
-pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
+pub fn explain(args: &ExplainArgs) -> Result<Exit> {
     let scenario = Scenario::load(&args.scenario)?;
-    let job = lab::single_job(&scenario, &args.workload)?;
-    if args.backend.is_pytorch() {
-        return Err("explain traces Burn's layers; use --backend flex, wgpu or cuda".into());
+    let job = jobs::single(&scenario, &args.workload)?;
+    if args.backend.named().is_some_and(Backend::is_pytorch) {
+        bail!("explain traces Burn's layers; use --backend flex, wgpu or cuda");
     }
     let check_trace = |path| Rewritable::check(path, "--trace", views::perfetto::OPENING);
     let trace = args.trace.as_deref().map(check_trace).transpose()?;
-    let backend = args.machine.resolve(args.backend, scenario.model.precision(&job.settings))?;
-    let mut lab = Lab::open(&args.machine, &args.logging)?;
-    let Traced { ledger, need } = lab.trace(&scenario, &job, backend);
-    let (Some(record), Some(found)) = (lab.records.last(), ledger.breakdown()) else {
-        let error = lab.records.last().map_or("", |record| &record.run.error);
+    let engine = super::engine(&args.machine);
+    let backend = engine.resolve(args.backend, scenario.model.precision(&job.settings))?;
+    let mut invocation = Invocation::open(&engine, &args.logging)?;
+    let Traced { ledger, need } = invocation.trace(&scenario, &job, backend);
+    let (Some(record), Some(found)) = (invocation.records.last(), ledger.breakdown()) else {
+        let error = invocation.records.last().map_or("", |record| &record.run.error);
         tell(format_args!("There is nothing to explain, since the run allocated nothing: {error}"));
         return Ok(Exit::Failed);
     };
@@ -31,8 +34,9 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
 
     let causes = causes::find(&found, Some(record));
     let run = &record.run;
-    let target = args.machine.target(backend).ok_or("this backend has no rules")?;
-    let outlook = Predictor::new(&scenario, target).cures(&job).map(|outlook| outlook.for_run(run));
+    let target = engine.target(backend).context("this backend has no rules")?;
+    let outlook =
+        engine.predictor(&scenario, target).cures(&job).map(|outlook| outlook.for_run(run, target));
     if args.logging.json {
         let mut object = breakdown::json(&found, &causes);
         let row = views::json_row(run);
@@ -62,7 +66,7 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
             known.filter(|_| !job.is_lean()).map(|known| known.lean_peak_bytes).into();
         object["cures"] = known.map(|known| views::cures::json(known, &found)).into();
         views::print_json(&object);
-        return Ok(lab.exit);
+        return Ok(invocation.exit);
     }
     let mut document = Document::default();
     document
@@ -78,5 +82,5 @@ pub fn explain(args: &ExplainArgs) -> Fallible<Exit> {
     breakdown::causes(&mut document, &causes);
     views::cures::show(&mut document, &outlook, &args.scenario, run, &found);
     print(document.to_terminal());
-    Ok(lab.exit)
+    Ok(invocation.exit)
 }

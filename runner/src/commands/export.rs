@@ -2,13 +2,14 @@ use crate::cli::{ExportArgs, Framework};
 use crate::export::{Project, script};
 use crate::stamp::{Stamp, refusal};
 use crate::views::{self, print, progress::tell};
-use crate::{Exit, Fallible, lab, shell};
+use crate::{Exit, jobs, shell};
+use anyhow::Result;
 use burn_repro_scenarios::Scenario;
 use std::path::Path;
 
-pub fn export(args: &ExportArgs) -> Fallible<Exit> {
+pub fn export(args: &ExportArgs) -> Result<Exit> {
     let (scenario, output) = (Scenario::load(&args.scenario)?, &args.output);
-    let job = lab::stock_job(&scenario, &args.workload)?;
+    let job = jobs::stock(&scenario, &args.workload)?;
     // A path that starts with a dash would be taken for a flag.
     let word = |path: &Path| {
         Path::new(if path.to_string_lossy().starts_with('-') { "." } else { "" })

@@ -1,12 +1,13 @@
-use crate::backend::Backend;
-use crate::cli::{ImportArgs, Machine};
+use crate::cli::ImportArgs;
+use crate::engine::importer::Importer;
+use crate::engine::{Backend, Options, Purpose};
 use crate::exchange::{ExchangeOrder, Store};
-use crate::importer::{Importer, with_one_batch};
-use crate::machine::Purpose;
+use crate::input_shape::with_one_batch;
 use crate::stamp::Stamp;
 use crate::verify::{Candidate, Check, Verification};
 use crate::views::{self, print, progress::tell};
-use crate::{Exit, Fallible, shell};
+use crate::{Exit, shell};
+use anyhow::{Context, Result, bail};
 use burn_meter::{RunRow, Status, events::Failure, rows::scrub};
 use burn_repro_model::{Job, Settings, text::count};
 use burn_repro_scenarios::Scenario;
@@ -19,19 +20,19 @@ const STAMP: Stamp = Stamp("Imported");
 const ORIGINAL: Candidate =
     Candidate { backend: Backend::Pytorch, variant: "original", is_plain: false };
 
-pub fn import(args: &ImportArgs) -> Fallible<Exit> {
+pub fn import(args: &ImportArgs) -> Result<Exit> {
     STAMP.check_output(&args.output)?;
     // The keys are checked as a file's are, before Python takes its time.
     let keys = [("loss", &args.loss), ("optimizer", &args.optimizer)].map(|(key, value)| {
         value.as_ref().map_or_else(String::new, |value| format!("{key} = {}\n", json!(value)))
     });
     let trial = format!("{}input = [2, 2]\nlayers = [{{ op = 'relu' }}]", keys.concat());
-    let checked = Scenario::parse("", &trial).and_then(|trial| trial.settings(false, &[]));
-    checked.map_err(|cause| {
-        cause.split_once("unknown").map_or(cause.clone(), |(_, rest)| format!("unknown{rest}"))
-    })?;
+    let checked = burn_repro_graph::File::parse(&trial)?.resolve(&Settings::default());
+    checked.map_err(burn_repro_graph::Error::without_place)?;
 
-    let mut importer = Importer::start(args.python.as_deref(), args.timeout)?;
+    let engine =
+        super::engine(Options { python: args.python.clone(), ..Options::unlimited(args.timeout) });
+    let mut importer = Importer::start(&engine)?;
     let answer = importer.ask(&json!({
         "source": args.source,
         "title": title(&args.source),
@@ -41,7 +42,7 @@ pub fn import(args: &ImportArgs) -> Fallible<Exit> {
     }));
     let answer = match answer {
         Ok(answer) => answer,
-        Err(Failure { status: Status::Crashed, error }) => return Err(error),
+        Err(Failure { status: Status::Crashed, error }) => bail!(error),
         Err(stopped) => {
             tell(format_args!("error: the import was {}", stopped.error));
             return Ok(Exit::Failed);
@@ -50,17 +51,16 @@ pub fn import(args: &ImportArgs) -> Fallible<Exit> {
     let body = answer["text"].as_str().unwrap_or_default();
     let (text, output) = (STAMP.on(body, ""), args.output.to_string_lossy());
     let scenario = Scenario::parse(&output, &text);
-    let (settings, scenario) =
-        scenario.and_then(|scenario| Ok((scenario.settings(false, &[])?, scenario))).map_err(
-            |cause| format!("the model's layers do not make a net that can be run: {cause}"),
-        )?;
+    let (settings, scenario) = scenario
+        .and_then(|scenario| Ok((scenario.settings(false, &[])?, scenario)))
+        .context("the model's layers do not make a net that can be run")?;
     STAMP.write(&args.output, body)?;
     let notes = answer["notes"].as_array().into_iter().flatten().filter_map(|note| note.as_str());
     notes.for_each(|note| tell(format_args!("note: {note}")));
 
-    let (params, layers) = scenario.model.census(&settings).unwrap_or_default();
+    let (params, layers) = scenario.model.param_count(&settings).unwrap_or_default();
     let check = args.check.then(|| check(importer, &scenario, &settings)).transpose();
-    let check = check.inspect_err(|cause| tell(format_args!("the check failed: {cause}")));
+    let check = check.inspect_err(|cause| tell(format_args!("the check failed: {cause:#}")));
     if args.json {
         views::print_json(
             &json!({ "params": params, "layers": layers, "output": output, "notes": answer["notes"], "check": check.as_ref().ok() }),
@@ -113,9 +113,9 @@ fn usual_spelling(loss: &str) -> &'static str {
 }
 
 /// Holds the original against the file's `stock` on flex.
-fn check(importer: Importer, scenario: &Scenario, settings: &Settings) -> Fallible<Check> {
-    let (importer, machine) =
-        (RefCell::new(importer), Machine::unlimited(Duration::from_secs(30 * 60)));
+fn check(importer: Importer, scenario: &Scenario, settings: &Settings) -> Result<Check> {
+    let (importer, engine) =
+        (RefCell::new(importer), super::engine(Options::unlimited(Duration::from_secs(30 * 60))));
     let job = Job::new(Candidate::REFERENCE.variant, settings.clone(), 1, 0);
     let execute = |candidate: Candidate, order: ExchangeOrder| {
         let ask = |request| importer.borrow_mut().ask(&request).map(drop);
@@ -128,7 +128,7 @@ fn check(importer: Importer, scenario: &Scenario, settings: &Settings) -> Fallib
         }
         let purpose = Purpose { exchange: Some(order), ..Default::default() };
         let run =
-            machine.measure(scenario, &job, Backend::Flex, purpose, RunRow::default()).finish().run;
+            engine.measure(scenario, &job, Backend::Flex, purpose, RunRow::default()).finish().run;
         // The optimizer and the norms' momentum are the file's own.
         let not_compared = found
             .names()
@@ -138,6 +138,6 @@ fn check(importer: Importer, scenario: &Scenario, settings: &Settings) -> Fallib
         not_compared.for_each(|name| found.remove(&name));
         Failure::of(&run).map_or(Ok(()), Err)
     };
-    let verification = Verification::start(&execute).map_err(|error| error.to_string())?;
+    let verification = Verification::start(&execute)?;
     Ok(verification.check_all(&[ORIGINAL], None)?.remove(0))
 }

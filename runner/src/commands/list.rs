@@ -1,10 +1,11 @@
+use crate::Exit;
 use crate::cli::ListArgs;
 use crate::views::{print, print_json};
-use crate::{Exit, Fallible};
+use anyhow::Result;
 use burn_repro_scenarios::{Scenario, built_in_names};
 use serde_json::json;
 
-pub fn list(args: &ListArgs) -> Fallible<Exit> {
+pub fn list(args: &ListArgs) -> Result<Exit> {
     let (mut lines, mut objects) = (Vec::new(), Vec::new());
     for name in built_in_names() {
         let scenario = Scenario::load(name)?;

@@ -14,13 +14,16 @@ mod shrink;
 mod sweep;
 mod verify;
 
+use crate::Exit;
 use crate::cli::Command;
-use crate::{Exit, Fallible};
+use crate::engine::{Engine, Options};
+use crate::views::progress::Terminal;
+use anyhow::{Result, bail};
 use burn_meter::Record;
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-pub fn dispatch(command: Command) -> Fallible<Exit> {
+pub fn dispatch(command: Command) -> Result<Exit> {
     match command {
         Command::List(args) => list::list(&args),
         Command::Run(args) => run::run(&args),
@@ -39,11 +42,15 @@ pub fn dispatch(command: Command) -> Fallible<Exit> {
     }
 }
 
+fn engine(options: impl Into<Options>) -> Engine {
+    Engine::new(options.into(), &Terminal)
+}
+
 /// The runs in several files, each once, oldest first.
-fn stored(paths: &[PathBuf]) -> Fallible<Vec<Record>> {
+fn stored(paths: &[PathBuf]) -> Result<Vec<Record>> {
     let mut records = Vec::new();
     for path in paths {
-        records.append(&mut burn_meter::read(path).map_err(|error| error.to_string())?);
+        records.append(&mut burn_meter::read(path)?);
     }
     let mut seen = HashSet::new();
     records.retain(|record| seen.insert(record.run.run_id.clone()));
@@ -51,7 +58,7 @@ fn stored(paths: &[PathBuf]) -> Fallible<Vec<Record>> {
         records.sort_by_cached_key(|record| record.run.run_id.clone());
     }
     match (records.is_empty(), paths) {
-        (true, [first, ..]) => Err(format!("{} holds no runs", first.display())),
+        (true, [first, ..]) => bail!("{} holds no runs", first.display()),
         _ => Ok(records),
     }
 }

@@ -1,10 +1,10 @@
 use crate::analysis::causes;
-use crate::backend::Backend;
-use crate::cli::{Machine, PlanArgs};
+use crate::cli::PlanArgs;
+use crate::engine::{Backend, Choice, Options, PredictionError, Predictor, dry_run};
 use crate::planning::{Forecast, Goal, Plan};
-use crate::predictor::Predictor;
 use crate::views::{self, breakdown, budget::Budget, card, document::Document, print};
-use crate::{Exit, Fallible, lab, rehearsal};
+use crate::{Exit, jobs};
+use anyhow::{Context, Result, anyhow, bail};
 use burn_meter::ledger::Kind;
 use burn_repro_model::{Job, text};
 use burn_repro_scenarios::Scenario;
@@ -14,28 +14,34 @@ use std::time::Duration;
 /// A search makes some dozens of predictions.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(180);
 
-pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
+pub fn plan(args: &PlanArgs) -> Result<Exit> {
     let scenario = Scenario::load(&args.scenario)?;
     let built_for =
         if Backend::Cuda.check_built(None).is_ok() { Backend::Cuda } else { Backend::Flex };
-    let backend = if args.backend == Backend::Auto { built_for } else { args.backend };
-    let job = lab::single_job(&scenario, &args.workload)?;
+    let backend = args.backend.named().unwrap_or(built_for);
+    let job = jobs::single(&scenario, &args.workload)?;
     let goal = goal(args, &job)?;
-    let machine = Machine { device: args.device, ..Machine::unlimited(rehearsal::TIMEOUT) };
+    let engine =
+        super::engine(Options { device: args.device, ..Options::unlimited(dry_run::TIMEOUT) });
     if args.device.is_some() {
-        machine.resolve(backend, Default::default())?;
+        engine.resolve(Choice::Named(backend), Default::default())?;
     }
-    let target = machine
+    let target = engine
         .target(backend)
-        .ok_or_else(|| format!("there are no rules for {backend}; use flex, wgpu or cuda"))?;
+        .with_context(|| format!("there are no rules for {backend}; use flex, wgpu or cuda"))?;
     let target = args.budget.map_or(target, |budget| target.with_card_size(budget));
-    let is_present = machine.card(backend).is_some();
+    let is_present = engine.card(backend).is_some();
 
     let usual_timeout = if goal.is_some() { SEARCH_TIMEOUT } else { Predictor::TIMEOUT };
-    let predictor =
-        Predictor { scenario: &scenario, target, timeout: args.timeout.unwrap_or(usual_timeout) };
+    let predictor = Predictor {
+        timeout: args.timeout.unwrap_or(usual_timeout),
+        ..engine.predictor(&scenario, target)
+    };
     let Plan { forecast: Forecast { prediction, need }, mut smallest, within } =
-        predictor.plan(&job, goal.clone())?;
+        predictor.plan(&job, goal.clone()).map_err(|error| match error {
+            PredictionError::TooSlow(_) => anyhow!("{error}; --timeout allows more"),
+            _ => error.into(),
+        })?;
     let mut warnings = [scenario.model.warnings(&job.settings), prediction.warnings()].concat();
     let shortage = need.as_ref().filter(|_| is_present || goal.is_some()).and_then(card::shortage);
     warnings.extend(shortage.map(|shortage| format!("{} {shortage}", job.variant)));
@@ -43,11 +49,11 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     let mut caveats =
         Vec::from_iter(target.gpu().map(|gpu| card::assumptions(&gpu.card, is_present)));
     let (job, mut predicted) = (prediction.job, prediction.breakdown);
-    if rehearsal::is_possible(backend) && !args.by_rules && goal.is_none() {
-        caveats.push(match rehearsal::excess(&machine, &predictor, &job, backend) {
-            Ok(excess) => {
+    if dry_run::is_possible(backend) && !args.by_rules && goal.is_none() {
+        caveats.push(match dry_run::peak_difference(&predictor, &job, backend) {
+            Ok(difference) => {
                 let by_rules = predicted.by_kind.total();
-                predicted.by_kind.adjust(excess.into(), &[Kind::Workspace, Kind::Activations]);
+                predicted.by_kind.adjust(difference.into(), &[Kind::Workspace, Kind::Activations]);
                 if let Some(need) = smallest.as_mut().filter(|need| need.parts.peak == by_rules) {
                     need.correct_peak(predicted.by_kind.total());
                 }
@@ -106,10 +112,10 @@ pub fn plan(args: &PlanArgs) -> Fallible<Exit> {
     Ok(Exit::Measured)
 }
 
-fn goal(args: &PlanArgs, job: &Job) -> Fallible<Option<Goal>> {
+fn goal(args: &PlanArgs, job: &Job) -> Result<Option<Goal>> {
     let (key, keys) = (args.over.as_str(), &job.settings.0);
     if key != "batch" && !keys.contains_key(key) {
-        return Err(format!("--over: {}", text::unknown("key", key, &Vec::from_iter(keys.keys()))));
+        bail!("--over: {}", text::unknown("key", key, &Vec::from_iter(keys.keys())));
     }
     Ok(args.budget.map(|bytes| Goal {
         bytes,

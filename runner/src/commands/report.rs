@@ -1,12 +1,12 @@
+use crate::Exit;
 use crate::analysis::{is_own_loop, scenario_of};
-use crate::backend::Backend;
 use crate::cli::ReportArgs;
 use crate::cures::Outlook;
+use crate::engine::{Backend, Options, PredictionError, Predictor};
 use crate::export::Project;
 use crate::output_file::Rewritable;
-use crate::predictor::Predictor;
 use crate::views::{self, document::Document, print, progress::tell};
-use crate::{Exit, Fallible};
+use anyhow::{Result, bail};
 use burn_meter::{Record, RunRow, ledger::Breakdown};
 use burn_repro_model::{Job, Variant};
 use burn_repro_scenarios::Scenario;
@@ -17,7 +17,7 @@ const ISSUE_LENGTH: usize = 60_000;
 /// Predicting cures takes up to seconds for each run.
 const MOST_ADVISED: usize = 2;
 
-pub fn report(args: &ReportArgs) -> Fallible<Exit> {
+pub fn report(args: &ReportArgs) -> Result<Exit> {
     let paths = if args.from.is_empty() { std::slice::from_ref(&args.results) } else { &args.from };
     let history = super::stored(paths)?;
     let chosen = choose(&history, &args.ids)?;
@@ -47,12 +47,15 @@ fn job_of(run: &RunRow, variant: &str) -> Option<(Scenario, Job)> {
     Some((scenario, job))
 }
 
-fn outlook(run: &RunRow) -> Option<Fallible<Outlook>> {
+fn outlook(run: &RunRow) -> Option<Result<Outlook, PredictionError>> {
     let ((scenario, job), backend) =
         (job_of(run, &run.variant)?, run.backend.parse::<Backend>().ok()?);
     let target = backend.target(None)?;
     let target = run.memory_limit_bytes.map_or(target, |limit| target.with_card_size(limit));
-    Some(Predictor::new(&scenario, target).cures(&job).map(|outlook| outlook.for_run(run)))
+    let engine = super::engine(Options::unlimited(Predictor::TIMEOUT));
+    Some(
+        engine.predictor(&scenario, target).cures(&job).map(|outlook| outlook.for_run(run, target)),
+    )
 }
 
 fn program(run: &RunRow) -> Option<Vec<(&'static str, String)>> {
@@ -62,12 +65,12 @@ fn program(run: &RunRow) -> Option<Vec<(&'static str, String)>> {
     Some(files)
 }
 
-fn choose(history: &[Record], ids: &[String]) -> Fallible<Vec<Record>> {
+fn choose(history: &[Record], ids: &[String]) -> Result<Vec<Record>> {
     let Some(latest) = history.last().map(|record| &record.run) else { return Ok(Vec::new()) };
     let names =
         |run: &RunRow, id: &String| run.run_id.starts_with(id) || run.invocation_id.starts_with(id);
     if let Some(id) = ids.iter().find(|id| !history.iter().any(|record| names(&record.run, id))) {
-        return Err(format!("no stored run has the id `{id}`; the latest is `{}`", latest.run_id));
+        bail!("no stored run has the id `{id}`; the latest is `{}`", latest.run_id);
     }
     let is_chosen = |run: &RunRow| match ids {
         [] if latest.invocation_id.is_empty() => run.run_id == latest.run_id,

@@ -1,32 +1,37 @@
+use crate::Exit;
 use crate::cli::{RunArgs, Workload};
-use crate::lab::{self, Lab};
+use crate::engine::Choice;
+use crate::invocation::Invocation;
+use crate::jobs;
 use crate::views::{self, document::Document, print};
-use crate::{Exit, Fallible};
+use anyhow::Result;
 use burn_repro_model::{Job, Variant};
 use burn_repro_scenarios::Scenario;
 
-pub fn run(args: &RunArgs) -> Fallible<Exit> {
+pub fn run(args: &RunArgs) -> Result<Exit> {
     let with_jobs = |name: &String| {
         let scenario = Scenario::load(name)?;
-        let jobs = lab::jobs(&scenario, &args.workload)?;
+        let jobs = jobs::all(&scenario, &args.workload)?;
         Ok((contrast(&scenario, &jobs, &args.workload)?, jobs, scenario))
     };
-    let scenarios = args.scenarios.iter().map(with_jobs).collect::<Fallible<Vec<_>>>()?;
+    let scenarios = args.scenarios.iter().map(with_jobs).collect::<Result<Vec<_>>>()?;
     let mut precisions: Vec<_> = scenarios
         .iter()
         .map(|(_, jobs, scenario)| scenario.model.precision(&jobs[0].settings))
         .collect();
     precisions.dedup();
-    let backend = precisions
-        .into_iter()
-        .try_fold(args.backend, |backend, precision| args.machine.resolve(backend, precision))?;
-    let mut lab = Lab::open(&args.machine, &args.logging)?;
+    let engine = super::engine(&args.machine);
+    let backend = engine.resolve(args.backend, precisions[0])?;
+    for precision in &precisions[1..] {
+        engine.resolve(Choice::Named(backend), *precision)?;
+    }
+    let mut invocation = Invocation::open(&engine, &args.logging)?;
 
     for (contrast, jobs, scenario) in &scenarios {
-        contrast.iter().for_each(|job| lab.run(scenario, job, backend));
-        let earlier = lab.records.len();
-        jobs.iter().for_each(|job| lab.run(scenario, job, backend));
-        let runs = &lab.records[earlier..];
+        contrast.iter().for_each(|job| invocation.run(scenario, job, backend));
+        let earlier = invocation.records.len();
+        jobs.iter().for_each(|job| invocation.run(scenario, job, backend));
+        let runs = &invocation.records[earlier..];
         if !args.logging.json && !runs.is_empty() {
             let history = burn_meter::read(&args.logging.results).unwrap_or_default();
             let mut document = Document::default();
@@ -36,13 +41,13 @@ pub fn run(args: &RunArgs) -> Fallible<Exit> {
         }
     }
     if args.logging.json {
-        views::print_json(&views::json_rows(&lab.records));
+        views::print_json(&views::json_rows(&invocation.records));
     }
-    Ok(lab.exit)
+    Ok(invocation.exit)
 }
 
 /// The run of `stock` at the other size that the scenario's report compares with.
-fn contrast(scenario: &Scenario, jobs: &[Job], workload: &Workload) -> Fallible<Option<Job>> {
+fn contrast(scenario: &Scenario, jobs: &[Job], workload: &Workload) -> Result<Option<Job>> {
     let stock = jobs.iter().find(|job| job.variant == Variant::STOCK.name);
     let Some((against, stock)) = scenario.against.clone().zip(stock) else { return Ok(None) };
     let settings =

@@ -1,24 +1,26 @@
+use crate::Exit;
 use crate::analysis::growth;
 use crate::cli::{SweepArgs, Workload};
-use crate::lab::{self, Lab};
+use crate::invocation::Invocation;
+use crate::jobs;
 use crate::views::{self, document::Document, print, progress::tell};
-use crate::{Exit, Fallible};
+use anyhow::{Context, Result, bail};
 use burn_repro_scenarios::Scenario;
 
 const MOST_POINTS: usize = 1000;
 
-pub fn sweep(args: &SweepArgs) -> Fallible<Exit> {
+pub fn sweep(args: &SweepArgs) -> Result<Exit> {
     let scenario = Scenario::load(&args.scenario)?;
     let (mut points, mut keys) = (vec![args.workload.assignments.clone()], Vec::new());
     for over in &args.over {
         let (key, values) =
-            over.split_once('=').ok_or_else(|| format!("--over {over} is not KEY=1,2,4"))?;
+            over.split_once('=').with_context(|| format!("--over {over} is not KEY=1,2,4"))?;
         if keys.contains(&key.trim()) {
-            return Err(format!("--over names `{key}` twice; give all its values at once"));
+            bail!("--over names `{key}` twice; give all its values at once");
         }
         keys.push(key.trim());
         if points.len() * values.split(',').count() > MOST_POINTS {
-            return Err(format!("--over {over} makes more than {MOST_POINTS} combinations"));
+            bail!("--over {over} makes more than {MOST_POINTS} combinations");
         }
         let extend = |point: Vec<String>| {
             values
@@ -28,16 +30,16 @@ pub fn sweep(args: &SweepArgs) -> Fallible<Exit> {
         points = points.into_iter().flat_map(extend).collect();
     }
     let jobs_at =
-        |assignments| lab::jobs(&scenario, &Workload { assignments, ..args.workload.clone() });
-    let jobs = points.into_iter().map(jobs_at).collect::<Fallible<Vec<_>>>()?;
-    let backend =
-        args.machine.resolve(args.backend, scenario.model.precision(&jobs[0][0].settings))?;
-    let mut lab = Lab::open(&args.machine, &args.logging)?;
-    jobs.iter().flatten().for_each(|job| lab.run(&scenario, job, backend));
+        |assignments| jobs::all(&scenario, &Workload { assignments, ..args.workload.clone() });
+    let jobs = points.into_iter().map(jobs_at).collect::<Result<Vec<_>>>()?;
+    let engine = super::engine(&args.machine);
+    let backend = engine.resolve(args.backend, scenario.model.precision(&jobs[0][0].settings))?;
+    let mut invocation = Invocation::open(&engine, &args.logging)?;
+    jobs.iter().flatten().for_each(|job| invocation.run(&scenario, job, backend));
 
-    let series = growth::series(&lab.records, Some(&scenario));
+    let series = growth::series(&invocation.records, Some(&scenario));
     if args.logging.json {
-        views::print_json(&views::json_rows(&lab.records));
+        views::print_json(&views::json_rows(&invocation.records));
         series.iter().flat_map(growth::Series::cliffs).for_each(tell);
     } else {
         let mut document = Document::default();
@@ -45,5 +47,5 @@ pub fn sweep(args: &SweepArgs) -> Fallible<Exit> {
         document.list(series.iter().flat_map(growth::Series::findings).collect());
         print(document.to_terminal());
     }
-    Ok(lab.exit)
+    Ok(invocation.exit)
 }

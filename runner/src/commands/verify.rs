@@ -1,8 +1,10 @@
+use crate::Exit;
 use crate::cli::{VerifyArgs, Workload};
-use crate::lab;
+use crate::engine::Purpose;
+use crate::jobs;
 use crate::verify::{Candidate, NoReference, Verification};
 use crate::views::{self, print};
-use crate::{Exit, Fallible};
+use anyhow::{Context, Result, bail};
 use burn_meter::{RunRow, events::Failure};
 use burn_repro_model::{Job, Precision, Variant};
 use burn_repro_scenarios::Scenario;
@@ -11,7 +13,7 @@ use std::cell::Cell;
 /// A narrow ReLU can be dead from the start.
 const MOST_RESEEDS: u32 = 8;
 
-pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
+pub fn verify(args: &VerifyArgs) -> Result<Exit> {
     let scenario = Scenario::load(&args.scenario)?;
     let settings = scenario.settings(args.workload.quick, &args.workload.assignments)?;
     let named = &args.workload.variants;
@@ -23,15 +25,14 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
     if let Some(Variant { name, .. }) =
         variants.iter().find(|v| !v.is_equivalent && named.iter().any(|name| name == v.name))
     {
-        return Err(format!(
-            "`{name}` does not compute what `stock` does, so there is nothing to verify"
-        ));
+        bail!("`{name}` does not compute what `stock` does, so there is nothing to verify");
     }
     variants.retain(|variant| variant.is_equivalent);
 
+    let engine = super::engine(&args.machine);
     let mut candidates = Vec::new();
     for &backend in &args.backends {
-        let backend = args.machine.resolve(backend, Default::default())?;
+        let backend = engine.resolve(backend, Default::default())?;
         for variant in &variants {
             let candidate = Candidate { backend, variant: variant.name, is_plain: false };
             if candidate == Candidate::REFERENCE || candidates.contains(&candidate) {
@@ -39,22 +40,24 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
             }
             // The library's layers are checked too, since a run of other sizes would use them.
             candidates.push(candidate);
-            let job = lab::job(&scenario, variant.name, &settings, &args.workload);
-            let forecast = job
-                .is_lean()
-                .then(|| lab::predict(&args.machine, &scenario, &job, backend))
-                .flatten();
-            if matches!(forecast, Some(Ok(forecast)) if forecast.prediction.job.is_plain) {
+            let job = jobs::of_variant(&scenario, variant.name, &settings, &args.workload);
+            if job.is_lean()
+                && engine
+                    .decide(&scenario, &job, backend)
+                    .is_ok_and(|decision| decision.job.is_plain)
+            {
                 candidates.push(Candidate { is_plain: true, ..candidate });
             }
         }
     }
     if candidates.is_empty() {
-        return Err("stock on flex is the reference; name another --variant or other --backends to compare with it".into());
+        bail!(
+            "stock on flex is the reference; name another --variant or other --backends to compare with it"
+        );
     }
     if let Some(folder) = &args.dump {
         let writable = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-        writable.map_err(|error| format!("--dump {}: {error}", folder.display()))?;
+        writable.with_context(|| format!("--dump {}", folder.display()))?;
     }
 
     // Later steps would start from weights that rounding has already driven apart.
@@ -64,15 +67,14 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
         let job = Job {
             is_plain: candidate.is_plain,
             seed: seed.get(),
-            ..lab::job(&scenario, candidate.variant, &settings, &workload)
+            ..jobs::of_variant(&scenario, candidate.variant, &settings, &workload)
         };
-        let run = args
-            .machine
+        let run = engine
             .measure(
                 &scenario,
                 &job,
                 candidate.backend,
-                crate::machine::Purpose { exchange: Some(exchange), ..Default::default() },
+                Purpose { exchange: Some(exchange), ..Default::default() },
                 RunRow::default(),
             )
             .finish()
@@ -90,12 +92,12 @@ pub fn verify(args: &VerifyArgs) -> Fallible<Exit> {
         }
     }
     let checks = match started
-        .map_err(|error| error.to_string())
+        .map_err(anyhow::Error::from)
         .and_then(|all| all.check_all(&candidates, args.dump.as_deref()))
     {
         Ok(checks) => checks,
         Err(cause) => {
-            views::progress::tell(format_args!("verify failed: {cause}"));
+            views::progress::tell(format_args!("verify failed: {cause:#}"));
             return Ok(Exit::Failed);
         }
     };

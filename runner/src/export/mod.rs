@@ -1,6 +1,5 @@
 //! A scenario's `stock` as a program that needs nothing of this tool.
 
-mod imports;
 mod project;
 mod script;
 

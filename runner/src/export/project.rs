@@ -1,13 +1,17 @@
 //! A Cargo project whose only dependency is Burn.
 
-use super::{caption, imports};
+use super::caption;
+use crate::engine::process;
 use crate::stamp::{Stamp, refusal};
-use crate::{Fallible, output_file};
+use anyhow::{Context, Result, anyhow, ensure};
+use burn_repro_codegen::rust::{self, Files};
 use burn_repro_model::Job;
+use burn_repro_results::atomic_file::Draft;
 use burn_repro_scenarios::Scenario;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::time::Duration;
 
 /// Where the exported manifest takes Burn from.
 pub const OWN_BURN: &str = "version = \"=0.22.1\"";
@@ -25,49 +29,24 @@ pub struct Project {
     pub unformatted: Option<String>,
 }
 
-fn formatted(source: &str) -> io::Result<String> {
-    let style = STYLE.replace([' ', '"'], "").trim().replace('\n', ",");
-    let mut rustfmt = Command::new("rustfmt")
-        .args(["--edition", "2024", "--config", &style])
-        .current_dir(std::env::temp_dir())
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()?;
-    // It reads all of its input before it writes.
-    rustfmt.stdin.take().map_or(Ok(()), |mut input| input.write_all(source.as_bytes()))?;
-    let output = rustfmt.wait_with_output()?;
-    match output.status.success() {
-        true => String::from_utf8(output.stdout).map_err(io::Error::other),
-        false => Err(io::Error::other(output.status.to_string())),
-    }
+fn formatted(source: &str) -> Result<String> {
+    let (style, mut rustfmt) =
+        (STYLE.replace([' ', '"'], "").trim().replace('\n', ","), Command::new("rustfmt"));
+    rustfmt.args(["--edition", "2024", "--config", &style]).current_dir(std::env::temp_dir());
+    let ended = process::run(rustfmt, source, Duration::from_secs(120))
+        .map_err(|failure| anyhow!(failure.error))?;
+    ensure!(ended.status.success(), "{}", ended.status);
+    Ok(ended.stdout)
 }
 
 impl Project {
-    pub fn new(scenario: &Scenario, job: &Job) -> Fallible<Self> {
+    pub fn new(scenario: &Scenario, job: &Job) -> Result<Self> {
         let program = scenario.model.program(job);
-        let program = program.ok_or_else(|| {
+        let program = program.with_context(|| {
             format!("the model of {} does not implement `Model::program`", scenario.name)
         })?;
-        let (check, verdict) =
-            if program.checks_gradients { ("mod check;\n", "&& is_right") } else { ("", "") };
-        let main = format!(
-            "// {}\n\n{check}mod meter;\nmod model;\n\n{}\n
-            fn main() -> ExitCode {{
-                let Some(limit) = meter::limit() else {{
-                    eprintln!(\"the only flag is --fail-above SIZE, such as 500MiB\");
-                    return ExitCode::from(2);
-                }};
-                let (device, mut meter) = (Device::default().autodiff(), Meter::default());
-                {}train(&device, &mut meter);
-                if meter.report(limit) {verdict} {{ ExitCode::SUCCESS }} else {{ ExitCode::FAILURE }}
-            }}",
-            caption(scenario, job),
-            imports::of_rust(&program.training, "use {meter::Meter, model::*, std::process::ExitCode, std::time::Instant};\n"),
-            if program.checks_gradients { "let is_right = is_right(&device);\n" } else { "" },
-        );
-        let has_imports = program.model.contains("\nuse ");
-        let model = if has_imports { program.model } else { imports::of_rust(&program.model, "") };
+        let Files { main, model } = rust::files(&program, &caption(scenario, job))
+            .context("the model's source is not valid Rust")?;
         let mut project = Self {
             files: vec![(MANIFEST, include_str!("template/manifest.toml").to_owned())],
             unformatted: None,
@@ -80,7 +59,8 @@ impl Project {
         project.files.push((OTHER_FILES[2], include_str!("template/meter.rs").to_owned()));
         project.files.extend(
             program
-                .checks_gradients
+                .check
+                .is_some()
                 .then(|| (OTHER_FILES[3], include_str!("template/check.rs").to_owned())),
         );
         project.files.push((OTHER_FILES[4], STYLE.to_owned()));
@@ -88,7 +68,7 @@ impl Project {
     }
 
     /// Refuses a folder that holds anything but an unedited export.
-    pub fn check_output(folder: &Path) -> Fallible<()> {
+    pub fn check_output(folder: &Path) -> Result<()> {
         let is_empty = match std::fs::read_dir(folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => true,
             entries => entries.map_err(|error| refusal(folder, error))?.next().is_none(),
@@ -112,10 +92,7 @@ impl Project {
         let (manifest, others) = (&self.files[0].1, &self.files[1..]);
         let beside = String::from_iter(others.iter().map(|(_, text)| text.as_str()));
         let manifest = (MANIFEST, STAMP.on(manifest, &beside));
-        let draft = |(name, text): &(&str, String)| {
-            let path = folder.join(name);
-            Ok((output_file::draft(&path, text)?, path))
-        };
+        let draft = |(name, text): &(&str, String)| Draft::new(&folder.join(name), text);
         let drafts: io::Result<Vec<_>> = others.iter().chain([&manifest]).map(draft).collect();
         // That removes `src` only if it is empty.
         let drafts = drafts.inspect_err(|_| drop(std::fs::remove_dir(folder.join("src"))))?;
@@ -124,6 +101,6 @@ impl Project {
                 std::fs::remove_file(folder.join(name))?;
             }
         }
-        drafts.into_iter().try_for_each(|(draft, path)| Ok(draft.persist(path).map(drop)?))
+        drafts.into_iter().try_for_each(|draft| draft.commit().map(drop))
     }
 }

@@ -1,6 +1,6 @@
 //! A scenario that is being edited.
 
-use crate::Fallible;
+use anyhow::Result;
 use burn_repro_graph::{File, Flat};
 use burn_repro_model::Settings;
 use burn_repro_scenarios::Scenario;
@@ -17,11 +17,13 @@ pub enum Draft {
 }
 
 impl Draft {
-    pub fn new(scenario: &Scenario, settings: &Settings) -> Fallible<Self> {
-        let file: Table =
-            scenario.source.parse().map_err(|error: toml::de::Error| error.to_string())?;
+    pub fn new(scenario: &Scenario, settings: &Settings) -> Result<Self> {
+        let file: Table = scenario.source.parse()?;
         let Some(model) = file.get("model").and_then(Value::as_str) else {
-            return File::parse(&scenario.source)?.unfold(settings).map(Self::Net);
+            return File::parse(&scenario.source)?
+                .unfold(settings)
+                .map(Self::Net)
+                .map_err(Into::into);
         };
         let sizes =
             settings.0.iter().map(|(key, size)| (key.clone(), Value::Integer(*size as i64)));
@@ -37,7 +39,7 @@ impl Draft {
         match self {
             Self::Net(net) => {
                 let layers = net.layers.iter_mut().map(|layer| &mut layer.keys);
-                [&mut net.top, &mut net.habits].into_iter().chain(layers).collect()
+                [&mut net.top, &mut net.loop_keys].into_iter().chain(layers).collect()
             }
             Self::Sizes { sizes, .. } => vec![sizes],
         }

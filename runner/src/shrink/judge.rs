@@ -1,17 +1,17 @@
 //! Decides whether a scenario shows the condition.
 
-use crate::backend::Backend;
-use crate::cli::{Machine, ShrinkArgs};
+use crate::cli::ShrinkArgs;
 use crate::condition::Condition;
-use crate::machine::Purpose;
+use crate::engine::process::Deadline;
+use crate::engine::{Engine, Kind, Purpose};
+use crate::jobs;
 use crate::verify::{Candidate, TOLERANCE, Verification};
-use crate::{Fallible, lab, worker};
+use anyhow::{Result, anyhow, bail, ensure};
 use burn_meter::events::Failure;
 use burn_meter::{RunRow, Status};
 use burn_repro_model::{Job, Settings, Variant};
 use burn_repro_plan::Prediction;
 use burn_repro_scenarios::Scenario;
-use std::time::Instant;
 
 /// Below these, a ratio tells of fixed costs, which would be another problem.
 const LEAST_PEAK: f64 = (8 << 20) as f64;
@@ -22,7 +22,7 @@ const TIMINGS: usize = 3;
 const PLAIN_ERROR: f64 = 1e-2;
 
 /// The error says why the condition does not hold.
-pub type Finding = Result<(), String>;
+pub type Finding = Result<()>;
 
 pub struct Judge<'a> {
     args: &'a ShrinkArgs,
@@ -32,7 +32,8 @@ pub struct Judge<'a> {
     /// A quicker subject with the same mismatch, which trials use until the end.
     guide: Option<Candidate>,
     pub trials: usize,
-    started: Instant,
+    engine: &'a Engine,
+    deadline: Deadline,
     /// The rest is what the first trial showed: the error without its numbers, and the ratio's
     /// numerator or the mismatch's size.
     first_error: Option<String>,
@@ -40,10 +41,9 @@ pub struct Judge<'a> {
     is_thorough: bool,
 }
 
-fn subjects(args: &ShrinkArgs, scenario: &Scenario) -> Fallible<Vec<Candidate>> {
-    let resolved =
-        args.backends.iter().map(|backend| args.machine.resolve(*backend, Default::default()));
-    let (backends, named) = (resolved.collect::<Fallible<Vec<_>>>()?, &args.workload.variants);
+fn subjects(args: &ShrinkArgs, engine: &Engine, scenario: &Scenario) -> Result<Vec<Candidate>> {
+    let resolved = args.backends.iter().map(|backend| engine.resolve(*backend, Default::default()));
+    let (backends, named) = (resolved.collect::<Result<Vec<_>, _>>()?, &args.workload.variants);
     let is_ratio = matches!(args.condition, Condition::PeakRatio(_) | Condition::TimeRatio(_));
     let variants = match named.is_empty()
         && args.condition != Condition::Mismatch
@@ -68,28 +68,27 @@ fn subjects(args: &ShrinkArgs, scenario: &Scenario) -> Fallible<Vec<Candidate>> 
     all.retain(|subject| args.condition != Condition::Mismatch || *subject != Candidate::REFERENCE);
     match all.len() {
         0 => {
-            Err("stock on flex is the reference; name another --variant or other --backends".into())
+            bail!("stock on flex is the reference; name another --variant or other --backends")
         }
         count if is_ratio && count != 2 => {
-            Err("a ratio needs two --backends and one --variant, or one backend and two variants"
-                .into())
+            bail!("a ratio needs two --backends and one --variant, or one backend and two variants")
         }
         _ => Ok(all),
     }
 }
 
 impl<'a> Judge<'a> {
-    pub fn new(args: &'a ShrinkArgs, scenario: &Scenario) -> Fallible<Self> {
-        worker::catch_interruptions();
-        let started = Instant::now();
-        let (condition, subjects) = (args.condition, subjects(args, scenario)?);
+    pub fn new(args: &'a ShrinkArgs, engine: &'a Engine, scenario: &Scenario) -> Result<Self> {
+        let deadline = Deadline::after(args.machine.timeout);
+        let (condition, subjects) = (args.condition, subjects(args, engine, scenario)?);
         Ok(Self {
             args,
             condition,
             subjects,
             guide: None,
             trials: 0,
-            started,
+            engine,
+            deadline,
             first_error: None,
             first_figure: None,
             is_thorough: false,
@@ -97,7 +96,7 @@ impl<'a> Judge<'a> {
     }
 
     pub fn check_time(&self) -> Result<(), Failure> {
-        worker::reason_to_stop(self.started, self.args.machine.timeout).map_or(Ok(()), Err)
+        self.deadline.check()
     }
 
     /// Whether trials have been cutting their test short until now.
@@ -107,9 +106,15 @@ impl<'a> Judge<'a> {
 
     /// The error is a reason to stop.
     pub fn holds(&mut self, scenario: &Scenario, settings: &Settings) -> Result<Finding, Failure> {
-        let trial = Trial { args: self.args, scenario, settings, started: self.started };
+        let trial = Trial {
+            args: self.args,
+            scenario,
+            settings,
+            engine: self.engine,
+            deadline: self.deadline,
+        };
         if self.trials > 0 && self.is_hopeless(&trial) {
-            return Ok(Err("its prediction is far from it".into()));
+            return Ok(Err(anyhow!("its prediction is far from it")));
         }
         self.trials += 1;
         let finding = match self.condition {
@@ -134,7 +139,8 @@ impl<'a> Judge<'a> {
         match (self.condition, self.args.machine.memory_limit) {
             (Condition::Oom, Some(limit)) => {
                 // A GPU runs out by its pages and by its largest buffer, long before its bytes in use say so.
-                let share = if self.subjects[0].backend == Backend::Flex { 0.9 } else { 0.1 };
+                let share =
+                    if self.subjects[0].backend.kind() == Kind::BurnCpu { 0.9 } else { 0.1 };
                 peak(0).is_some_and(|peak| peak + f64::from(4 << 20) < share * limit as f64)
             }
             (Condition::PeakRatio(limit), _) => {
@@ -157,10 +163,11 @@ impl<'a> Judge<'a> {
         };
         let above = measure(self.subjects[0])?;
         if above < least.min(*self.first_figure.get_or_insert(above) / 2.0) {
-            return Err("it is too small to tell".into());
+            bail!("it is too small to tell");
         }
         let ratio = above / measure(self.subjects[1])?;
-        if ratio > limit { Ok(()) } else { Err(format!("the ratio is {ratio:.2}")) }
+        ensure!(ratio > limit, "the ratio is {ratio:.2}");
+        Ok(())
     }
 
     /// The first subject that fails becomes the only one.
@@ -176,9 +183,9 @@ impl<'a> Judge<'a> {
                 self.subjects = vec![subject];
                 return Ok(());
             };
-            reasons.push(reason);
+            reasons.push(reason.to_string());
         }
-        Err(reasons.join("; "))
+        bail!(reasons.join("; "))
     }
 
     fn ends_badly(&mut self, trial: &Trial, subject: Candidate) -> Finding {
@@ -204,13 +211,11 @@ impl<'a> Judge<'a> {
             )
             .map_or(Ok(()), Err)
         };
-        let verification = Verification::start(&execute).map_err(|error| error.to_string())?;
+        let verification = Verification::start(&execute)?;
         let agrees =
-            || format!("{}/{} agrees with stock on flex", subject.backend, subject.variant);
+            || anyhow!("{}/{} agrees with stock on flex", subject.backend, subject.variant);
         if let Some(first) = self.first_figure.filter(|_| !self.is_thorough) {
-            let error = verification
-                .first_error(self.guide.unwrap_or(subject))
-                .map_err(|error| error.to_string())?;
+            let error = verification.first_error(self.guide.unwrap_or(subject))?;
             return if error > (first / 4.0).clamp(TOLERANCE, PLAIN_ERROR) {
                 Ok(())
             } else {
@@ -226,7 +231,7 @@ impl<'a> Judge<'a> {
                 .then_some(lean);
         }
         let check = verification.check_all(&[subject], None)?.remove(0);
-        check.error.map_or(Ok(()), Err)?;
+        check.error.map_or(Ok(()), |error| Err(anyhow!(error)))?;
         if check.passed {
             return Err(agrees());
         }
@@ -235,42 +240,45 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn ending(subject: Candidate, run: &RunRow) -> String {
-    format!("{}/{} ends as {} {}", subject.backend, subject.variant, run.status, run.error)
-        .trim_end()
-        .to_owned()
+fn ending(subject: Candidate, run: &RunRow) -> anyhow::Error {
+    let text =
+        format!("{}/{} ends as {} {}", subject.backend, subject.variant, run.status, run.error);
+    anyhow!(text.trim_end().to_owned())
 }
 
 struct Trial<'a> {
     args: &'a ShrinkArgs,
     scenario: &'a Scenario,
     settings: &'a Settings,
-    started: Instant,
+    engine: &'a Engine,
+    deadline: Deadline,
 }
 
 impl Trial<'_> {
     fn job(&self, subject: Candidate) -> Job {
-        lab::job(self.scenario, subject.variant, self.settings, &self.args.workload)
+        jobs::of_variant(self.scenario, subject.variant, self.settings, &self.args.workload)
     }
 
     fn predict(&self, subject: Candidate) -> Option<Prediction> {
-        let forecast =
-            lab::predict(&self.args.machine, self.scenario, &self.job(subject), subject.backend);
-        Some(forecast?.ok()?.prediction)
+        let predictor = self.engine.predictor(self.scenario, self.engine.target(subject.backend)?);
+        Some(predictor.forecast(&self.job(subject)).ok()?.prediction)
     }
 
     fn run(&self, subject: Candidate, purpose: Purpose) -> RunRow {
-        let mut job = self.job(subject);
+        let (mut job, mut engine, mut row) =
+            (self.job(subject), self.engine.clone(), RunRow::default());
+        engine.options.timeout = self.deadline.time_left();
         if purpose.exchange.is_some() {
             job.steps = 1;
-        } else if let Some(prediction) = job.is_lean().then(|| self.predict(subject)).flatten() {
-            job = prediction.job;
+        } else if job.is_lean() {
+            match engine.decide(self.scenario, &job, subject.backend) {
+                Ok(decision) => job = decision.job,
+                Err(failure) => {
+                    (row.status, row.error) = (failure.status, failure.error);
+                    return row;
+                }
+            }
         }
-        let left = self.args.machine.timeout.saturating_sub(self.started.elapsed());
-        let machine = Machine { timeout: left, ..self.args.machine.clone() };
-        machine
-            .measure(self.scenario, &job, subject.backend, purpose, RunRow::default())
-            .finish()
-            .run
+        engine.measure(self.scenario, &job, subject.backend, purpose, row).finish().run
     }
 }

@@ -85,7 +85,7 @@ fn simplify_the_loop(search: &mut Search) -> Result<(), Stop> {
     Ok(())
 }
 
-/// Options, habits, entries of `[data]`, and the further inputs of a layer.
+/// Options, loop keys, entries of `[data]`, and the further inputs of a layer.
 fn remove_keys(search: &mut Search) -> Result<(), Stop> {
     let Draft::Net(net) = search.best.clone() else { return Ok(()) };
     for (at, table) in search.best.clone().tables().into_iter().enumerate() {
@@ -142,11 +142,11 @@ fn lower(search: &mut Search, places: &[usize]) -> Result<(), Stop> {
     let Some(number) = places.last().and_then(|last| all.get(*last)).map(|number| **number) else {
         return Ok(());
     };
-    let params = search.census.map(|(params, _)| params);
+    let params = search.size_of_net.map(|(params, _)| params);
     // A lower stride, for one, makes a net larger.
     let is_smaller = |draft: &Draft| {
         parsed(&draft.text()).is_ok_and(|(scenario, settings)| {
-            scenario.model.census(&settings).map(|(params, _)| params) <= params
+            scenario.model.param_count(&settings).map(|(params, _)| params) <= params
         })
     };
     let drafts =

@@ -2,9 +2,9 @@
 
 use super::draft::Draft;
 use super::judge::Judge;
-use crate::Fallible;
 use crate::stamp::Stamp;
 use crate::views::progress::tell;
+use anyhow::Result;
 use burn_meter::events::Failure;
 use burn_repro_model::{Settings, text::count};
 use burn_repro_scenarios::Scenario;
@@ -17,15 +17,15 @@ pub enum Stop {
     /// By the user or the time limit.
     #[error("{}", .0.error)]
     Stopped(Failure),
-    #[error("{0}")]
-    Unwritable(String),
+    #[error("{0:#}")]
+    Unwritable(anyhow::Error),
 }
 
 pub struct Search<'a> {
     pub judge: Judge<'a>,
     pub best: Draft,
     /// Parameters and layers, where they are known without running.
-    pub census: Option<(u64, usize)>,
+    pub size_of_net: Option<(u64, usize)>,
     /// Each draft that has been the best, the latest last.
     history: Vec<Draft>,
     tried: HashSet<String>,
@@ -33,9 +33,10 @@ pub struct Search<'a> {
 }
 
 /// The scenario of a draft's text, if it is a valid one.
-pub fn parsed(text: &str) -> Fallible<(Scenario, Settings)> {
+pub fn parsed(text: &str) -> Result<(Scenario, Settings)> {
     let scenario = Scenario::parse("trial", text)?;
-    scenario.settings(false, &[]).map(|settings| (scenario, settings))
+    let settings = scenario.settings(false, &[])?;
+    Ok((scenario, settings))
 }
 
 impl<'a> Search<'a> {
@@ -46,7 +47,7 @@ impl<'a> Search<'a> {
         let mut search = Self {
             judge,
             best: start.clone(),
-            census: None,
+            size_of_net: None,
             history: Vec::new(),
             tried: HashSet::new(),
             output,
@@ -62,8 +63,8 @@ impl<'a> Search<'a> {
         let text = draft.text();
         Self::STAMP.write(self.output, &text).map_err(Stop::Unwritable)?;
         let (scenario, settings) = parsed(&text).map_err(Stop::Unwritable)?;
-        self.census = scenario.model.census(&settings);
-        let size = self.census.map_or_else(
+        self.size_of_net = scenario.model.param_count(&settings);
+        let size = self.size_of_net.map_or_else(
             || settings.to_string(),
             |(params, layers)| {
                 format!("{} layers, {} parameters", count(layers as u64), count(params))

@@ -10,7 +10,7 @@ mod errors;
 #[cfg(test)]
 mod tests;
 
-use crate::backend::Backend;
+use crate::engine::Backend;
 use crate::exchange::{ExchangeOrder, Store};
 use burn_meter::rows::median;
 use burn_meter::{Status, events::Failure};
@@ -188,12 +188,12 @@ impl<'a> Verification<'a> {
         mut self,
         candidates: &[Candidate],
         dump: Option<&Path>,
-    ) -> Result<Vec<Check>, String> {
+    ) -> anyhow::Result<Vec<Check>> {
         if let Some(folder) = dump {
             let dumped = self.given.dump(&folder.join("given.safetensors"));
             let dumped = dumped
                 .and_then(|()| self.reference.store().dump(&folder.join("flex-stock.safetensors")));
-            dumped.map_err(|error| format!("--dump: {error}"))?;
+            anyhow::Context::context(dumped, "--dump")?;
         }
         let check = |&candidate: &Candidate| {
             let Candidate { backend, variant, is_plain } = candidate;

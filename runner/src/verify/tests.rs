@@ -38,7 +38,8 @@ fn verify(
     let lean = Candidate { variant: "lean", ..Candidate::REFERENCE };
     Ok(Verification::start(&execute)
         .map_err(|error| error.to_string())?
-        .check_all(&[lean], None)?
+        .check_all(&[lean], None)
+        .map_err(|error| error.to_string())?
         .remove(0))
 }
 

@@ -1,10 +1,10 @@
 //! Builds a project against one version of Burn, in a folder that lasts.
 
-use super::child::{self, Ended};
-use crate::Fallible;
 use crate::burn_version::Version;
+use crate::engine::process::{self, Ended};
 use crate::export::{OWN_BURN, Project};
 use crate::views::progress::tell;
+use anyhow::{Context, Result};
 use burn_meter::Status;
 use burn_meter::events::Failure;
 use std::path::{Path, PathBuf};
@@ -17,20 +17,19 @@ pub struct Built {
     pub outcome: Result<(), Failure>,
 }
 
-fn cache() -> Fallible<PathBuf> {
+fn cache() -> Result<PathBuf> {
     let named =
         std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = named.or_else(|| Some(std::env::home_dir()?.join(".cache")));
     cache
         .map(|cache| cache.join("burn-repro/versions"))
-        .ok_or_else(|| "there is no home folder to build in; set XDG_CACHE_HOME".into())
+        .context("there is no home folder to build in; set XDG_CACHE_HOME")
 }
 
 fn cargo(folder: &Path, args: &[&str]) -> Result<Ended, Failure> {
-    child::finish(
-        Command::new("cargo").args(args).current_dir(folder).env("CARGO_TERM_COLOR", "never"),
-        Duration::MAX,
-    )
+    let mut cargo = Command::new("cargo");
+    cargo.args(args).current_dir(folder).env("CARGO_TERM_COLOR", "never");
+    process::run(cargo, "", Duration::MAX)
 }
 
 /// The compiler's first error, or else Cargo's own.
@@ -139,7 +138,7 @@ pub fn build(
     version: &Version,
     features: &[String],
     program: &Path,
-) -> Fallible<Built> {
+) -> Result<Built> {
     let folder = cache()?.join(version.folder());
     let mut project = project.clone();
     project.files[0].1 = project.files[0].1.replace(OWN_BURN, &version.source());
@@ -150,9 +149,7 @@ pub fn build(
         lock.lock()?;
         project.write(&folder).map(|()| lock)
     };
-    let _lock = prepare().map_err(|error: std::io::Error| {
-        format!("cannot build in {}: {error}", folder.display())
-    })?;
+    let _lock = prepare().with_context(|| format!("cannot build in {}", folder.display()))?;
     tell(format_args!(
         "Building against {} in {}; the first time takes minutes.",
         version.name(None),

@@ -1,7 +1,7 @@
 //! What fits a budget, and the commands that run it.
 
 use super::{breakdown, cell, document::Document};
-use crate::backend::Backend;
+use crate::engine::Backend;
 use crate::planning::{Goal, Point, Within};
 use crate::shell;
 use burn_repro_model::text::{bytes, count};
@@ -59,7 +59,7 @@ impl Budget<'_> {
                 bytes(prediction.peak())
             ),
             (false, Some(need)) => format!(
-                "Nothing fits at the sizes as given. With room for error, the floor is {}{}.",
+                "Nothing fits at the sizes as given. With a safety margin, the floor is {}{}.",
                 if is_gpu { "a card of " } else { "" },
                 bytes(*need)
             ),

@@ -2,7 +2,8 @@
 
 use super::document::Document;
 use crate::cures::{Cure, Outlook};
-use crate::{Fallible, shell};
+use crate::engine::PredictionError;
+use crate::shell;
 use burn_meter::RunRow;
 use burn_meter::ledger::Breakdown;
 use burn_repro_model::text::{bytes, milliseconds, percent};
@@ -23,7 +24,7 @@ fn extra_ms(cure: &Cure, measured: &Breakdown) -> Option<f64> {
 /// `scenario` is its name or path, for the commands.
 pub fn show(
     document: &mut Document,
-    outlook: &Fallible<Outlook>,
+    outlook: &Result<Outlook, PredictionError>,
     scenario: &str,
     run: &RunRow,
     measured: &Breakdown,

@@ -5,6 +5,7 @@ use super::{breakdown, charts, comparison, diagnosis, ending, runs, sweep};
 use crate::analysis::growth::{self, Series};
 use crate::analysis::summary::{self, Summary, label};
 use crate::analysis::{self, first_and_later_launches, grouped, scenario_of};
+use crate::engine::{Backend, Kind};
 use burn_meter::ledger::Breakdown;
 use burn_meter::rows::scrub;
 use burn_meter::{Record, RunRow, Status};
@@ -192,8 +193,10 @@ fn describe(
 
 /// Of the first run on Burn that failed, or else of the one with the highest peak.
 fn program(document: &mut Document, records: &[Record], export: Export) {
-    let on_burn =
-        records.iter().map(|record| &record.run).filter(|run| !run.backend.starts_with("pytorch"));
+    let on_burn = records
+        .iter()
+        .map(|record| &record.run)
+        .filter(|run| !run.backend.parse().is_ok_and(Backend::is_pytorch));
     let telling = on_burn.rev().max_by_key(|run| {
         (
             run.variant == "stock",
@@ -209,7 +212,8 @@ fn program(document: &mut Document, records: &[Record], export: Export) {
         ));
     }
     let features = run.features.split(' ').filter(|name| {
-        *name == run.backend || ["fusion", "autotune"].contains(name) && run.backend != "flex"
+        *name == run.backend
+            || ["fusion", "autotune"].contains(name) && Backend::kind_of(run) != Some(Kind::BurnCpu)
     });
     let features = Vec::from_iter(features).join(",");
     document.paragraph(format!("This is stock of {name} as a program that needs only Burn. Its last line has the peak and the time."));

@@ -1,9 +1,11 @@
 //! The worker process for Burn's backends.
 
 use super::report::{self, describe_failures, fail, listen, write};
-use super::{Order, Round};
-use crate::backend::Backend;
+use super::{device, question};
+use crate::engine::order::{Order, Round};
+use crate::engine::{Backend, Kind};
 use crate::exchange::FolderExchange;
+use anyhow::{Result, anyhow, bail};
 use burn::tensor::{Device, FloatDType, Tensor};
 use burn_meter::events::{Event, Failure, Options, Platform};
 use burn_meter::{Meter, Status};
@@ -24,16 +26,16 @@ pub fn serve() -> ! {
         let _ = std::io::stdin().read(&mut [0]);
         fail(Failure::new(Status::Interrupted, "the runner stopped it"))
     });
-    if let Err(cause) = lifeline.map_err(|error| error.to_string()).and_then(|_| execute(order)) {
-        fail(Failure::new(Status::Crashed, cause));
+    if let Err(cause) = lifeline.map_err(anyhow::Error::from).and_then(|_| execute(order)) {
+        fail(Failure::new(Status::Crashed, format!("{cause:#}")));
     }
     report::finish()
 }
 
-fn execute(order: Order) -> Result<(), String> {
+fn execute(order: Order) -> Result<()> {
     if let Some(question) = &order.question {
         let on_stage = |text| write(&Event::Stage { text });
-        write(&Event::Answer { json: question.answer(&on_stage)? });
+        write(&Event::Answer { json: question::answer(question, &on_stage)? });
         return Ok(());
     }
     let warning = check_driver(order.backend)?;
@@ -41,14 +43,11 @@ fn execute(order: Order) -> Result<(), String> {
     {
         burn_lean::allocator::use_driver_pool();
     }
-    let mut device = order.backend.open(order.device)?;
+    let mut device = device::open(order.backend, order.device)?;
     if !device.supports_dtype(FloatDType::from(order.precision)) {
-        return Err(format!(
-            "this device cannot compute in {}; change `dtype` or the backend",
-            order.precision
-        ));
+        bail!("this device cannot compute in {}; change `dtype` or the backend", order.precision);
     }
-    device.configure(FloatDType::from(order.precision)).map_err(|error| error.to_string())?;
+    device.configure(FloatDType::from(order.precision))?;
     warning.into_iter().for_each(|text| write(&Event::Warning { text }));
     let Some(work) = order.work else { return probe(&device) };
     let scenario = Scenario::parse("", &work.scenario_source)?;
@@ -68,7 +67,7 @@ fn execute(order: Order) -> Result<(), String> {
         if done > 0 {
             release_graphs(&device);
         }
-        let on_heap = order.memory_limit.filter(|_| order.backend == Backend::Flex);
+        let on_heap = order.memory_limit.filter(|_| order.backend.kind() == Kind::BurnCpu);
         let options = Options {
             pass,
             is_traced,
@@ -80,7 +79,7 @@ fn execute(order: Order) -> Result<(), String> {
         };
         let meter = Meter::with_options(&device, options);
         let _watch = report::watch(meter.peeker());
-        if order.backend == Backend::Flex {
+        if order.backend.kind() == Kind::BurnCpu {
             write(&Event::Setting { text: format!("simd={}", burn_lean::instruction_set()) });
         }
         if let Some(reason) = &reason_not_to_tune {
@@ -93,13 +92,13 @@ fn execute(order: Order) -> Result<(), String> {
 }
 
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-fn check_driver(backend: Backend) -> Result<Option<String>, String> {
+fn check_driver(backend: Backend) -> Result<Option<String>> {
     #[cfg(feature = "cuda")]
     if backend == Backend::Cuda {
         let warning = super::cuda::check_driver()?;
         // NVRTC needs the toolkit for every kernel. The default compiler has more places to look.
         let missing = cfg!(feature = "nvrtc").then(super::cuda::toolkit_advice).flatten();
-        return missing.map_or(Ok(warning), Err);
+        return missing.map_or(Ok(warning), |advice| Err(anyhow!(advice)));
     }
     Ok(None)
 }
@@ -113,15 +112,15 @@ fn release_graphs(device: &Device) {
 
 /// Runs a kernel, since a device can open and still lack its compiler. `exp` needs the toolkit's
 /// library of functions, and no tuning.
-fn probe(device: &Device) -> Result<(), String> {
+fn probe(device: &Device) -> Result<()> {
     let eights = Tensor::<1>::from_data([8f32.ln(); 8], device).exp().cast(FloatDType::F32);
     let values = eights.try_into_vec_as::<f32>();
-    let values = values.map_err(|error| Failure::from_device(&error.to_string()).error)?;
+    let values = values.map_err(|error| anyhow!(Failure::from_device(&error.to_string()).error))?;
     if let Some(panic) = report::take_survived_panic() {
-        return Err(panic.error);
+        bail!(panic.error);
     }
     if !values.iter().all(|value| (value - 8.0).abs() < 0.25) {
-        return Err(format!("the device computed exp(ln 8) as {}", values[0]));
+        bail!("the device computed exp(ln 8) as {}", values[0]);
     }
     write(&Event::Started(Platform::of(device)));
     Ok(())

@@ -1,6 +1,6 @@
 //! How a Burn worker tells the runner what happens, down to its own end.
 
-use super::Order;
+use crate::engine::order::Order;
 use burn_meter::Status;
 use burn_meter::events::{Barrier, Event, Exhausted, Failure, Reading, on_exhausted};
 use std::io::Write;
@@ -79,7 +79,7 @@ fn out_of_memory(exhausted: Exhausted) {
 fn with_its_cause(failure: Failure) -> Failure {
     #[cfg(feature = "cuda")]
     if failure.status == Status::Crashed
-        && ORDER.get().is_some_and(|order| order.backend == crate::backend::Backend::Cuda)
+        && ORDER.get().is_some_and(|order| order.backend == crate::engine::Backend::Cuda)
         && super::cuda::check_driver().is_ok()
         && let Some(advice) = super::cuda::toolkit_advice()
         && advice != failure.error

@@ -115,7 +115,7 @@ fn the_giant_filter_fails_as_in_its_thread_and_says_why() {
         .says("Verdict: reproduces");
     let [stock, lean] = &card.sandbox.records()[..] else { panic!("two runs") };
     assert_eq!([stock, lean].map(|record| record.run.status.to_string()), ["oom", "ok"]);
-    assert!(stock.run.error.contains("pages take 3,053 MiB each"), "{}", stock.run.error);
+    assert!(stock.run.error.contains("pages take 2.98 GiB each"), "{}", stock.run.error);
     let ran_untuned = stock.run.runtime_config.contains("autotune.convolutions=off");
     assert_eq!(ran_untuned, cfg!(feature = "autotune"));
 }

@@ -3,26 +3,35 @@
 use super::{Algorithm, LONG_FILTER, Plan, widened};
 use crate::conv::cpu::grid::{Grid, Grids};
 use crate::conv::cpu::{self, work::Work};
-use crate::conv::geometry::{Axis, Geometry};
+use crate::conv::geometry::{Axis, Geometry, Pass};
+use crate::device::Implementation;
 use burn::tensor::{DType, Tensor};
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 impl Plan {
-    pub fn by_shape(geometry: Geometry, bytes: usize, dtype: DType, is_on_cpu: bool) -> Self {
-        let is_tuned = is_on_cpu && dtype == DType::F32;
+    pub fn by_shape(
+        geometry: Geometry,
+        bytes: usize,
+        dtype: DType,
+        implementation: Implementation,
+    ) -> Self {
         let (element_size, workspace) = (dtype.size(), bytes / dtype.size());
         let algorithms = [Algorithm::Sliced; 3];
-        let plan = Self { geometry, algorithms, workspace, element_size, is_tuned };
-        if is_on_cpu && element_size == 2 && !plan.is_long() && widened::pays(&plan.task()) {
+        let plan = Self { geometry, algorithms, workspace, element_size, implementation };
+        if implementation == Implementation::Cpu
+            && element_size == 2
+            && !plan.is_long()
+            && widened::pays(&plan.task())
+        {
             return plan.with(Algorithm::Widened);
         }
         if !plan.has_kernels() {
             return if plan.is_long() { plan.with(Algorithm::Long) } else { plan };
         }
         let (forward, backward) = ([Grid::forward(&geometry)], Grid::backward(&geometry));
-        let cheapest = |pass: usize| {
+        let cheapest = |pass: Pass| {
             let cost = |algorithm| {
                 let work = plan.work(algorithm, &[&forward, &backward, &forward], pass);
                 // A long filter's own algorithm is for when no kernel has room to pack it.
@@ -36,7 +45,7 @@ impl Plan {
                 .or_else(|| ranked().min_by_key(|own| plan.with(*own).scratch(pass)))
                 .unwrap_or(Algorithm::Direct)
         };
-        Self { algorithms: [0, 1, 2].map(cheapest), ..plan }
+        Self { algorithms: Pass::ALL.map(cheapest), ..plan }
     }
 
     fn with(self, algorithm: Algorithm) -> Self {
@@ -54,28 +63,30 @@ impl Plan {
     /// Packing a long filter pays where many positions use it. Its dot products cannot skip inputs.
     fn has_kernels(&self) -> bool {
         let Axis { output, dilation, .. } = self.geometry.axes[2];
-        self.is_tuned && (!self.is_long() || dilation > 1 || self.geometry.batch * output >= 64)
+        self.is_f32_on_cpu()
+            && (!self.is_long() || dilation > 1 || self.geometry.batch * output >= 64)
     }
 
     /// The algorithms that can compute a pass.
-    fn candidates(&self, pass: usize) -> impl Iterator<Item = Algorithm> + use<> {
+    fn candidates(&self, pass: Pass) -> impl Iterator<Item = Algorithm> + use<> {
         let (geometry, Axis { input, output, stride, .. }) =
             (&self.geometry, self.geometry.axes[2]);
         // The kernels give every input all taps, though at few positions most meet only padding.
-        let is_mostly_padding = pass == 1 && self.is_long() && input / 16 > output * stride;
+        let is_mostly_padding =
+            pass == Pass::InputGradient && self.is_long() && input / 16 > output * stride;
         let has_kernels = self.has_kernels() && !is_mostly_padding;
         let able = [
             (Algorithm::Direct, has_kernels),
             (Algorithm::Planar, has_kernels && cpu::planar::supports(geometry, pass)),
             (Algorithm::Depthwise, has_kernels && cpu::depthwise::supports(geometry)),
             (Algorithm::Winograd, has_kernels && cpu::winograd::supports(geometry)),
-            (Algorithm::Long, self.is_long() || self.is_1d() && !self.is_tuned),
-            (Algorithm::Sliced, !self.is_tuned && !self.is_long()),
+            (Algorithm::Long, self.is_long() || self.is_1d() && !self.is_f32_on_cpu()),
+            (Algorithm::Sliced, !self.is_f32_on_cpu() && !self.is_long()),
         ];
         able.into_iter().filter_map(|(algorithm, is_able)| is_able.then_some(algorithm))
     }
 
-    fn work(&self, algorithm: Algorithm, grids: &Grids, pass: usize) -> Option<Work> {
+    fn work(&self, algorithm: Algorithm, grids: &Grids, pass: Pass) -> Option<Work> {
         Some(match algorithm {
             Algorithm::Direct => cpu::direct::work(&self.geometry, grids, pass),
             Algorithm::Planar => cpu::planar::work(&self.geometry, grids, pass),
@@ -85,19 +96,19 @@ impl Plan {
         })
     }
 
-    fn fits(&self, pass: usize) -> bool {
+    fn fits(&self, pass: Pass) -> bool {
         self.scratch(pass) <= self.workspace * self.element_size
     }
 
     /// For each pass, this plan's algorithm and then the others that fit.
     fn rivals(&self) -> [Vec<Algorithm>; 3] {
-        [0, 1, 2].map(|pass| {
+        Pass::ALL.map(|pass| {
             let is_rival = |other: &Algorithm| {
                 !self.is_widened()
-                    && *other != self.algorithms[pass]
+                    && *other != self.algorithms[pass as usize]
                     && self.with(*other).fits(pass)
             };
-            [self.algorithms[pass]]
+            [self.algorithms[pass as usize]]
                 .into_iter()
                 .chain(self.candidates(pass).filter(is_rival))
                 .collect()
@@ -111,22 +122,22 @@ impl Plan {
         weight: &Tensor<D>,
     ) -> [Vec<(Algorithm, Duration)>; 3] {
         let (gradient, rivals) = (self.prepare(self.forward(x, weight, None)), self.rivals());
-        let once = |plan: Self, pass: usize| {
+        let once = |plan: Self, pass: Pass| {
             // A device that has failed reports it at the caller's next read.
             let _ = x.device().sync();
             let started = Instant::now();
             let _result = match pass {
-                0 => plan.forward(x, weight, None),
-                1 => plan.input_gradient(weight, &gradient),
-                _ => plan.weight_gradient(x, &gradient),
+                Pass::Forward => plan.forward(x, weight, None),
+                Pass::InputGradient => plan.input_gradient(weight, &gradient),
+                Pass::WeightGradient => plan.weight_gradient(x, &gradient),
             };
             let _ = x.device().sync();
             started.elapsed()
         };
         // The first run may compile kernels.
-        let time = |plan: Self, pass: usize| once(plan, pass).min(once(plan, pass));
-        [0, 1, 2].map(|pass| {
-            rivals[pass].iter().map(|own| (*own, time(self.with(*own), pass))).collect()
+        let time = |plan: Self, pass: Pass| once(plan, pass).min(once(plan, pass));
+        Pass::ALL.map(|pass| {
+            rivals[pass as usize].iter().map(|own| (*own, time(self.with(*own), pass))).collect()
         })
     }
 
@@ -153,7 +164,12 @@ mod tests {
     use std::collections::HashSet;
 
     fn plan(input: [usize; 4], weight: [usize; 4], options: &ConvOptions<2>, bytes: usize) -> Plan {
-        Plan::by_shape(Geometry::new(&input, &weight, options), bytes, DType::F32, true)
+        Plan::by_shape(
+            Geometry::new(&input, &weight, options),
+            bytes,
+            DType::F32,
+            Implementation::Cpu,
+        )
     }
 
     #[test]
@@ -175,7 +191,7 @@ mod tests {
     fn a_halo_that_fills_a_tile_is_not_copied_for_every_position() {
         let options = ConvOptions::new([1; 3], [3; 3], [2; 3], 21);
         let geometry = Geometry::new(&[31, 21, 14, 14, 14], &[42, 1, 7, 7, 7], &options);
-        let plan = Plan::by_shape(geometry, 16 << 20, DType::F32, true);
+        let plan = Plan::by_shape(geometry, 16 << 20, DType::F32, Implementation::Cpu);
         assert_eq!(plan.algorithms, [Algorithm::Direct; 3]);
     }
 
@@ -183,8 +199,8 @@ mod tests {
     fn a_long_filter_at_few_positions_does_not_visit_every_input_with_every_tap() {
         let options = ConvOptions::new([1], [0], [2], 1);
         let geometry = Geometry::new(&[2, 3, 60_012], &[3, 3, 30_000], &options);
-        let plan = Plan::by_shape(geometry, 16 << 20, DType::F32, true);
-        assert_eq!(plan.algorithms[1], Algorithm::Long);
+        let plan = Plan::by_shape(geometry, 16 << 20, DType::F32, Implementation::Cpu);
+        assert_eq!(plan.algorithms[Pass::InputGradient as usize], Algorithm::Long);
     }
 
     /// The choice hides an algorithm from the tests against Burn wherever another is cheaper.
@@ -209,17 +225,17 @@ mod tests {
             let (x, weight, bias) = (random(input), random(weight), random([groups * to, 1, 1, 1]));
             let (x, bias) = (if rng.bool() { plan.prepare(x) } else { x }, bias.reshape([-1]));
             let gradient = plan.prepare(random(plan.forward(&x, &weight, None).dims()));
-            for pass in 0..3 {
+            for pass in Pass::ALL {
                 let run = |algorithm| match pass {
-                    0 => plan.with(algorithm).forward(&x, &weight, Some(&bias)),
-                    1 => plan.with(algorithm).input_gradient(&weight, &gradient),
-                    _ => plan.with(algorithm).weight_gradient(&x, &gradient),
+                    Pass::Forward => plan.with(algorithm).forward(&x, &weight, Some(&bias)),
+                    Pass::InputGradient => plan.with(algorithm).input_gradient(&weight, &gradient),
+                    Pass::WeightGradient => plan.with(algorithm).weight_gradient(&x, &gradient),
                 };
                 let expected = run(Algorithm::Direct);
                 for algorithm in plan.candidates(pass).skip(1) {
                     let [error, size] = [run(algorithm) - expected.clone(), expected.clone()]
                         .map(|values| values.square().sum().into_scalar::<f32>().sqrt());
-                    assert!(error <= 1e-4 * size, "{algorithm:?} in pass {pass} of {plan:?}");
+                    assert!(error <= 1e-4 * size, "{algorithm:?} in {pass:?} of {plan:?}");
                     seen.insert((algorithm, pass));
                 }
             }

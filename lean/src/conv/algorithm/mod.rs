@@ -1,18 +1,19 @@
 //! A convolution's algorithms, and its three passes: forward, the input's gradient, the weight's gradient.
 
 mod choice;
+mod kernel;
 mod widened;
 
-use super::geometry::{Geometry, Task};
-use super::{cpu, long, sliced};
-use crate::channelwise::{Channelwise, piece};
-use crate::cpu::flat::{Flat, rewriting};
+use super::cpu;
+use super::geometry::{Geometry, Pass, Task};
+use super::portable::{long, sliced};
 use crate::cpu::{sums::channel_sums, view::channels_last};
-use crate::device::{self, Access, Needs, Output, Storage};
-use crate::shape::{elements, of_rank};
+use crate::device::{CpuKernel, Implementation};
+use crate::shape::elements;
 use burn::tensor::Tensor;
+use kernel::{AddBias, Kernel};
 
-/// From this many taps on, a 1D filter is handled as a product along its length. Burn's autotune
+/// From this many taps on, a 1D filter is handled as a matmul along its length. Burn's autotune
 /// launches about 22 kernels per tap for a weight gradient, and the CPU kernels copy whole filters.
 const LONG_FILTER: usize = 128;
 
@@ -20,9 +21,9 @@ const LONG_FILTER: usize = 128;
 pub(crate) enum Algorithm {
     /// The backend's own kernels, on slices that fit the workspace.
     Sliced,
-    /// Matrix products over blocks of the filter's taps.
+    /// Matmuls over blocks of the filter's taps.
     Long,
-    /// CPU: a matrix product that reads overlapping rows in place.
+    /// CPU: a matmul that reads overlapping rows in place.
     Direct,
     /// CPU: a quarter of the multiplications, for 3×3 planes.
     Winograd,
@@ -37,22 +38,22 @@ pub(crate) enum Algorithm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Plan {
     pub geometry: Geometry,
-    /// Of each pass.
+    /// One for each [`Pass`].
     pub algorithms: [Algorithm; 3],
     /// In elements.
     pub workspace: usize,
     pub element_size: usize,
-    pub is_tuned: bool,
+    pub implementation: Implementation,
 }
 
 impl Plan {
-    /// Bytes that a pass borrows.
-    pub fn scratch(&self, pass: usize) -> usize {
+    /// The bytes of workspace that a pass needs.
+    pub fn scratch(&self, pass: Pass) -> usize {
         let (geometry, workspace) = (&self.geometry, self.workspace);
-        let elements = match self.algorithms[pass] {
+        let elements = match self.algorithms[pass as usize] {
             Algorithm::Sliced => sliced::scratch(&self.task()),
             Algorithm::Widened => widened::scratch(&self.task(), pass),
-            Algorithm::Long if self.is_tuned_long() && pass != 1 => 0,
+            Algorithm::Long if self.has_long_kernel(pass) => 0,
             Algorithm::Long => long::scratch(&self.task()),
             Algorithm::Direct => cpu::direct::scratch(geometry, workspace, pass),
             Algorithm::Planar => cpu::planar::scratch(geometry, workspace, pass),
@@ -62,13 +63,18 @@ impl Plan {
         elements * self.element_size
     }
 
-    /// Then all its passes are.
+    /// Half precision is widened in all three passes or in none, so the forward pass tells.
     fn is_widened(&self) -> bool {
-        self.algorithms[0] == Algorithm::Widened
+        self.algorithms[Pass::Forward as usize] == Algorithm::Widened
     }
 
-    fn is_tuned_long(&self) -> bool {
-        self.is_tuned && self.geometry.axes[2].dilation == 1
+    /// Whether the CPU kernels can read the tensors as they are.
+    pub fn is_f32_on_cpu(&self) -> bool {
+        self.implementation == Implementation::Cpu && self.element_size == size_of::<f32>()
+    }
+
+    fn has_long_kernel(&self, pass: Pass) -> bool {
+        self.is_f32_on_cpu() && self.geometry.axes[2].dilation == 1 && pass != Pass::InputGradient
     }
 
     fn task(&self) -> Task {
@@ -77,30 +83,19 @@ impl Plan {
 
     /// Whether the CPU's kernels do the work, in whatever type.
     fn is_by_channel(&self) -> bool {
-        self.is_tuned || self.is_widened()
+        self.is_f32_on_cpu() || self.is_widened()
     }
 
-    /// Runs the CPU kernel of a pass.
-    fn launch<const D: usize>(
-        &self,
-        pass: usize,
-        operands: [(&Tensor<D>, Access); 2],
-        kernel: impl FnOnce() -> Tensor<D>,
-    ) -> Tensor<D> {
-        let needs = || {
-            let dims = [Geometry::output, Geometry::input, Geometry::weight][pass](&self.geometry);
-            let is_by_channel = pass < 2 && self.algorithms[pass] != Algorithm::Long;
-            let storage = if is_by_channel { Storage::ChannelsLast } else { Storage::RowMajor };
-            Needs {
-                access: operands.map(|(_, access)| access).to_vec(),
-                scratch: self.scratch(pass) as u64,
-                ..Output::new(&of_rank::<_, D>(dims), storage).into()
+    /// The CPU kernel that computes a pass, if one does.
+    fn kernel<const D: usize>(&self, pass: Pass) -> Option<Kernel<D>> {
+        let is_kernel = match self.algorithms[pass as usize] {
+            Algorithm::Sliced | Algorithm::Widened => false,
+            Algorithm::Long => self.has_long_kernel(pass),
+            Algorithm::Direct | Algorithm::Planar | Algorithm::Depthwise | Algorithm::Winograd => {
+                true
             }
         };
-        let inputs = operands.map(|(operand, _)| operand.clone().into_dispatch()).to_vec();
-        Tensor::from_dispatch(
-            device::launch_many(inputs, needs, |_| vec![kernel().into_dispatch()]).remove(0),
-        )
+        is_kernel.then_some(Kernel { plan: *self, pass })
     }
 
     /// Whether the weight's gradient is larger than what must be kept to compute it later.
@@ -117,25 +112,13 @@ impl Plan {
         weight: &Tensor<D>,
         bias: Option<&Tensor<1>>,
     ) -> Tensor<D> {
-        let Self { geometry, workspace, .. } = self;
-        let tuned = [(x, Access::AnyLayout), (weight, Access::RowMajor)];
-        match self.algorithms[0] {
-            Algorithm::Sliced => sliced::forward(&self.task(), x, weight, bias),
+        if let Some(kernel) = self.kernel(Pass::Forward) {
+            return kernel.apply([x, weight], bias);
+        }
+        match self.algorithms[Pass::Forward as usize] {
             Algorithm::Widened => widened::forward(&self.task(), x, weight, bias),
-            Algorithm::Long if self.is_tuned_long() => {
-                let lines = [x, weight].map(|operand| (operand, Access::Lines));
-                self.launch(0, lines, || cpu::long::forward(geometry, x, weight, bias))
-            }
             Algorithm::Long => long::forward(&self.task(), x, weight, bias),
-            Algorithm::Direct => self
-                .launch(0, tuned, || cpu::direct::forward(geometry, *workspace, x, weight, bias)),
-            Algorithm::Planar => self
-                .launch(0, tuned, || cpu::planar::forward(geometry, *workspace, x, weight, bias)),
-            Algorithm::Depthwise => self.launch(0, tuned, || {
-                cpu::depthwise::forward(geometry, *workspace, x, weight, bias)
-            }),
-            Algorithm::Winograd => self
-                .launch(0, tuned, || cpu::winograd::forward(geometry, *workspace, x, weight, bias)),
+            _ => sliced::forward(&self.task(), x, weight, bias),
         }
     }
 
@@ -145,18 +128,11 @@ impl Plan {
     }
 
     pub fn add_bias<const D: usize>(&self, y: Tensor<D>, bias: Tensor<1>) -> Tensor<D> {
-        if !self.is_by_channel() || self.algorithms[1] == Algorithm::Long {
+        if !self.is_by_channel() || self.algorithms[Pass::InputGradient as usize] == Algorithm::Long
+        {
             return y + bias.unsqueeze::<D>().swap_dims(1, D - 1);
         }
-        let (dims, dtype, inputs) =
-            (y.dims(), y.dtype(), [y.into_dispatch(), bias.into_dispatch()]);
-        let needs = || rewriting(0, &dims, &[Access::Packed], dtype);
-        Tensor::from_dispatch(device::launch_one(inputs, needs, |[y, bias]| {
-            let bias = Flat::row_major(bias).all().to_vec();
-            let of = Channelwise::new([vec![0.0; dims[1]], vec![1.0; dims[1]], bias], None);
-            Flat::stored(y, Storage::ChannelsLast)
-                .rewrite(piece(dims[1]), |_, y| of.forward(y, &[]))
-        }))
+        Tensor::from_dispatch(AddBias.launch_one([y.into_dispatch(), bias.into_dispatch()]))
     }
 
     pub fn bias_gradient<const D: usize>(&self, gradient: &Tensor<D>) -> Tensor<1> {
@@ -172,24 +148,13 @@ impl Plan {
         weight: &Tensor<D>,
         gradient: &Tensor<D>,
     ) -> Tensor<D> {
-        let Self { geometry, workspace, .. } = self;
-        let tuned = [(weight, Access::RowMajor), (gradient, Access::AnyLayout)];
-        match self.algorithms[1] {
-            Algorithm::Sliced => sliced::input_gradient(&self.task(), weight, gradient),
+        if let Some(kernel) = self.kernel(Pass::InputGradient) {
+            return kernel.apply([weight, gradient], None);
+        }
+        match self.algorithms[Pass::InputGradient as usize] {
             Algorithm::Widened => widened::input_gradient(&self.task(), weight, gradient),
             Algorithm::Long => long::input_gradient(&self.task(), weight, gradient),
-            Algorithm::Direct => self.launch(1, tuned, || {
-                cpu::direct::input_gradient(geometry, *workspace, weight, gradient)
-            }),
-            Algorithm::Planar => self.launch(1, tuned, || {
-                cpu::planar::input_gradient(geometry, *workspace, weight, gradient)
-            }),
-            Algorithm::Depthwise => self.launch(1, tuned, || {
-                cpu::depthwise::input_gradient(geometry, *workspace, weight, gradient)
-            }),
-            Algorithm::Winograd => self.launch(1, tuned, || {
-                cpu::winograd::input_gradient(geometry, *workspace, weight, gradient)
-            }),
+            _ => sliced::input_gradient(&self.task(), weight, gradient),
         }
     }
 
@@ -198,29 +163,13 @@ impl Plan {
         x: &Tensor<D>,
         gradient: &Tensor<D>,
     ) -> Tensor<D> {
-        let Self { geometry, workspace, .. } = self;
-        let tuned = [x, gradient].map(|operand| (operand, Access::AnyLayout));
-        match self.algorithms[2] {
-            Algorithm::Sliced => sliced::weight_gradient(&self.task(), x, gradient),
+        if let Some(kernel) = self.kernel(Pass::WeightGradient) {
+            return kernel.apply([x, gradient], None);
+        }
+        match self.algorithms[Pass::WeightGradient as usize] {
             Algorithm::Widened => widened::weight_gradient(&self.task(), x, gradient),
-            Algorithm::Long if self.is_tuned_long() => {
-                self.launch(2, [(x, Access::Lines), tuned[1]], || {
-                    cpu::long::weight_gradient(geometry, x, gradient)
-                })
-            }
             Algorithm::Long => long::weight_gradient(&self.task(), x, gradient),
-            Algorithm::Direct => self.launch(2, tuned, || {
-                cpu::direct::weight_gradient(geometry, *workspace, x, gradient)
-            }),
-            Algorithm::Planar => self.launch(2, tuned, || {
-                cpu::planar::weight_gradient(geometry, *workspace, x, gradient)
-            }),
-            Algorithm::Depthwise => self.launch(2, tuned, || {
-                cpu::depthwise::weight_gradient(geometry, *workspace, x, gradient)
-            }),
-            Algorithm::Winograd => self.launch(2, tuned, || {
-                cpu::winograd::weight_gradient(geometry, *workspace, x, gradient)
-            }),
+            _ => sliced::weight_gradient(&self.task(), x, gradient),
         }
     }
 }

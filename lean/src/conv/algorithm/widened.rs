@@ -2,15 +2,15 @@
 
 use super::Plan;
 use crate::branches::join;
-use crate::conv::geometry::{Axis, Geometry, Task};
-use crate::cpu::halves::{self, Ranges, assembled, cast, wide_part, widened};
-use crate::device::{self, Storage};
+use crate::conv::geometry::{Axis, Geometry, Pass, Task};
+use crate::cpu::half::{self, Ranges, assembled, cast, wide_part, widened};
+use crate::device::{self, Implementation, Storage};
 use crate::raw::any_rank;
 use crate::shape::{elements, of_rank, pieces};
 use burn::tensor::{DType, Tensor};
 use std::ops::Range;
 
-/// Halves that take the room of one `f32`.
+/// Half-precision values that take the memory of one `f32`.
 const WIDER: usize = 2;
 /// The `f32` copies of the weight, or of its gradient, that a pass holds.
 const WEIGHTS: [usize; 3] = [1, 1, 2];
@@ -21,7 +21,7 @@ fn activations(geometry: &Geometry) -> usize {
 
 /// Whether the weight's copies are small beside the workspace or the tensors.
 pub(super) fn pays(Task { geometry, workspace }: &Task) -> bool {
-    let copies = WIDER * WEIGHTS[2] * elements(geometry.weight());
+    let copies = WIDER * WEIGHTS[Pass::WeightGradient as usize] * elements(geometry.weight());
     copies <= (workspace / 4).max(activations(geometry) / 8)
 }
 
@@ -59,18 +59,16 @@ fn over_inputs(axis: Axis, inputs: Range<usize>) -> (Axis, [Range<usize>; 2]) {
 }
 
 /// They cover the pass's result once: the input's gradient, or else the output.
-fn slices(
-    &Task { geometry, workspace }: &Task,
-    pass: usize,
-) -> impl Iterator<Item = Slice> + use<> {
-    let floats = halves::largest_part(activations(&geometry)).min(workspace / (2 * WIDER));
+fn slices(&Task { geometry, workspace }: &Task, pass: Pass) -> impl Iterator<Item = Slice> + use<> {
+    let floats = half::largest_part(activations(&geometry)).min(workspace / (2 * WIDER));
     let bytes = (size_of::<f32>() * floats).max(1 << 20).min(workspace / 2);
-    let len =
-        move |at: usize| if pass == 1 { geometry.axes[at].input } else { geometry.axes[at].output };
+    let len = move |at: usize| {
+        if pass == Pass::InputGradient { geometry.axes[at].input } else { geometry.axes[at].output }
+    };
     let at = (geometry.first_axis..3).rev().max_by_key(|at| len(*at)).expect("there is an axis");
     let (axis, sample) = (geometry.axes[at], activations(&geometry) / geometry.batch);
     // A slice that is shorter than the filter would be mostly halo.
-    let rows = (floats / sample.div_ceil(len(at))).max(if pass == 1 {
+    let rows = (floats / sample.div_ceil(len(at))).max(if pass == Pass::InputGradient {
         axis.span()
     } else {
         axis.span().div_ceil(axis.stride)
@@ -82,19 +80,26 @@ fn slices(
             let [mut input, mut output] =
                 [geometry.input(), geometry.output()].map(|dims| dims.map(|len| 0..len));
             (input[0], output[0]) = (samples.clone(), samples.clone());
-            (own.axes[at], [input[2 + at], output[2 + at]]) =
-                if pass == 1 { over_inputs(axis, rows) } else { under_outputs(axis, rows) };
-            Slice { plan: Plan::by_shape(own, bytes, DType::F32, true), input, output }
+            (own.axes[at], [input[2 + at], output[2 + at]]) = if pass == Pass::InputGradient {
+                over_inputs(axis, rows)
+            } else {
+                under_outputs(axis, rows)
+            };
+            Slice {
+                plan: Plan::by_shape(own, bytes, DType::F32, Implementation::Cpu),
+                input,
+                output,
+            }
         })
     })
 }
 
-/// In halves. Later samples are sliced as the first is.
-pub(super) fn scratch(task: &Task, pass: usize) -> usize {
+/// In half precision. Later samples are sliced as the first is.
+pub(super) fn scratch(task: &Task, pass: Pass) -> usize {
     let of_slice = |Slice { plan, .. }| {
         WIDER * activations(&plan.geometry) + plan.scratch(pass) / size_of::<u16>()
     };
-    let weights = WIDER * WEIGHTS[pass] * elements(task.geometry.weight());
+    let weights = WIDER * WEIGHTS[pass as usize] * elements(task.geometry.weight());
     weights
         + slices(task, pass)
             .take_while(|slice| slice.input[0].start == 0)
@@ -124,7 +129,7 @@ pub(super) fn forward<const D: usize>(
     bias: Option<&Tensor<1>>,
 ) -> Tensor<D> {
     let (weight, bias) = (widened(weight.clone()), bias.cloned().map(widened));
-    let parts = device::rounds(&x.device(), slices(task, 0)).map(|slice| {
+    let parts = device::rounds(&x.device(), slices(task, Pass::Forward)).map(|slice| {
         (ranges::<D>(&slice.output), slice.plan.forward(&slice.input(x), &weight, bias.as_ref()))
     });
     assembled(x, (&of_rank::<_, D>(task.geometry.output()), Storage::ChannelsLast), parts)
@@ -136,9 +141,13 @@ pub(super) fn input_gradient<const D: usize>(
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
     let weight = widened(weight.clone());
-    let parts = device::rounds(&gradient.device(), slices(task, 1)).map(|slice| {
-        (ranges::<D>(&slice.input), slice.plan.input_gradient(&weight, &slice.gradient(gradient)))
-    });
+    let parts =
+        device::rounds(&gradient.device(), slices(task, Pass::InputGradient)).map(|slice| {
+            (
+                ranges::<D>(&slice.input),
+                slice.plan.input_gradient(&weight, &slice.gradient(gradient)),
+            )
+        });
     assembled(gradient, (&of_rank::<_, D>(task.geometry.input()), Storage::ChannelsLast), parts)
 }
 
@@ -147,7 +156,7 @@ pub(super) fn weight_gradient<const D: usize>(
     x: &Tensor<D>,
     gradient: &Tensor<D>,
 ) -> Tensor<D> {
-    let shares = device::rounds(&x.device(), slices(task, 2)).map(|slice| {
+    let shares = device::rounds(&x.device(), slices(task, Pass::WeightGradient)).map(|slice| {
         any_rank(
             slice.plan.weight_gradient(&slice.input(x), &slice.gradient(gradient)).into_dispatch(),
         )
@@ -166,6 +175,8 @@ mod tests {
         let options = ConvOptions::new([32; 2], [0; 2], [1; 2], 1);
         let geometry = Geometry::new(&[1, 3, 4096, 4096], &[64, 3, 32, 32], &options);
         let task = Task { geometry, workspace: 8 << 20 };
-        assert!(pays(&task) && (0..3).all(|pass| scratch(&task, pass) <= task.workspace));
+        assert!(
+            pays(&task) && Pass::ALL.into_iter().all(|pass| scratch(&task, pass) <= task.workspace)
+        );
     }
 }

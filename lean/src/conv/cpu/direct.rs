@@ -1,13 +1,13 @@
-//! Convolution as a product over a cache-sized, padded copy of the input. Nothing is unfolded:
+//! Convolution as a matmul over a cache-sized, padded copy of the input. Nothing is unfolded:
 //! channels-last, each line of a window is already a stretch of memory.
 
 use super::grid::{Grid, Grids};
 use super::tiles::{Filter, Share, Shares, Tile, Tiling};
 use super::work::Work;
-use crate::conv::geometry::Geometry;
+use crate::conv::geometry::{Geometry, Pass};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::copy::{self, Axis};
-use crate::cpu::product::{Onto, PANEL, Product};
+use crate::cpu::matmul::{Matmul, Onto, PANEL};
 use crate::cpu::tasks::{self, Shared};
 use crate::cpu::vector::{LANES, lanes, padded};
 use crate::cpu::view::{Dense, View};
@@ -35,12 +35,13 @@ impl Blocking {
     fn new(grid: &Grid, from: usize, to: usize, workspace: usize) -> Self {
         let (workers, terms) = (tasks::workers(grid.work(from, to)), grid.tap_count() * from);
         let tile_len = |extent| grid.reach(extent).iter().product::<usize>() * from;
-        let room = (workspace / 4 / workers).min(CACHED + CACHED / 2);
+        let storage = (workspace / 4 / workers).min(CACHED + CACHED / 2);
         // Few positions are shared out by panel, so that each thread reads its own weights.
         let positions: usize = grid.counts().iter().product();
         let most = (positions / (4 * workers)).clamp(128, 1024);
-        let tiling =
-            Tiling::capped(grid.counts(), grid.caps(128), most, |extent| tile_len(extent) <= room);
+        let tiling = Tiling::capped(grid.counts(), grid.caps(128), most, |extent| {
+            tile_len(extent) <= storage
+        });
         let tile_len = tile_len(tiling.extent);
         let columns = workspace.saturating_sub(workers * tile_len).min(workspace * 3 / 4) / terms;
         let panel = (columns / LANES * LANES).clamp(LANES, PANEL).min(padded(to));
@@ -148,7 +149,7 @@ impl Correlation<'_> {
         {
             for terms in pieces(tables.segments.len(), CACHED / (len * width)) {
                 let first = self.bias.map_or(Onto::Zero, |bias| Onto::Row(&bias[to.clone()]));
-                let product = Product {
+                let product = Matmul {
                     left: input,
                     left_rows: &tables.left_rows[rows.clone()],
                     right: &weights[terms.start * len * width..],
@@ -203,7 +204,7 @@ pub(crate) fn input_gradient<const D: usize>(
 ) -> Tensor<D> {
     let (source, weight) = (&View::of(gradient.clone()), Dense::of(weight.clone()));
     let (grids, target_dims) = (Grid::backward(geometry), geometry.input());
-    let mut of_input = Grid::room(&grids, target_dims);
+    let mut of_input = Grid::workspace(&grids, target_dims);
     for (grid, group) in
         grids.iter().flat_map(|grid| (0..geometry.groups).map(move |group| (grid, group)))
     {
@@ -232,8 +233,8 @@ impl Summing {
     fn new(geometry: &Geometry, grid: &Grid, workspace: usize) -> Self {
         let (inputs, outputs) = (geometry.weight()[1], geometry.channels_out / geometry.groups);
         let workers = tasks::workers(grid.work(inputs, outputs) * geometry.groups);
-        let (width, room) = (padded(outputs).min(PANEL), (workspace / 4 / workers).min(CACHED));
-        let at_once = (room / (geometry.taps() * width)).max(1);
+        let (width, storage) = (padded(outputs).min(PANEL), (workspace / 4 / workers).min(CACHED));
+        let at_once = (storage / (geometry.taps() * width)).max(1);
         let at_once = (if at_once > LANES { at_once / LANES * LANES } else { at_once }).min(inputs);
         let lens = |extent: [usize; 4]| {
             let [reach, cells] =
@@ -241,7 +242,7 @@ impl Summing {
             [reach * at_once, cells * width, geometry.taps() * at_once * width]
         };
         let tiling = Tiling::new(grid.counts(), (8 << 10) / width, |extent| {
-            lens(extent)[0] + lens(extent)[1] <= room
+            lens(extent)[0] + lens(extent)[1] <= storage
         });
         let shares = Shares::new(geometry, at_once, tiling.count(), workers, workspace / 2);
         Self { workers, tiling, shares, width, lens: lens(tiling.extent) }
@@ -314,7 +315,7 @@ pub(crate) fn weight_gradient<const D: usize>(
                     grid.taps(strides).flat_map(|(offset, _)| offset..offset + inputs).collect();
                 offsets(&mut tables.segments, stretches, of_positions);
             }
-            let product = Product {
+            let product = Matmul {
                 left: input,
                 left_rows: &tables.left_rows,
                 segments: &tables.segments,
@@ -338,17 +339,17 @@ pub(crate) fn weight_gradient<const D: usize>(
 }
 
 /// Of each group: the channels that a pass reads, and those that fill its vectors.
-fn channels(geometry: &Geometry, pass: usize) -> [usize; 2] {
+fn channels(geometry: &Geometry, pass: Pass) -> [usize; 2] {
     let mut both = [geometry.channels_in, geometry.channels_out].map(|all| all / geometry.groups);
-    both.rotate_left(pass % 2);
+    both.rotate_left(usize::from(pass == Pass::InputGradient));
     both
 }
 
-/// Floats that a pass borrows.
-pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usize {
+/// Floats that a pass uses as workspace.
+pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: Pass) -> usize {
     let [from, to] = channels(geometry, pass);
     let of_grid = |grid: &Grid| {
-        if pass < 2 {
+        if pass != Pass::WeightGradient {
             return Blocking::new(grid, from, to, workspace).scratch();
         }
         let summing = Summing::new(geometry, grid, workspace);
@@ -357,16 +358,18 @@ pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usi
     Grid::of_pass(geometry, pass).iter().map(of_grid).max().unwrap_or(0)
 }
 
-pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
+pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: Pass) -> Work {
     let ([from, to], groups) = (channels(geometry, pass), geometry.groups as f64);
     let of_grid = |grid: &Grid| {
         let (counts, terms) = (grid.counts(), grid.tap_count() * from);
         let [positions, inputs] = [counts, grid.reach(counts)]
             .map(|extent| groups * extent.iter().product::<usize>() as f64);
         let (vectors, lines) = (to.div_ceil(lanes()) as f64, positions / counts[3] as f64);
-        // The micro-kernel takes eight rows at a time, and a product of one vector has a load to itself.
-        let rows = if pass == 2 { terms.next_multiple_of(8) } else { terms } as f64;
-        let segments = if pass == 2 { 0 } else { grid.tap_count() / grid.joined_taps() };
+        // The micro-kernel takes eight rows at a time, and a matmul of one vector has a load to itself.
+        let rows =
+            if pass == Pass::WeightGradient { terms.next_multiple_of(8) } else { terms } as f64;
+        let segments =
+            if pass == Pass::WeightGradient { 0 } else { grid.tap_count() / grid.joined_taps() };
         let is_apart = geometry.groups > 1;
         let (read, written) = (inputs * from as f64, positions * to as f64);
         let singly = if is_apart && from < 4 { read } else { 0.0 };
@@ -378,8 +381,8 @@ pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
                 + if is_apart { (inputs + positions) * LANES as f64 } else { 0.0 },
             turned: groups * (terms * to) as f64 + singly,
             loops: if grid.tap_count() > 1 || is_apart { lines } else { 0.0 },
-            launches: if pass == 2 { 1.0 } else { groups },
+            launches: if pass == Pass::WeightGradient { 1.0 } else { groups },
         }
     };
-    grids[pass].iter().map(of_grid).sum()
+    grids[pass as usize].iter().map(of_grid).sum()
 }

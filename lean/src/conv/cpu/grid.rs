@@ -1,7 +1,7 @@
 //! The positions and taps of a convolution's pass, which is one or several correlations.
 
 use super::tiles::{Tile, dense_strides};
-use crate::conv::geometry::{Axis, Geometry};
+use crate::conv::geometry::{Axis, Geometry, Pass};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::{vector::LANES, view::View};
 use crate::shape::{channels_last_strides, elements};
@@ -100,8 +100,12 @@ pub(crate) struct Grid {
 pub(crate) type Grids<'a> = [&'a [Grid]; 3];
 
 impl Grid {
-    pub fn of_pass(geometry: &Geometry, pass: usize) -> Vec<Self> {
-        if pass == 1 { Self::backward(geometry) } else { vec![Self::forward(geometry)] }
+    pub fn of_pass(geometry: &Geometry, pass: Pass) -> Vec<Self> {
+        if pass == Pass::InputGradient {
+            Self::backward(geometry)
+        } else {
+            vec![Self::forward(geometry)]
+        }
     }
 
     pub fn forward(geometry: &Geometry) -> Self {
@@ -237,7 +241,7 @@ impl Grid {
     }
 
     /// For what these classes write. It begins as zeros unless they cover it.
-    pub fn room(classes: &[Self], dims: [usize; 5]) -> Unwritten {
+    pub fn workspace(classes: &[Self], dims: [usize; 5]) -> Unwritten {
         let reached: usize =
             classes.iter().map(|grid| grid.counts().iter().product::<usize>()).sum();
         let len = elements(dims);

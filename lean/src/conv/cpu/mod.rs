@@ -1,5 +1,4 @@
-//! The CPU kernels of the convolution. Each states the scratch that it needs, and its work.
-//! Passes are numbered: the forward pass, the input's gradient, the weight's gradient.
+//! The CPU kernels of the convolution. Each states its workspace, and its work for the cost model.
 
 pub(super) mod depthwise;
 pub(super) mod direct;

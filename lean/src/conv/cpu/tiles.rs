@@ -3,7 +3,7 @@
 use crate::conv::geometry::Geometry;
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::copy::{self, Axis};
-use crate::cpu::{product::PANEL, tasks};
+use crate::cpu::{matmul::PANEL, tasks};
 use crate::shape::{elements, of_rank, pieces};
 use burn::tensor::Tensor;
 use std::ops::Range;
@@ -149,7 +149,7 @@ impl Shares {
         inputs_at_once: usize,
         tiles: usize,
         workers: usize,
-        room: usize,
+        workspace: usize,
     ) -> Self {
         let [outputs, inputs, ..] = geometry.weight();
         let panels = geometry.groups * (outputs / geometry.groups).div_ceil(PANEL);
@@ -158,7 +158,7 @@ impl Shares {
         let copies = if is_balanced {
             1
         } else {
-            workers.min(tiles).min(room / elements(geometry.weight()))
+            workers.min(tiles).min(workspace / elements(geometry.weight()))
         };
         Self { geometry: *geometry, inputs_at_once, tiles, copies: copies.max(1) }
     }

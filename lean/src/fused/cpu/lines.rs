@@ -2,7 +2,7 @@
 
 use super::kernels::Affine;
 use crate::activation::Activation;
-use crate::channelwise::{Channelwise, along_line, by_channel, piece};
+use crate::activation::channelwise::{Channelwise, along_line, by_channel, piece};
 use crate::cpu::flat::Flat;
 use crate::cpu::sums::totals;
 use crate::raw::Raw;

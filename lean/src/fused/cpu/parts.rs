@@ -1,7 +1,7 @@
 //! The fused op with a pool in half precision: the `f32` kernels, on a few samples or channels at a time.
 
-use super::{batch_statistics, routed};
-use crate::cpu::halves::{Planes, Ranges, assembled, put, wide_part};
+use super::{batch_statistics, through_pool};
+use crate::cpu::half::{Planes, Ranges, assembled, put, wide_part};
 use crate::device::{self, Storage};
 use crate::fused::stage::{Norm, Stage, Statistics};
 use crate::fused::window::Window;
@@ -53,7 +53,7 @@ pub(super) fn backward<const D: usize>(
     let whole = fixed(stage, &batch);
     let before_pool = parts.map(|[own, of_output]| {
         let (x, gradient) = (wide(&x, &own), wide(&gradient, &of_output).into_dispatch());
-        let found = routed(&whole.of_channels(&own[1]), x, &None, gradient);
+        let found = through_pool(&whole.of_channels(&own[1]), x, &None, gradient);
         (own, tensor(found))
     });
     let before_pool = assembled(&x, (&input, Storage::ChannelsLast), before_pool);

@@ -17,7 +17,7 @@ pub(super) struct Tiles<'a> {
     relu: bool,
 }
 
-/// The bytes that [`Tiles::sums`] borrows.
+/// The bytes that [`Tiles::sums`] uses as workspace.
 pub(super) fn scratch(window: &Window, input: [usize; 5]) -> u64 {
     let windows = Windows::new(window, input);
     sums::scratch(windows.count(), windows.floats(), input[1])

@@ -24,8 +24,8 @@ pub fn unary(x: Tensor) -> Tensor {
 
 /// A function of tensors that are broadcast to `dims`, or of one and a number.
 pub fn binary(inputs: Vec<Tensor>, dims: &[usize]) -> Tensor {
-    let spare = inputs.iter().find(|input| input.dims() == dims && is_writable(input));
-    spare.cloned().unwrap_or_else(|| inputs[0].like(dims))
+    let reusable = inputs.iter().find(|input| input.dims() == dims && is_writable(input));
+    reusable.cloned().unwrap_or_else(|| inputs[0].like(dims))
 }
 
 /// The first of `candidates` that can be written into, or else a new tensor.
@@ -36,7 +36,7 @@ pub fn overwritten(candidates: &[&Tensor], dims: &[usize]) -> Tensor {
     candidates
         .iter()
         .find(is_spare)
-        .map_or_else(|| candidates[0].like(dims), |spare| (*spare).clone())
+        .map_or_else(|| candidates[0].like(dims), |reusable| (*reusable).clone())
 }
 
 pub fn converted(x: &Tensor, element_size: u64) -> Tensor {

@@ -1,4 +1,4 @@
-//! The packing buffers of the `gemm` crate, which does the CPU backend's matrix products.
+//! The packing buffers of the `gemm` crate, which does the CPU backend's matmuls.
 
 use crate::memory::{Block, Memory};
 use gemm_common::cache::{CACHE_INFO, kernel_params};
@@ -10,9 +10,9 @@ use std::rc::Rc;
 const ROWS: usize = 16;
 const COLUMNS: usize = 6;
 const LANES: usize = 8;
-/// From this many multiply-adds, flex lets one product use all threads.
+/// From this many multiply-adds, flex lets one matmul use all threads.
 const PARALLEL_FROM: usize = 192 * 192 * 192;
-/// From this many in all, it spreads a batch of products over them.
+/// From this many in all, it spreads a batch of matmuls over them.
 const BATCH_PARALLEL_FROM: usize = 128 * 128 * 128;
 
 /// A row-major `[m, n]` result over `k` terms.
@@ -52,7 +52,7 @@ impl Packing {
         Self { threads, on_caller: Cell::new(false), on_workers: Cell::new(0) }
     }
 
-    /// The buffers of `tasks` such products; with more than one, they run on the pool's threads.
+    /// The buffers of `tasks` such matmuls; with more than one, they run on the pool's threads.
     pub fn borrow(
         &self,
         memory: &Rc<Memory>,
@@ -63,7 +63,7 @@ impl Packing {
         self.borrow_for(memory, product, tasks, element_size, product.work() >= PARALLEL_FROM)
     }
 
-    /// [`Self::borrow`] where each product stays on one thread, however large it is.
+    /// [`Self::borrow`] where each matmul stays on one thread, however large it is.
     pub fn borrow_serial(&self, memory: &Rc<Memory>, product: Product, tasks: usize) -> Block {
         self.borrow_for(memory, product, tasks, size_of::<f32>(), false)
     }
@@ -97,7 +97,7 @@ impl Packing {
         let packs_rows_ahead = rows <= 2 * row_block && (rows % LANES != 0 || !right_is_row_major);
         let at_once = tasks.min(self.threads);
         if !packs_rows_ahead {
-            // A block with little work stays on the thread that asked for the product.
+            // A block with little work stays on the thread that asked for the matmul.
             let is_shared = |[columns, terms]: [usize; 2]| {
                 is_parallel
                     && rows.saturating_mul(columns).saturating_mul(terms)

@@ -3,7 +3,7 @@
 //!
 //! Burn also reorders independent chains, and leaves some unfused where a phase ends. This takes
 //! the ops in the order given, but for reductions of a reshaped tensor. Only autotune fuses reductions.
-//! A matrix product is taken as a kernel of its own, which is what Burn falls back to.
+//! A matmul is taken as a kernel of its own, which is what Burn falls back to.
 
 use super::{Gpu, storage};
 use crate::memory::{Memory, Tensor};
@@ -170,7 +170,7 @@ pub fn run(
                 .expect("a view has a rule")
                 .remove(0);
         }
-        let spare = inputs.iter().find(|(ir, tensor)| {
+        let reusable = inputs.iter().find(|(ir, tensor)| {
             (&ir.shape, ir.dtype) == (&out.shape, out.dtype)
                 && is_plain(ir.id)
                 && tensor.is_unique()
@@ -179,7 +179,7 @@ pub fn run(
                     .as_ref()
                     .is_none_or(|order| storage::order_of(tensor).as_ref() == Some(order))
         });
-        let stored = match spare {
+        let stored = match reusable {
             Some((_, tensor)) => tensor.clone(),
             None => new(out, order.as_ref().unwrap_or(&favourite)),
         };

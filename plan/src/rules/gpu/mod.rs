@@ -44,7 +44,7 @@ impl Gpu {
     }
 
     /// The first of `inputs` that can take the result.
-    fn spare(&self, inputs: &[Tensor], out: &TensorIr) -> Option<Tensor> {
+    fn reusable(&self, inputs: &[Tensor], out: &TensorIr) -> Option<Tensor> {
         let size = self.element_size(out.dtype);
         let fits = |input: &&Tensor| input.dims() == out.shape[..] && input.element_size == size;
         inputs.iter().filter(fits).find(|input| storage::is_writable(input)).cloned()
@@ -57,7 +57,7 @@ impl Gpu {
         storage::allocate(inputs[0].memory(), &out.shape, size, &order, self.pads_rows)
     }
 
-    /// A product copies an operand whose batch axes are mixed with those of its matrices.
+    /// A matmul copies an operand whose batch axes are mixed with those of its matrices.
     fn as_matrices(&self, operand: Tensor) -> Tensor {
         let strides = storage::strides(&operand);
         let (batch, matrix) = strides.split_at(strides.len() - 2);
@@ -237,10 +237,10 @@ impl Rules for Gpu {
             ) => new(out),
             (Op::Bool(Bool::IntoFloat(_) | Bool::IntoInt(_)), _) => new(out),
             (_, Some(Base::SliceAssign(_) | Base::Scatter(_) | Base::SelectAssign(_))) => self
-                .spare(&inputs[..1], out)
+                .reusable(&inputs[..1], out)
                 .unwrap_or_else(|| self.in_their_order(&inputs[..1], out)),
             (_, Some(Base::MaskFill(_))) => {
-                self.spare(&inputs[..1], out).unwrap_or_else(|| new(out))
+                self.reusable(&inputs[..1], out).unwrap_or_else(|| new(out))
             }
             _ if out.dtype.is_bool() => new(out),
             _ if !fusion::is_element_wise(op)
@@ -249,7 +249,7 @@ impl Rules for Gpu {
             {
                 return None;
             }
-            _ => self.spare(&inputs, out).unwrap_or_else(|| self.in_their_order(&inputs, out)),
+            _ => self.reusable(&inputs, out).unwrap_or_else(|| self.in_their_order(&inputs, out)),
         };
         Some([output].into_iter().chain(op.outputs().skip(1).map(new)).collect())
     }

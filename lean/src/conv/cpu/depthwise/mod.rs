@@ -5,7 +5,7 @@ mod run;
 use super::grid::{Grid, Grids};
 use super::tiles::{Tile, Tiling, dense_strides};
 use super::work::Work;
-use crate::conv::geometry::Geometry;
+use crate::conv::geometry::{Geometry, Pass};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::tasks::{self, Shared};
 use crate::cpu::vector::{AHEAD, lanes, padded};
@@ -39,9 +39,10 @@ impl Blocking {
             padded(all.div_ceil(all.div_ceil(MOST_CHANNELS))).min(all),
         );
         let tile_len = |extent| grid.reach(extent).iter().product::<usize>() * channels;
-        let room = CACHED.min(workspace / 2 / workers);
-        let tiling =
-            Tiling::capped(grid.counts(), grid.caps(64), 2048, |extent| tile_len(extent) <= room);
+        let storage = CACHED.min(workspace / 2 / workers);
+        let tiling = Tiling::capped(grid.counts(), grid.caps(64), 2048, |extent| {
+            tile_len(extent) <= storage
+        });
         Self { workers, channels, tiling, tile_len: tile_len(tiling.extent) }
     }
 
@@ -69,7 +70,7 @@ impl<'a> Window<'a> {
         source: &'a View,
         tile: &Tile,
         channels: Range<usize>,
-        room: &'a mut [f32],
+        storage: &'a mut [f32],
     ) -> Self {
         let width = channels.len();
         if source.strides[1] == 1 {
@@ -83,9 +84,9 @@ impl<'a> Window<'a> {
             };
         }
         let (origin, extent) = (grid.corner(tile), grid.reach(tile.extent));
-        source.gather(origin, extent, channels, width, room);
+        source.gather(origin, extent, channels, width, storage);
         let inputs = std::array::from_fn(|axis| origin[axis]..origin[axis] + extent[axis] as isize);
-        Self { values: room, strides: dense_strides(extent, width), inputs, channels: width }
+        Self { values: storage, strides: dense_strides(extent, width), inputs, channels: width }
     }
 
     /// Gives each run of a tile, and where it starts in an output with these strides. Taps that meet the padding
@@ -214,7 +215,7 @@ pub(crate) fn input_gradient<const D: usize>(
     let (gradient, weight, dims) =
         (View::of(gradient.clone()), Dense::of(weight.clone()), geometry.input());
     let grids = Grid::backward(geometry);
-    let mut of_input = Grid::room(&grids, dims);
+    let mut of_input = Grid::workspace(&grids, dims);
     grids.iter().for_each(|grid| {
         run(grid, &gradient, weight.values(), &[], workspace, of_input.shared(), dims)
     });
@@ -273,12 +274,12 @@ pub(crate) fn weight_gradient<const D: usize>(
         .into_row_major(of_rank(geometry.weight()))
 }
 
-/// Floats that a pass borrows.
-pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usize {
+/// Floats that a pass uses as workspace.
+pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: Pass) -> usize {
     let (all, taps) = (geometry.groups, geometry.taps());
     let of_grid = |grid: &Grid| {
         let blocking = Blocking::new(grid, all, workspace);
-        let rows = if pass == 2 {
+        let rows = if pass == Pass::WeightGradient {
             blocking.parts(taps, all, workspace) * taps
         } else {
             grid.tap_count() + 1
@@ -288,7 +289,7 @@ pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usi
     Grid::of_pass(geometry, pass).iter().map(of_grid).max().unwrap_or(0)
 }
 
-pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
+pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: Pass) -> Work {
     let of_grid = |grid: &Grid| {
         let counts = grid.counts();
         let [positions, inputs] =
@@ -303,5 +304,5 @@ pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
             launches: 1.0,
         }
     };
-    grids[pass].iter().map(of_grid).sum()
+    grids[pass as usize].iter().map(of_grid).sum()
 }

@@ -53,7 +53,7 @@ pub(super) struct Layout<'a> {
     pub plane: usize,
 }
 
-/// Room for a last vector, and an odd number of cache lines, so that the planes fall into different sets.
+/// UninitOutput for a last vector, and an odd number of cache lines, so that the planes fall into different sets.
 fn plane_len(grid: &Grid, extent: [usize; 4]) -> usize {
     padded(grid.with_halo(extent).iter().product::<usize>() + LANES) | LANES
 }

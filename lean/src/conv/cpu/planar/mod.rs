@@ -6,7 +6,7 @@ mod layout;
 use super::grid::{Grid, Grids};
 use super::tiles::Filter;
 use super::work::Work;
-use crate::conv::geometry::Geometry;
+use crate::conv::geometry::{Geometry, Pass};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::tasks::{self, Shared};
 use crate::cpu::vector::lanes;
@@ -26,8 +26,8 @@ fn groups(geometry: &Geometry, is_backward: bool) -> Groups {
     Groups { count: geometry.groups, from: sizes[0], to: sizes[1] }
 }
 
-pub(crate) fn supports(geometry: &Geometry, pass: usize) -> bool {
-    groups(geometry, pass == 1).to <= CHANNELS
+pub(crate) fn supports(geometry: &Geometry, pass: Pass) -> bool {
+    groups(geometry, pass == Pass::InputGradient).to <= CHANNELS
 }
 
 /// A thread's planes, and the vectors of its latest tile.
@@ -121,7 +121,7 @@ pub(crate) fn input_gradient<const D: usize>(
 ) -> Tensor<D> {
     let (source, weight) = (View::of(gradient.clone()), Dense::of(weight.clone()));
     let (grids, dims) = (Grid::backward(geometry), geometry.input());
-    let mut of_input = Grid::room(&grids, dims);
+    let mut of_input = Grid::workspace(&grids, dims);
     for grid in &grids {
         let filter = |group| Filter::of_group(weight.values(), geometry, group, true);
         let layout = Layout::new(grid, groups(geometry, true), workspace);
@@ -178,12 +178,13 @@ pub(crate) fn weight_gradient<const D: usize>(
     total.into_row_major(of_rank(geometry.weight()))
 }
 
-/// Floats that a pass borrows.
-pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usize {
+/// Floats that a pass uses as workspace.
+pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: Pass) -> usize {
     let of_grid = |grid: &Grid| {
-        let layout = Layout::new(grid, groups(geometry, pass == 1), workspace);
+        let layout = Layout::new(grid, groups(geometry, pass == Pass::InputGradient), workspace);
         let terms = 4 * layout.groups.inputs_at_once() * grid.tap_count();
-        let copies = if pass == 2 { parts(&layout, geometry, workspace) - 1 } else { 0 };
+        let copies =
+            if pass == Pass::WeightGradient { parts(&layout, geometry, workspace) - 1 } else { 0 };
         layout.workers * layout.lens().iter().sum::<usize>()
             + terms
             + copies * elements(geometry.weight())
@@ -191,8 +192,8 @@ pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usi
     Grid::of_pass(geometry, pass).iter().map(of_grid).max().unwrap_or(0)
 }
 
-pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
-    let groups @ Groups { count, from, to } = groups(geometry, pass == 1);
+pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: Pass) -> Work {
+    let groups @ Groups { count, from, to } = groups(geometry, pass == Pass::InputGradient);
     let of_grid = |grid: &Grid| {
         let (counts, lanes) = (grid.counts(), lanes());
         let lines = counts[..3].iter().product::<usize>();
@@ -214,5 +215,5 @@ pub(crate) fn work(geometry: &Geometry, grids: &Grids, pass: usize) -> Work {
             ..Work::default()
         }
     };
-    grids[pass].iter().map(of_grid).sum()
+    grids[pass as usize].iter().map(of_grid).sum()
 }

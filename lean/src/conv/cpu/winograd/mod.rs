@@ -1,17 +1,17 @@
 //! Convolution with 3×3 planes in 36 multiplications for 16 outputs, in place of 144.
 //!
 //! Each plane is cut into patches of 4×4 outputs. After a transform, each of a patch's 36 cells is
-//! an independent matrix product over the channels and, in 3D, the kernel's depth.
+//! an independent matmul over the channels and, in 3D, the kernel's depth.
 
 mod streamed;
 mod transform;
 
 use super::tiles::{Filter, Share, Shares, Tile, Tiling, dense_strides};
 use super::work::Work;
-use crate::conv::geometry::Geometry;
+use crate::conv::geometry::{Geometry, Pass};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::copy::{self, Axis};
-use crate::cpu::product::{Onto, PANEL, Product};
+use crate::cpu::matmul::{Matmul, Onto, PANEL};
 use crate::cpu::tasks::{self, Shared};
 use crate::cpu::vector::{LANES, lanes, padded};
 use crate::cpu::view::{Dense, View};
@@ -29,13 +29,13 @@ pub(crate) fn supports(geometry: &Geometry) -> bool {
     geometry.groups == 1 && is_plain && [height.kernel, width.kernel] == [3, 3]
 }
 
-pub(crate) fn work(geometry: &Geometry, workspace: usize, pass: usize) -> Work {
+pub(crate) fn work(geometry: &Geometry, workspace: usize, pass: Pass) -> Work {
     let patches = Patches::of_pass(geometry, pass);
     let [inputs, outputs] =
         [patches.inputs, patches.dims[1]].map(|channels| padded(channels) as f64);
     let (count, lanes) = (patches.count() as f64, lanes() as f64);
     let (cells, weights) = (count * CELLS as f64, patches.kernel_depth as f64 * inputs * outputs);
-    let stream = Stream::new(&patches, workspace).filter(|_| pass < 2);
+    let stream = Stream::new(&patches, workspace).filter(|_| pass != Pass::WeightGradient);
     // Stored, the transformed weights go to memory and back.
     let (rounds, per_weight) = stream.map_or((1.0, 200.0), |own| (own.tiling.count() as f64, 40.0));
     Work {
@@ -61,8 +61,8 @@ struct Patches {
 }
 
 impl Patches {
-    fn of_pass(geometry: &Geometry, pass: usize) -> Self {
-        if pass == 1 { Self::backward(geometry) } else { Self::forward(geometry) }
+    fn of_pass(geometry: &Geometry, pass: Pass) -> Self {
+        if pass == Pass::InputGradient { Self::backward(geometry) } else { Self::forward(geometry) }
     }
 
     fn forward(geometry: &Geometry) -> Self {
@@ -178,8 +178,8 @@ impl Weights<'_> {
         (target, start): (Shared, usize),
         strides: [usize; 3],
     ) {
-        let (width, mut room) = (padded(to.len()), [0.0; 9 * PANEL]);
-        let plane = &mut room[..9 * width];
+        let (width, mut storage) = (padded(to.len()), [0.0; 9 * PANEL]);
+        let plane = &mut storage[..9 * width];
         for (row, from) in from.enumerate() {
             for depth in 0..self.depth {
                 if from < self.inputs {
@@ -246,12 +246,13 @@ impl Blocking {
                 [patches.reach(extent), extent].map(|extent| extent.iter().product::<usize>());
             [CELLS * inputs.max(panel), planes(reach * inputs), planes(cells * panel)]
         };
-        let room = workspace.saturating_sub(panel_len(panel)) / workers;
+        let storage = workspace.saturating_sub(panel_len(panel)) / workers;
         // Weights that outgrow the cache are read once per tile, so they call for larger tiles.
         let most = if panel_len(panel) > 1 << 17 { 66 } else { 24 };
         let most = patches.count().div_ceil(workers).min(most);
-        let tiling =
-            Tiling::new(patches.grid(), most, |extent| lens(extent).iter().sum::<usize>() <= room);
+        let tiling = Tiling::new(patches.grid(), most, |extent| {
+            lens(extent).iter().sum::<usize>() <= storage
+        });
         let lens = lens(tiling.extent);
         let left = workspace.saturating_sub(workers * lens.iter().sum::<usize>());
         let slab = (left / panel_len(panel)).clamp(1, outputs.div_ceil(panel));
@@ -300,7 +301,7 @@ impl Blocking {
                     let (per_factor, per_product) = (factors.len() / CELLS, products.len() / CELLS);
                     for (to, packed) in panels.iter().zip(packed.chunks(panel_len)) {
                         for cell in 0..CELLS {
-                            let product = Product {
+                            let product = Matmul {
                                 left: &factors[cell * per_factor..],
                                 left_rows,
                                 segments: &[0],
@@ -392,8 +393,8 @@ impl Summing {
     fn new(geometry: &Geometry, workspace: usize) -> Self {
         let patches = Patches::forward(geometry);
         let (workers, width) = (patches.workers(), padded(geometry.channels_out).min(PANEL));
-        let room = workspace * 3 / 4 / workers;
-        let at_once = room / 2 / (CELLS * patches.kernel_depth * width) / LANES * LANES;
+        let storage = workspace * 3 / 4 / workers;
+        let at_once = storage / 2 / (CELLS * patches.kernel_depth * width) / LANES * LANES;
         let at_once = [128, 64, 32]
             .into_iter()
             .find(|size| *size <= at_once)
@@ -406,7 +407,7 @@ impl Summing {
             [CELLS * at_once.max(width), planes(reach * at_once), planes(cells * width), sums]
         };
         let tiling =
-            Tiling::new(patches.grid(), 64, |extent| lens(extent).iter().sum::<usize>() <= room);
+            Tiling::new(patches.grid(), 64, |extent| lens(extent).iter().sum::<usize>() <= storage);
         let shares = Shares::new(geometry, at_once, tiling.count(), workers, workspace / 4);
         Self { workers, tiling, shares, lens: lens(tiling.extent) }
     }
@@ -449,7 +450,7 @@ pub(crate) fn weight_gradient<const D: usize>(
                 if patches.kernel_depth == 1 { [1; 4] } else { [batch, rows, columns, 1] };
             offsets(&mut segments, stretches, dense_strides(patches.reach(tile.extent), inputs));
             for cell in 0..CELLS {
-                let product = Product {
+                let product = Matmul {
                     left: &factors[cell * per_factor..],
                     left_rows: &left_rows,
                     segments: &segments,
@@ -484,9 +485,9 @@ pub(crate) fn weight_gradient<const D: usize>(
     unsafe { shares.run(&mut scratch, sum) }
 }
 
-/// Floats that a pass borrows.
-pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: usize) -> usize {
-    if pass < 2 {
+/// Floats that a pass uses as workspace.
+pub(crate) fn scratch(geometry: &Geometry, workspace: usize, pass: Pass) -> usize {
+    if pass != Pass::WeightGradient {
         let patches = Patches::of_pass(geometry, pass);
         return Stream::new(&patches, workspace).map_or_else(
             || Blocking::new(&patches, workspace).scratch(),

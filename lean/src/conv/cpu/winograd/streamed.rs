@@ -4,7 +4,7 @@
 use super::{CELLS, Patches, Weights, planes};
 use crate::conv::cpu::tiles::{Tiling, dense_strides};
 use crate::cpu::buffer::Buffer;
-use crate::cpu::product::{Onto, PANEL, Product};
+use crate::cpu::matmul::{Matmul, Onto, PANEL};
 use crate::cpu::tasks::{self, Shared};
 use crate::cpu::vector::padded;
 use crate::cpu::view::View;
@@ -94,7 +94,7 @@ impl Stream {
                             dense_strides(patches.reach(tile.extent), inputs),
                         );
                         for cell in 0..CELLS {
-                            let product = Product {
+                            let product = Matmul {
                                 left: &factors[cell * per_factor..],
                                 left_rows,
                                 segments: &[0],

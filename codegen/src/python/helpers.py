@@ -1,0 +1,116 @@
+"""What a generated network builds on. It gets only the items that it uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from session import Session, recomputed  # noqa: F401
+from torch import Tensor, nn
+
+
+class Flat(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size).uniform_(0.01, 0.03))
+
+
+class Adapted(nn.Module):
+    """A frozen matrix, and a trained low-rank adapter beside it."""
+
+    def __init__(self, base: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down = nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.base(x) + self.up(self.down(x))
+        return y
+
+
+class Noise(nn.Module):
+    """Random values of a shape. With `is_fixed` they are all `fixed`, so that two runs agree."""
+
+    def __init__(self, draw: Callable[[Tensor], Tensor], fixed: float) -> None:
+        super().__init__()
+        self.draw, self.fixed, self.is_fixed = draw, fixed, False
+        # It follows the model to its device.
+        self.anchor: Tensor
+        self.register_buffer("anchor", torch.empty(0, dtype=torch.bool), persistent=False)
+
+    def forward(self, shape: list[int]) -> Tensor:
+        empty = torch.empty(shape, device=self.anchor.device)
+        return empty.fill_(self.fixed) if self.is_fixed else self.draw(empty)
+
+
+def rotary(x: Tensor, heads: int, theta: float) -> Tensor:
+    a, b = x.unflatten(2, (heads, -1)).chunk(2, 3)
+    exact, half = torch.promote_types(x.dtype, torch.float32), a.shape[3]
+    rates = theta ** (torch.arange(half, dtype=exact, device=x.device) / -half)
+    angles = torch.arange(x.shape[1], dtype=exact, device=x.device)[:, None, None] * rates
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], 3).flatten(2)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    dropout: float,
+    window: int | None = None,
+) -> Tensor:
+    if heads:
+        width = q.shape[2] // heads
+        shared = k.shape[2] // width
+        q, k, v = (
+            x.unflatten(2, (n, -1)).transpose(1, 2)
+            for x, n in ((q, heads), (k, shared), (v, shared))
+        )
+    mask = None if mask is None else mask != 0
+    window = window if window and window < k.shape[2] else None
+    if is_causal and (mask is not None or bias is not None or window):
+        past = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+        past = past.triu(1 - window) if window else past
+        mask, is_causal = past if mask is None else mask & past, False
+    if bias is not None:
+        bias = bias.to(q.dtype)
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+    is_grouped = k.shape[1] != q.shape[1]
+    y = F.scaled_dot_product_attention(
+        q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
+    )
+    return y.transpose(1, 2).flatten(2) if heads else y
+
+
+def without_autocast(layer: "Callable[..., object]", *inputs: Tensor) -> object:
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        half_types = (torch.float16, torch.bfloat16)
+        return layer(*(x.float() if x.dtype in half_types else x for x in inputs))
+
+
+def recurrent(layer: nn.RNNBase, x: Tensor, *state: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs, and an LSTM's last cell."""
+    first = tuple(part[None].contiguous() for part in state)
+    y, last = layer(x, first[0] if len(first) == 1 else first or None)
+    return y, last[-1][0]
+
+
+def head_cross_entropy(session: Session, x: Tensor, head: Any, target: Tensor) -> Tensor:
+    """A linear layer and its loss: in chunks, if PyTorch has that and there are many logits."""
+    bias, rows = getattr(head, "bias", None), x.flatten(0, -2)
+    if not hasattr(F, "linear_cross_entropy") or len(rows) * len(head.weight) < 1 << 22:
+        logits = F.linear(x, head.weight, bias)
+        session.output(logits)
+        return F.cross_entropy(logits.flatten(0, -2), target.flatten())
+    if session.exchange:
+        session.output(F.linear(x, head.weight, bias))
+    options = nn.LinearCrossEntropyOptions()
+    return F.linear_cross_entropy(
+        rows, head.weight, target.flatten(), linear_bias=bias, options=options
+    )

@@ -1,0 +1,181 @@
+//! The PyTorch printer. It writes `train(session)` and its modules, for `run`, `verify` and `export` alike.
+
+mod flat;
+mod imports;
+mod modules;
+mod training;
+
+pub use imports::joined;
+
+use crate::constants::Constants;
+use crate::input_name;
+use crate::modules::Layout;
+use burn_repro_graph::source::by_shapes;
+use burn_repro_graph::{Draw, Loss, Net};
+use burn_repro_model::{LoopCode, Mode, Precision};
+use std::ops::Range;
+use training::Training;
+
+/// How a variant differs from `stock`.
+#[derive(Default)]
+pub struct Cure {
+    /// Whether the loop's mistakes are corrected, and images are stored channels-last.
+    pub is_lean: bool,
+    pub compiles: bool,
+    /// The ranges of nodes that run again in the backward pass.
+    pub segments: Vec<Range<usize>>,
+    /// Whether the last layer and the cross entropy are one op.
+    pub fuses_head: bool,
+}
+
+/// The net as `run` and `verify` train it.
+pub fn reference(net: &Net, steps: u32, cure: &Cure) -> String {
+    let layout = flat::layout(&net.graph, &cure.segments, cure.fuses_head);
+    let template = template(net, steps, &layout, cure);
+    modules::helpers_for(&template) + &Constants::none().fill(&template)
+}
+
+/// `stock`, with a module for each block and constants for the sizes.
+pub fn export(net: &Net, steps: u32) -> String {
+    let layout = modules::by_blocks(net);
+    let template = template(net, steps, &layout, &Cure::default());
+    let constants = Constants::new(net, layout.fixed_sizes, &[&template]);
+    let declared =
+        String::from_iter(constants.all().map(|(name, value)| format!("{name} = {value}\n")));
+    let declared = if declared.is_empty() { declared } else { declared + "\n\n" };
+    modules::helpers_for(&template) + &declared + &constants.fill(&template)
+}
+
+fn template(net: &Net, steps: u32, layout: &Layout, cure: &Cure) -> String {
+    let modules = layout.modules.iter().map(modules::print);
+    Vec::from_iter(modules.chain([training(net, steps, layout, cure).print()])).join("\n\n")
+}
+
+fn dtype(precision: Precision) -> &'static str {
+    match precision {
+        Precision::F64 => "torch.float64",
+        Precision::F32 => "torch.float32",
+        Precision::F16 => "torch.float16",
+        Precision::Bf16 => "torch.bfloat16",
+    }
+}
+
+fn training(net: &Net, steps: u32, layout: &Layout, cure: &Cure) -> Training {
+    let mut schedule =
+        if cure.is_lean { net.schedule(steps).corrected() } else { net.schedule(steps) };
+    // PyTorch refuses an optimizer with no weights.
+    schedule.optimizer.take_if(|_| net.graph.params() == 0);
+    let builds_graph = net.mode == Mode::Train || net.mode == Mode::Forward && !cure.is_lean;
+    let autocast = net.autocast.map(|half| format!("session.autocast({})", dtype(half)));
+
+    let inputs = (0..net.graph.inputs).map(|at| (input_name(at), drawn(net, at, cure)));
+    let tensors =
+        Vec::from_iter(inputs.chain(target(net).map(|target| ("target".to_owned(), target))));
+    let tracks_input = net.tracks_input && builds_graph && net.inputs[0] == Draw::Normal;
+    let argument = |at: &usize| {
+        input_name(*at) + if *at == 0 && tracks_input { ".detach().requires_grad_()" } else { "" }
+    };
+    let arguments = layout
+        .inputs
+        .iter()
+        .map(argument)
+        .chain(layout.context.iter().map(|name| (*name).to_owned()));
+    let call = format!("model({})", Vec::from_iter(arguments).join(", "));
+    let (forward, loss) = match cure.fuses_head {
+        true => (
+            format!("features, head = {call}"),
+            "head_cross_entropy(session, features, head, target)",
+        ),
+        false => (format!("output = {call}\nsession.output(output)"), loss(net)),
+    };
+    let code = LoopCode {
+        prepare: if net.dtype == Precision::F32 {
+            String::new()
+        } else {
+            format!("session.train_in({})\n", dtype(net.dtype))
+        },
+        batch: tensors.iter().map(|(name, value)| format!("{name} = {value}\n")).collect(),
+        model: format!(
+            "model = session.adopt(Net()){}",
+            if cure.compiles { "\nmodel.compile()" } else { "" }
+        ),
+        forward,
+        loss: format!("loss = {loss}"),
+    };
+    Training {
+        schedule,
+        code,
+        batch: tensors.into_iter().map(|(name, _)| name).collect(),
+        contexts: (!builds_graph)
+            .then(|| "torch.no_grad()".to_owned())
+            .into_iter()
+            .chain(autocast)
+            .collect(),
+        detaches: cure.is_lean,
+    }
+}
+
+/// A shape as a call's last arguments.
+fn spread(shape: &str) -> String {
+    match shape
+        .strip_prefix('[')
+        .and_then(|sizes| sizes.strip_suffix(']'))
+        .filter(|sizes| !sizes.contains('['))
+    {
+        Some(sizes) => sizes.to_owned(),
+        None => format!("*{shape}"),
+    }
+}
+
+/// The session knows each tensor by the name that it has on Burn's side of `verify`.
+fn drawn(net: &Net, at: usize, cure: &Cure) -> String {
+    let (draw, shape, types) =
+        (net.inputs[at], spread(&net.graph.shape_template(at)), &net.graph.types[0]);
+    let name = net.draw_name(at);
+    let has_one_layout =
+        || types.iter().all(|of| [2, types[0].dims.len()].contains(&of.dims.len()));
+    match draw {
+        Draw::Normal if at == 0 && cure.is_lean && has_one_layout() => {
+            format!("session.fast_layout(session.normal({name:?}, {shape}))")
+        }
+        Draw::Normal => format!("session.normal({name:?}, {shape})"),
+        Draw::Uniform([least, most]) => {
+            format!("session.uniform({name:?}, {least:?}, {most:?}, {shape})")
+        }
+        Draw::Below(bound) => format!("session.labels({name:?}, {bound}, {shape})"),
+        Draw::Flags => format!("session.labels({name:?}, 2, {shape}).bool()"),
+    }
+}
+
+fn target(net: &Net) -> Option<String> {
+    let (graph, axis) = (&net.graph, net.class_axis);
+    let shape = spread(&graph.shape_template(graph.output));
+    let outputs = || graph.types.iter().map(|types| &types[graph.output].sizes);
+    Some(match net.loss {
+        Loss::Mean => return None,
+        Loss::Mse => format!("session.normal(\"target\", {shape})"),
+        Loss::Bce => format!("session.labels(\"target\", 2, {shape}).to(session.dtype)"),
+        Loss::CrossEntropy => {
+            let others = by_shapes(
+                outputs().map(|y| format!("{:?}", [&y[..axis], &y[axis + 1..]].concat())),
+            );
+            format!(
+                "session.labels(\"target\", {}, {})",
+                by_shapes(outputs().map(|y| y[axis].to_string())),
+                spread(&others)
+            )
+        }
+    })
+}
+
+fn loss(net: &Net) -> &'static str {
+    match net.loss {
+        Loss::Mean => "output.mean()",
+        Loss::Mse => "F.mse_loss(output, target)",
+        Loss::Bce => "F.binary_cross_entropy_with_logits(output, target)",
+        Loss::CrossEntropy if net.class_axis > 1 => {
+            "F.cross_entropy(output.flatten(0, -2), target.flatten())"
+        }
+        Loss::CrossEntropy => "F.cross_entropy(output, target)",
+    }
+}

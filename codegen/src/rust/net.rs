@@ -1,0 +1,171 @@
+//! A scenario file's net as a Rust program: its modules, its batch and its loss.
+
+use super::modules::{self, Written};
+use crate::constants::Constants;
+use crate::input_name;
+use crate::template::mentions;
+use burn_repro_graph::source::by_shapes;
+use burn_repro_graph::{Draw, Loss, Net, Size, product};
+use burn_repro_model::{LoopCode, Mode, ModelSource, Precision, Program, Training};
+
+/// With `checks_gradients` the program also holds its gradients against finite differences.
+pub fn program(mut net: Net, steps: u32, checks_gradients: bool) -> Program {
+    if checks_gradients {
+        // As in `verify`, whose finding this is to show.
+        (net.dtype, net.autocast) = (Precision::F32, None);
+    }
+    let (schedule, model) = (net.schedule(steps), modules::write(&net));
+    let (tensors, (target, criterion, loss)) = (inputs(&net, &model), loss(&net));
+    let tensors = Vec::from_iter(
+        tensors.into_iter().chain(target.map(|target| ("target".to_owned(), target))),
+    );
+    // Dropout and batch norm behave as in inference only off the autodiff device.
+    let off_autodiff =
+        if net.mode == Mode::Eval { "let device = &device.clone().inner();\n" } else { "" };
+    let draws = String::from_iter(
+        tensors.iter().map(|(name, (kind, value))| format!("let {name}: {kind} = {value};\n")),
+    );
+    let forward = forward(&net, &model);
+    let cast =
+        if model.gives_half { "let output = output.cast(burn::tensor::DType::F32);\n" } else { "" };
+
+    let constants = Constants::new(&net, model.layout.fixed_sizes, &[&model.template, &draws]);
+    let check = checks_gradients.then(|| {
+        let read = tensors.iter().map(|(name, _)| name).filter(|name| !name.starts_with('_'));
+        let moved = String::from_iter(read.map(|name| format!("let {name} = {name}.clone().to_device(device);\n")));
+        let shapes = if mentions(&draws, "shapes") || mentions(&forward, "shapes") { "let shapes = 0;\n" } else { "" };
+        constants.fill(&format!(
+            "fn is_right(device: &Device) -> bool {{\n{shapes}{draws}\
+             check::gradients(&Net::new(device), device, |model, device| {{\n{moved}{forward}{criterion}{loss}\n}})\n}}\n\n"
+        ))
+    });
+    let is_updated = schedule.optimizer.is_some() && !schedule.rebuilds_model;
+    let model_device = if off_autodiff.is_empty() || !schedule.rebuilds_model {
+        "device"
+    } else {
+        "&device.clone().autodiff()"
+    };
+    let code = LoopCode {
+        prepare: configure(net.dtype),
+        batch: off_autodiff.to_owned() + &constants.fill(&draws),
+        model: format!(
+            "let {}model = Net::new({model_device});",
+            if is_updated { "mut " } else { "" }
+        ),
+        forward,
+        loss: format!("{cast}{criterion}let loss = {loss};"),
+    };
+    let declared = String::from_iter(
+        constants.all().map(|(name, value)| format!("pub const {name}: usize = {value};\n")),
+    );
+    Program {
+        model: ModelSource::Generated(format!("{declared}\n{}", constants.fill(&model.template))),
+        training: Training { schedule, code, population: None },
+        check,
+    }
+}
+
+fn configure(dtype: Precision) -> String {
+    match dtype {
+        Precision::F32 => String::new(),
+        _ => format!(
+            "let mut device = device.clone();
+            device.configure(burn::tensor::FloatDType::{}).expect(\"a device that has it\");
+            let device = &device;",
+            dtype.to_string().to_uppercase()
+        ),
+    }
+}
+
+/// A tensor's type, and the expression that makes it.
+type Drawn = (String, String);
+
+fn drawn(draw: Draw, shape: &str, rank: usize) -> Drawn {
+    let (kind, value) = match draw {
+        Draw::Normal => ("", Program::normal(shape)),
+        Draw::Uniform([least, most]) if least == most => {
+            ("", format!("Tensor::full({shape}, {least:?}, device)"))
+        }
+        Draw::Uniform([least, most]) => {
+            ("", Program::uniform(shape, format!("{least:?}"), format!("{most:?}")))
+        }
+        Draw::Below(bound) => (", Int", Program::uniform(shape, "0.0", bound.as_f64())),
+        Draw::Flags => (
+            ", Bool",
+            format!(
+                "Tensor::<{rank}, Int>::random({shape}, burn::tensor::Distribution::Uniform(0.0, 2.0), device).greater_elem(0)"
+            ),
+        ),
+    };
+    (format!("Tensor<{rank}{kind}>"), value)
+}
+
+fn inputs(net: &Net, model: &Written) -> Vec<(String, Drawn)> {
+    let input = |(at, draw): (usize, &Draw)| {
+        let unread = if model.layout.inputs.contains(&at) { "" } else { "_" };
+        let rank = net.graph.types[0][at].dims.len();
+        (format!("{unread}{}", input_name(at)), drawn(*draw, &net.graph.shape_template(at), rank))
+    };
+    net.inputs.iter().enumerate().map(input).collect()
+}
+
+/// The targets, a statement that binds `criterion` if one is needed, and the loss as an expression of `output` and `target`.
+fn loss(net: &Net) -> (Option<Drawn>, String, String) {
+    let (graph, axis) = (&net.graph, net.class_axis);
+    let outputs = || graph.types.iter().map(|types| &types[graph.output]);
+    let of_output =
+        |text: &dyn Fn(&[Size]) -> String| by_shapes(outputs().map(|output| text(&output.sizes)));
+    let rank = graph.types[0][graph.output].dims.len();
+    // On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
+    let has_flat_axis = outputs().any(|output| output.dims.iter().skip(2).any(|size| *size == 1));
+    let mean = if has_flat_axis { ".reshape([-1]).mean()" } else { ".mean()" };
+    let labels = |count: String, classes: String| {
+        Some(("Tensor<1, Int>".to_owned(), Program::uniform(count, "0.0", classes)))
+    };
+    let criterion =
+        |config: &str| format!("let criterion = burn::nn::loss::{config}.init(device);\n");
+    match net.loss {
+        Loss::Mean => (None, String::new(), format!("output{mean}")),
+        Loss::Mse => (
+            Some(drawn(Draw::Normal, &graph.shape_template(graph.output), rank)),
+            String::new(),
+            format!(
+                "burn::nn::loss::MseLoss::new().forward_no_reduction(output, target.clone()){mean}"
+            ),
+        ),
+        Loss::Bce => (
+            labels(of_output(&|y| format!("[{}]", product(y))), "2.0".to_owned()),
+            criterion("BinaryCrossEntropyLossConfig::new().with_logits(true)"),
+            "criterion.forward(output.reshape([-1]), target.clone())".to_owned(),
+        ),
+        Loss::CrossEntropy => {
+            let moved = if axis + 1 < rank {
+                format!(".movedim({axis}, {})", rank - 1)
+            } else {
+                String::new()
+            };
+            let rows = if rank > 2 { format!(".flatten(0, {})", rank - 2) } else { String::new() };
+            let count =
+                of_output(&|y| format!("[{}]", product(&y[..axis]) * product(&y[axis + 1..])));
+            (
+                labels(count, of_output(&|y| y[axis].as_f64())),
+                criterion("CrossEntropyLossConfig::new()"),
+                format!("criterion.forward(output{moved}{rows}, target.clone())"),
+            )
+        }
+    }
+}
+
+fn forward(net: &Net, model: &Written) -> String {
+    let tracks_input = net.tracks_input && net.mode != Mode::Eval && net.inputs[0] == Draw::Normal;
+    let tensors = model.layout.inputs.iter().map(|at| {
+        format!(
+            "{}.clone(){}",
+            input_name(*at),
+            if *at == 0 && tracks_input { ".detach().require_grad()" } else { "" }
+        )
+    });
+    let arguments =
+        Vec::from_iter(tensors.chain(model.layout.context.iter().map(|name| (*name).to_owned())));
+    format!("let output = model.forward({});\n", arguments.join(", "))
+}

@@ -1,0 +1,98 @@
+//! An embedding whose gradient is stored as the rows that were looked up.
+
+mod cpu;
+mod portable;
+
+use crate::cpu::{half, view::in_rows};
+use crate::deferral::{self, Factored};
+use crate::device::{self, CpuKernel, Implementation, Kernels, Storage, select};
+use crate::graph;
+use crate::raw::{Raw, any_rank, reshaped};
+use crate::shape::pieces;
+use burn::nn::Embedding;
+use burn::tensor::{Int, Tensor};
+use std::ops::Range;
+
+const KERNELS: Kernels = Kernels::cpu_only("an embedding's gradient");
+
+/// Elements of a block that stays in a CPU's cache until the optimizer has read it.
+const CACHED_BLOCK: usize = 1 << 18;
+
+/// `table.forward(tokens)`, which is `weight[tokens]`. With [`backward`](crate::backward), a gradient that
+/// touches few of the table's rows never takes the table's size. [`Projection`](crate::Projection) has an example.
+///
+/// # Shapes
+///
+/// - tokens: `[batch, length]`
+/// - output: `[batch, length, width]`
+///
+/// # Panics
+///
+/// On the CPU, if a token is not a row of the table.
+pub fn embedding(table: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
+    let ((weight, source), tokens) = (graph::split(table.weight.val()), tokens.inner());
+    let ([count, width], id) = (weight.dims(), source.id());
+    let y = burn::tensor::module::embedding(weight, tokens.clone());
+    graph::attach(vec![source], y, move |gradient| {
+        let len = tokens.shape().num_elements();
+        let gradient =
+            reshaped(in_rows(any_rank(gradient.into_dispatch())).into_dispatch(), &[len, width]);
+        let implementation = select(&KERNELS, &gradient);
+        let rows = Rows { tokens: tokens.reshape([len]), gradient, count, implementation };
+        let due = match id.filter(|_| 2 * len <= count) {
+            Some(id) => deferral::offer(id, rows),
+            None => Some(rows),
+        };
+        vec![due.map(|rows| rows.whole())]
+    })
+}
+
+#[derive(Debug)]
+struct Rows {
+    tokens: Tensor<1, Int>,
+    gradient: Tensor<2>,
+    /// The number of rows in the table.
+    count: usize,
+    implementation: Implementation,
+}
+
+impl Rows {
+    /// The gradient of these rows of the table. The CPU kernel gives it in `f32`, whatever the table's type.
+    fn of_block(&self, block: Range<usize>) -> Tensor<2> {
+        let (gradient, tokens) = (self.gradient.clone(), self.tokens.clone());
+        match self.implementation {
+            Implementation::Cpu => Tensor::from_dispatch(
+                cpu::SumRows { block, table_rows: self.count }
+                    .launch_one([gradient.into_dispatch(), tokens.into_dispatch()]),
+            ),
+            _ => portable::sum_rows(gradient, tokens, block, self.count),
+        }
+    }
+
+    fn ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        // Each block goes through all the tokens, so the number of blocks is bounded.
+        let most = if self.implementation == Implementation::Cpu { 128 } else { 16 };
+        let size = (CACHED_BLOCK / self.gradient.dims()[1].max(1)).max(self.count.div_ceil(most));
+        device::rounds(&self.gradient.device(), pieces(self.count, size))
+    }
+}
+
+impl Factored for Rows {
+    fn factors(&self) -> Vec<Raw> {
+        vec![self.gradient.clone().into_dispatch()]
+    }
+
+    fn whole(&self) -> Raw {
+        if !half::is_on_cpu(&self.gradient) {
+            return self.of_block(0..self.count).into_dispatch();
+        }
+        let dims @ [_, width] = [self.count, self.gradient.dims()[1]];
+        let parts = self.ranges().map(|rows| (vec![rows.clone(), 0..width], self.of_block(rows)));
+        half::assembled(&self.gradient, (&dims, Storage::RowMajor), parts).into_dispatch()
+    }
+
+    fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_> {
+        let typed = |rows| half::cast(self.of_block(rows), self.gradient.dtype());
+        Box::new(self.ranges().map(move |rows| typed(rows).reshape([-1])))
+    }
+}

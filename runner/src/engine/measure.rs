@@ -1,0 +1,116 @@
+//! Measures a job in fresh workers.
+
+use super::Engine;
+use super::backend::{Backend, Kind};
+use super::order::{Round, Work};
+use super::process::Deadline;
+use super::python;
+use super::worker::Worker;
+use crate::exchange::ExchangeOrder;
+use burn_meter::events::{Event, Fold, Pass};
+use burn_meter::{RunRow, Status};
+use burn_repro_model::{Job, Precision};
+use burn_repro_scenarios::Scenario;
+
+/// What a run is for, beyond its figures.
+#[derive(Clone, Default)]
+pub struct Purpose {
+    pub exchange: Option<ExchangeOrder>,
+    pub is_traced: bool,
+    /// Only the memory is wanted, and a GPU is to run nothing for it.
+    pub skips_kernels: bool,
+}
+
+impl Engine {
+    /// Runs a job in fresh workers and folds their events into `row`.
+    pub fn measure(
+        &self,
+        scenario: &Scenario,
+        job: &Job,
+        backend: Backend,
+        Purpose { exchange, is_traced, skips_kernels }: Purpose,
+        row: RunRow,
+    ) -> Fold {
+        let reference = if backend.is_pytorch() {
+            scenario.model.pytorch_reference(job)
+        } else {
+            String::new()
+        };
+        let deadline = Deadline::after(self.options.timeout);
+        let worker =
+            Worker { python: self.options.python.as_deref(), reference: &reference, deadline };
+        let precision = match &exchange {
+            Some(exchange) if exchange.in_f64 => Precision::F64,
+            // Half precision would hide a wrong gradient in its rounding.
+            Some(_) => Precision::F32,
+            None => scenario.model.precision(&job.settings),
+        };
+        // One fold for each round that began.
+        let execute = |rounds: &[Round]| {
+            let work = Work {
+                scenario_source: scenario.source.clone(),
+                job: job.clone(),
+                optimizers: python::optimizers(),
+                rounds: rounds.to_vec(),
+                exchange: exchange.clone(),
+                skips_kernels,
+            };
+            let (mut folds, mut begun) = (vec![Fold::new(row.clone())], 0);
+            let progress = self
+                .progress
+                .of_run(format!("{} {backend}/{}", scenario.name, job.variant), job.steps);
+            worker.run(&self.order(backend, precision, Some(work)), &mut |event| {
+                if matches!(event, Event::Started(_)) {
+                    progress.begin(rounds.get(begun).map(|round| round.pass));
+                    begun += 1;
+                    folds.resize(begun, Fold::new(row.clone()));
+                }
+                progress.show(event);
+                folds[begun.max(1) - 1].apply(event);
+            });
+            folds
+        };
+        let [both, memory] = [Pass::Both, Pass::Memory].map(|pass| Round { pass, is_traced });
+        let [timed, by_layer] =
+            [false, true].map(|is_traced| Round { pass: Pass::Time, is_traced });
+        match backend.kind() {
+            Kind::BurnCpu => execute(&[both]).remove(0),
+            _ if skips_kernels => execute(&[memory]).remove(0),
+            _ if exchange.is_some() => execute(&[timed]).remove(0),
+            Kind::PytorchCpu => {
+                // The profiler's memory would count toward the timed process.
+                let mut fold = execute(&[memory]).remove(0);
+                if fold.status() == Status::Ok {
+                    let timed = execute(&[timed]).remove(0);
+                    fold.adopt_times(&timed, ..);
+                    fold.adopt_outcome(&timed);
+                }
+                fold
+            }
+            Kind::PytorchGpu => warm_after_cold(execute(&[both, both])),
+            // Timing layers waits for the device after each, which would distort the steps' times.
+            _ if is_traced => timed_after_probed(execute(&[both, timed, by_layer])),
+            _ => timed_after_probed(execute(&[both, timed])),
+        }
+    }
+}
+
+/// The probe slows every launch, so steady times come from the round after it. The first step's
+/// time stays the probed round's, since only that one compiles and tunes.
+fn timed_after_probed(mut folds: Vec<Fold>) -> Fold {
+    let mut fold = folds.remove(0);
+    let no_times = Fold::new(RunRow::default());
+    fold.adopt_times(folds.first().unwrap_or(&no_times), 2..);
+    folds.iter().for_each(|later| fold.adopt_outcome(later));
+    fold.ledger.adopt_times(&folds.get(1).unwrap_or(&no_times).ledger);
+    fold
+}
+
+/// cuDNN tries its algorithms in the first round, so the second has the model's own memory.
+fn warm_after_cold(mut folds: Vec<Fold>) -> Fold {
+    let cold = folds.remove(0);
+    let Some(mut warm) = folds.pop() else { return cold };
+    warm.adopt_times(&cold, ..2);
+    warm.adopt_tuning(&cold);
+    warm
+}
