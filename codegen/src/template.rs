@@ -102,8 +102,15 @@ pub fn filled(source: &str, mut replacement: impl FnMut(Token) -> Option<String>
     text
 }
 
+/// Whether `word` occurs as a name of its own, and not only as a field or a method.
 pub fn mentions(source: &str, word: &str) -> bool {
-    source.contains(word) && tokens(source).any(|(token, _)| token == Token::Word(word))
+    let mut end = 0;
+    source.contains(word)
+        && tokens(source).any(|(token, text)| {
+            let before = &source[..end];
+            end += text.len();
+            token == Token::Word(word) && (!before.ends_with('.') || before.ends_with(".."))
+        })
 }
 
 /// Keeps only the setters that do not set their default.

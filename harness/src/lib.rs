@@ -111,9 +111,9 @@ pub trait Model: Send + Sync {
         self.twin().to_owned()
     }
 
-    /// The same for `export`, laid out for a person to read.
-    fn pytorch_export(&self, job: &Job) -> String {
-        self.pytorch_reference(job)
+    /// Python source that defines `train(meter)`, where `export` is not to use the reference.
+    fn pytorch_export(&self, _job: &Job) -> Option<String> {
+        None
     }
 
     /// `stock` as source that needs only Burn, for `export`.

@@ -144,8 +144,8 @@ fn the_search_agrees_with_trying_every_size_on_small_nets() {
             continue;
         };
         let expected = peaks.iter().rfind(|(_, peak)| *peak <= allowed).map(|(n, _)| *n);
-        // A small budget's margin is 1.5 MiB.
-        let (model, budget) = (&*scenario.model, allowed + (3 << 19));
+        // The margin is a thirty-second, and at least 1.5 MiB. Which of them applies depends on the host's caches.
+        let (model, budget) = (&*scenario.model, allowed + (allowed / 32).max(3 << 19));
         let search = Search {
             model,
             job: &job,

@@ -135,21 +135,31 @@ fn a_size_changes_only_its_constant() {
             let status = sandbox.command(&command).output().unwrap().status;
             let source = String::from_iter(files.iter().map(|file| read(&sandbox, file)));
             let is_code = |line: &&str| !["//", "#"].iter().any(|mark| line.starts_with(mark));
-            status.success().then(|| Vec::from_iter(source.lines().filter(is_code).map(str::to_owned)))
+            status
+                .success()
+                .then(|| Vec::from_iter(source.lines().filter(is_code).map(str::to_owned)))
         };
         let constant = |line: &str| {
-            let (name, value) = line.trim_start_matches("pub ").trim_start_matches("const ").split_once(" = ")?;
+            let (name, value) =
+                line.trim_start_matches("pub ").trim_start_matches("const ").split_once(" = ")?;
             let name = name.trim_end_matches(": usize");
-            let is_constant = name.chars().all(|letter| letter.is_ascii_uppercase() || letter == '_');
-            Some((name.to_ascii_lowercase(), value.trim_end_matches(';').parse::<u64>().ok()?)).filter(|_| is_constant)
+            let is_constant =
+                name.chars().all(|letter| letter.is_ascii_uppercase() || letter == '_');
+            Some((name.to_ascii_lowercase(), value.trim_end_matches(';').parse::<u64>().ok()?))
+                .filter(|_| is_constant)
         };
         let mut compared = 0;
-        for scenario in ["gpt2", "llama-135m-lora", "bert-base", "vit-b-16", "resnet50", "lstm-lm", "unet2d"] {
+        for scenario in
+            ["gpt2", "llama-135m-lora", "bert-base", "vit-b-16", "resnet50", "lstm-lm", "unet2d"]
+        {
             let original = exported(scenario).unwrap();
             for (at, line) in original.iter().enumerate() {
                 let Some((name, value)) = constant(line) else { continue };
                 // The scenario's limits can forbid the size.
-                let Some(doubled) = exported(&format!("{scenario} --set {name}={}", 2 * value)) else { continue };
+                let Some(doubled) = exported(&format!("{scenario} --set {name}={}", 2 * value))
+                else {
+                    continue;
+                };
                 let mut edited = original.clone();
                 edited[at] = line.replace(&format!("= {value}"), &format!("= {}", 2 * value));
                 assert_eq!(edited, doubled, "{scenario} to {to}, with twice the {name}");

@@ -1,8 +1,9 @@
-//! The PyTorch printer. It writes `train(session)` and its modules, for `run`, `verify` and `export` alike.
+//! The PyTorch printer. It writes `train` and its modules, for `run`, `verify` and `export` alike.
 
 mod flat;
 mod imports;
 mod modules;
+mod runtime;
 mod training;
 
 pub use imports::joined;
@@ -13,6 +14,7 @@ use crate::modules::Layout;
 use burn_repro_graph::source::by_shapes;
 use burn_repro_graph::{Draw, Loss, Net};
 use burn_repro_model::{LoopCode, Mode, Precision};
+use runtime::{Plain, Runtime, Session};
 use std::ops::Range;
 use training::Training;
 
@@ -28,17 +30,17 @@ pub struct Cure {
     pub fuses_head: bool,
 }
 
-/// The net as `run` and `verify` train it.
+/// The net as `run` and `verify` train it. It defines `train(session)`.
 pub fn reference(net: &Net, steps: u32, cure: &Cure) -> String {
     let layout = flat::layout(&net.graph, &cure.segments, cure.fuses_head);
-    let template = template(net, steps, &layout, cure);
+    let template = template(net, steps, &layout, cure, &Session);
     modules::helpers_for(&template) + &Constants::none().fill(&template)
 }
 
-/// `stock`, with a module for each block and constants for the sizes.
+/// `stock`, with a module for each block and constants for the sizes. It defines `train(meter)`.
 pub fn export(net: &Net, steps: u32) -> String {
     let layout = modules::by_blocks(net);
-    let template = template(net, steps, &layout, &Cure::default());
+    let template = template(net, steps, &layout, &Cure::default(), &Plain);
     let constants = Constants::new(net, layout.fixed_sizes, &[&template]);
     let declared =
         String::from_iter(constants.all().map(|(name, value)| format!("{name} = {value}\n")));
@@ -46,9 +48,10 @@ pub fn export(net: &Net, steps: u32) -> String {
     modules::helpers_for(&template) + &declared + &constants.fill(&template)
 }
 
-fn template(net: &Net, steps: u32, layout: &Layout, cure: &Cure) -> String {
+fn template(net: &Net, steps: u32, layout: &Layout, cure: &Cure, runtime: &dyn Runtime) -> String {
     let modules = layout.modules.iter().map(modules::print);
-    Vec::from_iter(modules.chain([training(net, steps, layout, cure).print()])).join("\n\n")
+    Vec::from_iter(modules.chain([training(net, steps, layout, cure, runtime).print()]))
+        .join("\n\n")
 }
 
 fn dtype(precision: Precision) -> &'static str {
@@ -60,17 +63,24 @@ fn dtype(precision: Precision) -> &'static str {
     }
 }
 
-fn training(net: &Net, steps: u32, layout: &Layout, cure: &Cure) -> Training {
+fn training<'a>(
+    net: &Net,
+    steps: u32,
+    layout: &Layout,
+    cure: &Cure,
+    runtime: &'a dyn Runtime,
+) -> Training<'a> {
     let mut schedule =
         if cure.is_lean { net.schedule(steps).corrected() } else { net.schedule(steps) };
     // PyTorch refuses an optimizer with no weights.
     schedule.optimizer.take_if(|_| net.graph.params() == 0);
     let builds_graph = net.mode == Mode::Train || net.mode == Mode::Forward && !cure.is_lean;
-    let autocast = net.autocast.map(|half| format!("session.autocast({})", dtype(half)));
+    let autocast = net.autocast.map(|half| runtime.autocast(dtype(half)));
 
-    let inputs = (0..net.graph.inputs).map(|at| (input_name(at), drawn(net, at, cure)));
-    let tensors =
-        Vec::from_iter(inputs.chain(target(net).map(|target| ("target".to_owned(), target))));
+    let inputs = (0..net.graph.inputs).map(|at| (input_name(at), drawn(net, at, cure, runtime)));
+    let tensors = Vec::from_iter(
+        inputs.chain(target(net, runtime).map(|target| ("target".to_owned(), target))),
+    );
     let tracks_input = net.tracks_input && builds_graph && net.inputs[0] == Draw::Normal;
     let argument = |at: &usize| {
         input_name(*at) + if *at == 0 && tracks_input { ".detach().requires_grad_()" } else { "" }
@@ -86,23 +96,25 @@ fn training(net: &Net, steps: u32, layout: &Layout, cure: &Cure) -> Training {
             format!("features, head = {call}"),
             "head_cross_entropy(session, features, head, target)",
         ),
-        false => (format!("output = {call}\nsession.output(output)"), loss(net)),
+        false => (runtime.output(&call), loss(net)),
     };
     let code = LoopCode {
         prepare: if net.dtype == Precision::F32 {
             String::new()
         } else {
-            format!("session.train_in({})\n", dtype(net.dtype))
+            runtime.set_dtype(dtype(net.dtype)) + "\n"
         },
         batch: tensors.iter().map(|(name, value)| format!("{name} = {value}\n")).collect(),
         model: format!(
-            "model = session.adopt(Net()){}",
+            "model = {}{}",
+            runtime.model(),
             if cure.compiles { "\nmodel.compile()" } else { "" }
         ),
         forward,
         loss: format!("loss = {loss}"),
     };
     Training {
+        runtime,
         schedule,
         code,
         batch: tensors.into_iter().map(|(name, _)| name).collect(),
@@ -127,43 +139,33 @@ fn spread(shape: &str) -> String {
     }
 }
 
-/// The session knows each tensor by the name that it has on Burn's side of `verify`.
-fn drawn(net: &Net, at: usize, cure: &Cure) -> String {
+fn drawn(net: &Net, at: usize, cure: &Cure, runtime: &dyn Runtime) -> String {
     let (draw, shape, types) =
         (net.inputs[at], spread(&net.graph.shape_template(at)), &net.graph.types[0]);
     let name = net.draw_name(at);
     let has_one_layout =
         || types.iter().all(|of| [2, types[0].dims.len()].contains(&of.dims.len()));
-    match draw {
-        Draw::Normal if at == 0 && cure.is_lean && has_one_layout() => {
-            format!("session.fast_layout(session.normal({name:?}, {shape}))")
-        }
-        Draw::Normal => format!("session.normal({name:?}, {shape})"),
-        Draw::Uniform([least, most]) => {
-            format!("session.uniform({name:?}, {least:?}, {most:?}, {shape})")
-        }
-        Draw::Below(bound) => format!("session.labels({name:?}, {bound}, {shape})"),
-        Draw::Flags => format!("session.labels({name:?}, 2, {shape}).bool()"),
+    let tensor = runtime.draw(draw, &name, &shape);
+    match draw == Draw::Normal && at == 0 && cure.is_lean && has_one_layout() {
+        true => format!("session.fast_layout({tensor})"),
+        false => tensor,
     }
 }
 
-fn target(net: &Net) -> Option<String> {
+fn target(net: &Net, runtime: &dyn Runtime) -> Option<String> {
     let (graph, axis) = (&net.graph, net.class_axis);
     let shape = spread(&graph.shape_template(graph.output));
     let outputs = || graph.types.iter().map(|types| &types[graph.output].sizes);
     Some(match net.loss {
         Loss::Mean => return None,
-        Loss::Mse => format!("session.normal(\"target\", {shape})"),
-        Loss::Bce => format!("session.labels(\"target\", 2, {shape}).to(session.dtype)"),
+        Loss::Mse => runtime.normal("target", &shape),
+        Loss::Bce => runtime.integers("target", "2", &shape) + ".to(torch.get_default_dtype())",
         Loss::CrossEntropy => {
             let others = by_shapes(
                 outputs().map(|y| format!("{:?}", [&y[..axis], &y[axis + 1..]].concat())),
             );
-            format!(
-                "session.labels(\"target\", {}, {})",
-                by_shapes(outputs().map(|y| y[axis].to_string())),
-                spread(&others)
-            )
+            let classes = by_shapes(outputs().map(|y| y[axis].to_string()));
+            runtime.integers("target", &classes, &spread(&others))
         }
     })
 }

@@ -1,11 +1,12 @@
-//! The training loop as Python. It calls a `session`, which either measures it for `run` and `verify`, or is the
-//! small one that an exported script carries.
+//! The training loop as Python.
 
+use super::runtime::{Runtime, under};
 use crate::template::mentions;
 use crate::training::{Statement, describe};
 use burn_repro_model::{Keep, LoopCode, Mode, Schedule};
 
-pub struct Training {
+pub struct Training<'a> {
+    pub runtime: &'a dyn Runtime,
     pub schedule: Schedule,
     pub code: LoopCode,
     /// The variables that `code.batch` binds.
@@ -16,29 +17,13 @@ pub struct Training {
     pub detaches: bool,
 }
 
-fn under(head: &str, body: &str) -> String {
-    format!("{head}\n") + &String::from_iter(body.lines().map(|line| format!("    {line}\n")))
-}
-
-impl Training {
-    /// Defines `train(session)`.
+impl Training<'_> {
+    /// Defines `train`.
     pub fn print(&self) -> String {
-        let rule =
-            self.schedule.optimizer.map_or("None".to_owned(), |rule| format!("{:?}", rule.name()));
         let kept = (self.schedule.keep != Keep::Nothing).then(|| "kept".to_owned());
         let lasting = Vec::from_iter(self.built(false).into_iter().chain(kept));
-        let teardown = match lasting.is_empty() {
-            true => String::new(),
-            false => format!("everything = [{0}]\ndel {0}\n", lasting.join(", ")),
-        };
-        let finish = format!(
-            "session.finish({rule}{})",
-            if lasting.is_empty() { "" } else { ", everything" }
-        );
-        let body =
-            [&*self.code.prepare, &self.block(&describe(&self.schedule)), &teardown, &finish]
-                .concat();
-        under("def train(session: Session) -> None:", &body)
+        let body = self.code.prepare.clone() + &self.block(&describe(&self.schedule));
+        self.runtime.train(&body, self.schedule.optimizer, &lasting)
     }
 
     /// The variables that each step builds anew, or else those that are built once.
@@ -61,9 +46,9 @@ impl Training {
     }
 
     fn statement(&self, statement: &Statement) -> String {
-        let Self { schedule, code, .. } = self;
+        let Self { runtime, schedule, code, .. } = self;
         match statement {
-            Statement::SetUp(statements) => under("with session.setup():", &self.block(statements)),
+            Statement::SetUp(statements) => runtime.set_up(&self.block(statements)),
             Statement::ReleaseCache => "torch.cuda.empty_cache()".to_owned(),
             Statement::DrawBatch => code.batch.clone(),
             Statement::BuildModel if schedule.mode == Mode::Eval => {
@@ -71,9 +56,7 @@ impl Training {
             }
             Statement::BuildModel => code.model.clone(),
             Statement::BuildOptimizer(rule) => {
-                let whole_steps =
-                    if schedule.accumulate > 1 { ", may_step_early=False" } else { "" };
-                format!("optimizer = session.optimizer({:?}, model{whole_steps})", rule.name())
+                format!("optimizer = {}", runtime.optimizer(*rule, schedule.accumulate > 1))
             }
             Statement::StartKeeping => "kept = []".to_owned(),
             Statement::Steps(statements) => {
@@ -87,23 +70,19 @@ impl Training {
                 };
                 under(
                     &format!("for {counter} in range({}):", schedule.steps),
-                    &(shapes + &under("with session.step():", &body)),
+                    &(shapes + &runtime.step(&body)),
                 )
             }
             Statement::MicroBatches(pass) => {
                 under(&format!("for _ in range({}):", schedule.accumulate), &self.block(pass))
             }
             Statement::Forward => self.forward(),
-            Statement::Backward => "session.backward(losses)".to_owned(),
-            Statement::Abandon => "session.abandon(losses)".to_owned(),
-            Statement::Update if schedule.optimizer.is_none() => {
-                "session.update([], model)".to_owned()
-            }
-            Statement::Update => "session.update(optimizer, model)".to_owned(),
+            Statement::Backward => runtime.backward().to_owned(),
+            Statement::Abandon => runtime.abandon().to_owned(),
+            Statement::Update => runtime.update(schedule.optimizer.is_some()).to_owned(),
         }
     }
 
-    /// It is a function, so that its variables are freed within the phase.
     fn forward(&self) -> String {
         let mut body = format!("{}\n{}\n", self.code.forward, self.code.loss);
         if !self.contexts.is_empty() {
@@ -115,7 +94,6 @@ impl Training {
             Keep::Outputs => format!("kept.append(output{detached})\n"),
             Keep::Losses => format!("kept.append(loss{detached})\n"),
         };
-        under("def forward() -> Tensor:", &(body + "return loss"))
-            + "losses = [session.step_forward(forward)]"
+        self.runtime.forward(&body)
     }
 }

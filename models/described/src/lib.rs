@@ -153,8 +153,11 @@ impl Model for Described {
         python::reference(&net, job.steps, &cure)
     }
 
-    fn pytorch_export(&self, job: &Job) -> String {
-        python::export(&self.resolve(&job.settings).expect("the sizes were checked"), job.steps)
+    fn pytorch_export(&self, job: &Job) -> Option<String> {
+        Some(python::export(
+            &self.resolve(&job.settings).expect("the sizes were checked"),
+            job.steps,
+        ))
     }
 
     fn program(&self, job: &Job) -> Option<Program> {

@@ -18,13 +18,6 @@ class Session:
         self.settings, self.steps, self.optimizers = settings, steps, optimizers
         self.step, self.adopt = meter.step, meter.count
 
-    def train_in(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        torch.set_default_dtype(dtype)
-
-    def autocast(self, half: torch.dtype) -> AbstractContextManager[Any]:
-        return torch.autocast(torch.get_default_device().type, half)
-
     def train(self, rule: str, build: Callable[[], Any], loss: Callable[..., Tensor]) -> None:
         model, batch = build()
         optimizer = self.optimizer(rule, self.adopt(model))
@@ -42,10 +35,7 @@ class Session:
     def labels(self, _name: str, classes: int, *shape: int) -> Tensor:
         return torch.randint(classes, shape)
 
-    def uniform(self, _name: str, least: float, most: float, *shape: int) -> Tensor:
-        return torch.empty(shape).uniform_(least, most)
-
-    def optimizer(self, rule: str, model: nn.Module, may_step_early: bool = False) -> Optimizer:
+    def optimizer(self, rule: str, model: nn.Module) -> Optimizer:
         name, options = self.optimizers[rule]
         return [getattr(torch.optim, name)(model.parameters(), **options)]
 
@@ -54,16 +44,8 @@ class Session:
         print(f"loss={value.item()}")
         return value
 
-    step_forward = forward
-
-    def output(self, _output: Tensor) -> None:
-        pass
-
     def backward(self, losses: list[Tensor]) -> None:
         losses.pop(0).backward()
-
-    def abandon(self, losses: list[Tensor]) -> None:
-        losses.clear()
 
     def update(self, optimizer: Optimizer, _model: nn.Module) -> None:
         for part in optimizer:
@@ -76,12 +58,10 @@ class Session:
     def dropout(self, rate: float) -> float:
         return rate
 
-    def phase(self, _name: str = "setup") -> AbstractContextManager[None]:
+    def phase(self, _name: str) -> AbstractContextManager[None]:
         return nullcontext()
 
-    setup = phase
-
-    def finish(self, _rule: "str | None", *everything: list[Any]) -> None:
+    def finish(self, _rule: str, *everything: list[Any]) -> None:
         for held in everything:
             held.clear()
 

@@ -1,4 +1,4 @@
-//! One Python file that needs only `torch`: the model's PyTorch reference, and a small session for it.
+//! One Python file that needs only `torch`. A handwritten PyTorch reference gets a small session to run on.
 
 use super::caption;
 use crate::engine::python::optimizers;
@@ -10,13 +10,17 @@ const MEASURE: &str = include_str!("../../python/script/measure.py");
 const SESSION: &str = include_str!("../../python/script/stock_session.py");
 
 pub fn script(scenario: &Scenario, job: &Job) -> String {
-    let main = format!(
-        "if __name__ == \"__main__\":\n    optimizers = {}\n    main(lambda meter: train(Session(meter, {}, {}, optimizers)))",
-        optimizers(),
-        serde_json::json!(job.settings),
-        job.steps
-    );
-    let text = joined(&[MEASURE, SESSION, &scenario.model.pytorch_export(job), &main]);
+    let main = |body: &str| format!("if __name__ == \"__main__\":\n    {body}");
+    let text = match scenario.model.pytorch_export(job) {
+        Some(net) => joined(&[MEASURE, &net, &main("main(train)")]),
+        None => {
+            let (sizes, steps) = (serde_json::json!(job.settings), job.steps);
+            let call =
+                format!("main(lambda meter: train(Session(meter, {sizes}, {steps}, optimizers)))");
+            let body = format!("optimizers = {}\n    {call}", optimizers());
+            joined(&[MEASURE, SESSION, &scenario.model.pytorch_reference(job), &main(&body)])
+        }
+    };
     // Python would take the second line's text for the name of an encoding.
     format!("\n# {}\n{text}", caption(scenario, job))
 }
