@@ -42,7 +42,7 @@ fn lean_matches_stock_for_every_op_with_and_without_checkpoints() {
 #[test]
 #[ignore = "needs PyTorch"]
 fn pytorch_matches_for_every_op() {
-    for net in NETS {
+    for net in NETS.into_iter().chain(["functions.toml"]) {
         Sandbox::new()
             .with_net(net)
             .run(&format!("verify {net} --backends pytorch --set checkpoints=2"))

@@ -29,7 +29,7 @@ table! {
     "sigmoid", sigmoid, "sigmoid($0)", "torch.sigmoid", 1, Some(Activation::Sigmoid);
     "silu swish", silu, "silu($0)", "F.silu", 1, Some(Activation::Silu);
     "gelu", gelu, "gelu($0)", "F.gelu", 1, Some(Activation::Gelu);
-    "gelu_tanh gelu_new", gelu_approximate, "gelu_approximate($0)", "partial(F.gelu, approximate='tanh')", 1, Some(Activation::GeluTanh);
+    "gelu_tanh gelu_new", gelu_approximate, "gelu_approximate($0)", "F.gelu($0, approximate='tanh')", 1, Some(Activation::GeluTanh);
     "tanh", tanh, "tanh($0)", "torch.tanh", 1, Some(Activation::Tanh);
     "relu6", relu6, "relu6($0)", "F.relu6", 1, Some(Activation::Relu6);
     "hard_sigmoid", |x| hard_sigmoid(x, 1.0 / 6.0, 0.5), "hard_sigmoid($0, 1.0 / 6.0, 0.5)", "F.hardsigmoid", 1, None;
@@ -84,7 +84,10 @@ impl Op for Function {
     }
 
     fn pytorch(&self, call: &mut Python) -> String {
-        format!("{}({})", self.pytorch, call.inputs[0])
+        match self.pytorch.contains("$0") {
+            true => self.pytorch.replace("$0", &call.inputs[0]),
+            false => format!("{}({})", self.pytorch, call.inputs[0]),
+        }
     }
 
     fn rust(&self, _: &mut Rust) -> String {
