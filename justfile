@@ -108,7 +108,7 @@ bench-convs *args:
 bench-meter:
     cargo run --release --example overhead
 
-# The tool's claims against measurements on random nets: just survey plan|budget|cures|verify|speed|convs [flags]
+# The tool's claims against measurements on random nets: just survey plan|budget|cures|verify|speed|convs|gpu [flags]
 survey *args:
     {{ for_cuda }}cargo build --profile {{ profile }} --features '{{ features }}'
     python3 scripts/survey/survey.py "{{ target }}/{{ profile }}/burn-repro" "$@"
@@ -162,6 +162,14 @@ assemble-kernels *args:
     . scripts/cuda-toolchain.sh
     cargo build --profile gpu-test --workspace --features "nvrtc,wgpu,fusion${STAND_IN_TUNE-,autotune}"
     scripts/assemble-kernels "{{ target }}/gpu-test/burn-repro" "$@"
+
+# Launches, reads and uploads in a step, and the registers of lean's kernels: just gpu-cost [NAME…] [--by-kernel]
+gpu-cost *args:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    . scripts/cuda-toolchain.sh
+    cargo build --profile gpu-test --workspace --features nvrtc,wgpu,fusion,burn-meter/train
+    python3 scripts/gpu_cost.py "{{ target }}/gpu-test/burn-repro" --ptxas "$(scripts/ptxas-path)" "$@"
 
 # Any recipe on the stand-in driver, with its rows thrown away: just stand-in repro c3d-512
 stand-in recipe *args:

@@ -2,11 +2,12 @@
 
 use crate::autocast;
 use crate::fusion::{self, Fusion};
-use crate::graph::{Graph, Value};
+use crate::graph::{Graph, Node, Value};
 use crate::op::{Call, Lean};
 use crate::tensor::{Any, Floats, Sorted, sort, unsort};
 use crate::weights::{Network, Weights};
 use burn::tensor::{DType, Device};
+use burn_lean::Recompute;
 use burn_meter::layer;
 use burn_meter::ledger::{Mark, mark};
 use burn_repro_model::trainable;
@@ -168,6 +169,15 @@ impl Walk {
         places.dedup();
         let weights: Vec<Weights> = places.iter().map(|at| model.layers[*at].clone()).collect();
         let inputs = self.take(values, &read, nodes.end);
+        let may_draw_from_burn = |node: &Node| {
+            let is_burns = self.style.lean.is_none()
+                || matches!(self.graph.lean(node), Lean::Stock | Lean::Ungraphed(_));
+            is_burns && node.op.traits().differs_in_training
+        };
+        let recompute = match own.iter().any(may_draw_from_burn) {
+            true => Recompute::new(),
+            false => Recompute::new().only_lean_dropout(),
+        };
 
         let (walk, outputs, has_run) = (self.clone(), written.clone(), AtomicBool::new(false));
         let segment = move |weights: &Vec<Weights>, inputs: Sorted| {
@@ -183,7 +193,7 @@ impl Walk {
             walk.take(&mut values, &outputs, usize::MAX)
         };
         let outputs = layer(name, inputs, |inputs| {
-            burn_lean::checkpoint(&weights, inputs, segment).expect("a segment captures no weights")
+            recompute.checkpoint(&weights, inputs, segment).expect("a segment captures no weights")
         });
         self.put(values, &written, outputs);
     }
@@ -198,17 +208,22 @@ impl Walk {
         on_stranded: &dyn Fn(Floats),
     ) {
         let (Self { graph, style, .. }, types) = (self, &self.graph.types[self.shapes]);
+        // Only a GPU has a kernel for a gate, and only the CPU folds an activation into a matmul. Under
+        // autocast, a gate's two inputs may differ in type.
+        let fuses_gates = style.autocast.is_none() && burn_lean::has_gpu_kernels(&self.device);
         while let Some(node) = graph.nodes[nodes.clone()].first() {
-            let fusion =
+            let mut fusion =
                 style.lean.and_then(|_| Fusion::find(graph, nodes.clone(), &self.last_uses));
-            let folded =
-                style.lean.and_then(|_| fusion::folded(graph, nodes.clone(), &self.last_uses));
+            if fuses_gates {
+                fusion = fusion.map(|own| own.with_gate(graph, nodes.clone(), &self.last_uses));
+            }
+            let folded = style
+                .lean
+                .filter(|_| !fuses_gates)
+                .and_then(|_| fusion::folded(graph, nodes.clone(), &self.last_uses));
             nodes.start += fusion.as_ref().map_or(1 + folded.iter().len(), |fusion| fusion.nodes);
             let read = Vec::from_iter(
-                node.inputs
-                    .iter()
-                    .copied()
-                    .chain(fusion.as_ref().and_then(|fusion| fusion.residual)),
+                node.inputs.iter().copied().chain(fusion.as_ref().and_then(Fusion::further_input)),
             );
             let (inputs, is_unread) =
                 (self.take(values, &read, nodes.start), again && nodes.is_empty());
@@ -270,7 +285,6 @@ impl Walk {
 mod tests {
     use super::*;
     use crate::error::Error;
-    use crate::graph::Node;
     use crate::op::{Op, Operand, Traits, WeightSpec};
     use crate::source::{Python, Rust};
     use crate::types::{Element, Type};

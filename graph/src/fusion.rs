@@ -10,16 +10,18 @@ use std::ops::Range;
 #[derive(Default)]
 pub struct Fusion<'a> {
     pub nodes: usize,
-    /// What is added to the norm's result. It is a further input.
-    pub residual: Option<Value>,
+    /// What is added to the norm's result.
+    residual: Option<Value>,
+    /// What a lone activation's result is multiplied by.
+    gated: Option<Value>,
     has_norm: bool,
     pool: Option<[&'a [usize]; 3]>,
     activation: Option<Activation>,
 }
 
-/// The other term, if `node` adds one of the same shape to `value`.
-fn other_term(graph: &Graph, node: &Node, value: Value) -> Option<Value> {
-    let (&[first, second], true) = (&node.inputs[..], node.op.traits().is_sum) else { return None };
+/// The other input, if `node` takes `value` and another of the same shape.
+fn other_input(graph: &Graph, node: &Node, value: Value) -> Option<Value> {
+    let [first, second] = node.inputs[..] else { return None };
     let other = if first == value { second } else { first };
     let is_alike = graph.types.iter().all(|types| types[other].dims == types[value].dims);
     (other != value && node.inputs.contains(&value) && is_alike).then_some(other)
@@ -52,8 +54,8 @@ impl<'a> Fusion<'a> {
         for at in nodes {
             let (node, rank) = (&graph.nodes[at], graph.rank(&graph.nodes[at]));
             let term = previous
-                .filter(|_| fusion.has_norm && fusion.nodes == 1)
-                .and_then(|value| other_term(graph, node, value));
+                .filter(|_| fusion.has_norm && fusion.nodes == 1 && node.op.traits().is_sum)
+                .and_then(|value| other_input(graph, node, value));
             let follows =
                 |value| (term.is_some() || node.inputs == [value]) && last_uses[value] == Some(at);
             if !previous.is_none_or(follows) {
@@ -81,6 +83,29 @@ impl<'a> Fusion<'a> {
         (fusion.nodes > 0).then_some(fusion)
     }
 
+    /// Adds the multiplication that follows a lone activation, as in SwiGLU. `nodes` start with the activation.
+    pub fn with_gate(
+        self,
+        graph: &Graph,
+        nodes: Range<usize>,
+        last_uses: &[Option<usize>],
+    ) -> Self {
+        let [own, next, ..] = &graph.nodes[nodes.clone()] else { return self };
+        let is_gate = self.nodes == 1
+            && self.activation.is_some()
+            && next.op.traits().is_product
+            && last_uses[own.outputs.start] == Some(nodes.start + 1);
+        match other_input(graph, next, own.outputs.start).filter(|_| is_gate) {
+            Some(values) => Self { nodes: 2, gated: Some(values), ..self },
+            None => self,
+        }
+    }
+
+    /// What it reads besides the input of its first node.
+    pub fn further_input(&self) -> Option<Value> {
+        self.residual.or(self.gated)
+    }
+
     /// Which of its input and its output it keeps for the backward pass.
     pub fn saved(&self, input: Value, output: Value) -> Vec<Value> {
         match (self.has_norm || self.pool.is_some(), self.activation) {
@@ -92,6 +117,9 @@ impl<'a> Fusion<'a> {
 
     /// The call's weights are those of the first node.
     pub fn apply(&self, mut call: Call) -> Floats {
+        if let (Some(activation), Some(_)) = (self.activation, self.gated) {
+            return activation.gate(call.floats(), call.floats());
+        }
         if let (Some(activation), 1) = (self.activation, self.nodes) {
             return activation.forward(call.floats());
         }

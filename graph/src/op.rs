@@ -164,6 +164,8 @@ pub struct Traits {
     pub stops_gradient: bool,
     /// It adds its inputs, and nothing else.
     pub is_sum: bool,
+    /// It multiplies its inputs, and nothing else.
+    pub is_product: bool,
 }
 
 /// The type that an op computes in under mixed precision, as PyTorch's autocast chooses it.
@@ -190,6 +192,7 @@ impl Traits {
             is_adapter: false,
             stops_gradient: false,
             is_sum: false,
+            is_product: false,
         }
     }
 

@@ -14,7 +14,7 @@ pub(crate) trait Factored: Debug + Send + Sync {
     /// What it is kept as.
     fn factors(&self) -> Vec<Raw>;
 
-    /// The flattened gradient, in consecutive pieces.
+    /// The gradient in pieces of any rank, which follow each other in row-major order.
     fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_>;
 }
 

@@ -17,6 +17,8 @@
 //! the reason for that fallback at the `debug` level. The CPU kernels for images return the usual shape
 //! but store it channels-last, which every Burn op accepts.
 #![warn(missing_docs)]
+// Without a GPU backend, nothing reads the settings of the GPU kernels. The build with one finds dead code.
+#![cfg_attr(not(feature = "cubecl"), allow(dead_code))]
 
 mod activation;
 pub mod allocator;
@@ -43,6 +45,7 @@ mod raw;
 mod recompute;
 #[doc(hidden)]
 pub mod resample;
+mod rotary;
 mod shape;
 
 pub use activation::Activation;
@@ -52,9 +55,9 @@ pub use conv::{Conv, ConvLayer, conv};
 #[doc(hidden)]
 pub use cpu::vector::instruction_set;
 pub use cross_entropy::cross_entropy;
-/// For burn-repro's `--memory-limit`, and not part of the stable interface.
+/// For burn-repro's rows and `--memory-limit`, and not part of the stable interface.
 #[doc(hidden)]
-pub use device::{gpu_workspace, imitate_buffer_limit};
+pub use device::{gpu_fallbacks, gpu_workspace, has_gpu_kernels, imitate_buffer_limit};
 pub use dropout::dropout;
 pub use embedding::embedding;
 pub use footprint::Footprint;
@@ -64,4 +67,5 @@ pub use norm::Norm;
 pub use optimizer::{Gradients, InPlace, Optimizer, backward};
 pub use pointwise::{binary_cross_entropy, mean, mse};
 pub use pool::{avg_pool3d, global_avg_pool, max_pool3d};
-pub use recompute::{Error, Tensors, checkpoint, chunked};
+pub use recompute::{Error, Recompute, Tensors, checkpoint, chunked};
+pub use rotary::rotary;

@@ -35,6 +35,12 @@ pub(crate) fn reshaped<const D: usize>(raw: Raw, dims: &[usize]) -> Tensor<D> {
     })
 }
 
+/// The tensor with one axis. That copies it unless it is stored row-major with no padding.
+pub(crate) fn flat(x: DynTensor) -> Tensor<1> {
+    let len = x.shape().num_elements();
+    reshaped(x.into_dispatch(), &[len])
+}
+
 pub(crate) fn part(x: &Raw, ranges: impl Iterator<Item = Range<usize>>) -> Raw {
     Dispatch::float_slice(x.clone(), &Vec::from_iter(ranges.map(Slice::from)))
 }

@@ -15,6 +15,7 @@ from random import Random
 from typing import Any
 
 from cards import SHARES, cards
+from gpu_costs import gpu_costs
 from nets import random_conv
 from trial import MIB, Results, Trial
 
@@ -126,6 +127,7 @@ SURVEYS: dict[str, Callable[[Trial], Results]] = {
     "budget": budgets,
     "cards": cards,
     "cures": cures,
+    "gpu": gpu_costs,
     "verify": verifications,
     "speed": speeds,
     "convs": convolutions,

@@ -7,6 +7,7 @@
 
 mod device;
 mod faults;
+mod log;
 mod memory;
 mod nvml;
 mod nvrtc;

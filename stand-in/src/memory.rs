@@ -1,6 +1,7 @@
 //! The card's memory, which is addresses with nothing behind them, and the host's, which is real.
 
 use crate::faults::OUT_OF_MEMORY;
+use crate::log::note;
 use crate::{Code, SUCCESS, exports, put, setting};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -85,7 +86,7 @@ unsafe extern "C" {
     fn free_on_host(block: *mut u8);
 }
 
-exports!(cuMemcpyHtoDAsync_v2 cuMemcpyDtoDAsync_v2 cuDeviceGetDefaultMemPool cuMemPoolSetAttribute);
+exports!(cuMemcpyDtoDAsync_v2 cuDeviceGetDefaultMemPool cuMemPoolSetAttribute);
 
 exports! {
     fn cuDeviceTotalMem_v2(total: *mut usize) { put(total, capacity()) }
@@ -105,9 +106,17 @@ exports! {
         free_on_host(block);
         SUCCESS
     }
-    fn cuMemcpyDtoHAsync_v2(to: *mut u8, _from: usize, len: usize) { read_back(to, len) }
+    fn cuMemcpyHtoDAsync_v2() {
+        note(format_args!("upload"));
+        SUCCESS
+    }
+    fn cuMemcpyDtoHAsync_v2(to: *mut u8, _from: usize, len: usize) {
+        note(format_args!("read"));
+        read_back(to, len)
+    }
     fn cuMemcpy2DAsync_v2(copy: *const RowCopy) {
         let RowCopy { target, width, height, .. } = &*copy;
+        note(format_args!("{}", if target.memory_type == HOST { "read" } else { "upload" }));
         for row in (0..*height).filter(|_| target.memory_type == HOST) {
             read_back(target.host.add(row * target.pitch), *width);
         }

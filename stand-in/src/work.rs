@@ -1,13 +1,12 @@
 //! Modules, launches, streams and events. All work is done the moment that it is asked for.
 
+use crate::log::note;
 use crate::{SUCCESS, exports, put};
 use std::ffi::{CStr, c_char};
 use std::time::{Duration, Instant};
 
 /// CubeCL doubles the work of its throughput probes until one takes this long, or its counter overflows.
 const PROBE_TIME: Duration = Duration::from_millis(20);
-const KERNEL: usize = 1;
-const PROBE: usize = 2;
 
 exports!(cuCtxSynchronize cuStreamSynchronize cuStreamDestroy_v2 cuStreamWaitEvent);
 exports!(cuEventSynchronize cuEventQuery cuFuncSetAttribute cuModuleUnload);
@@ -20,12 +19,13 @@ exports! {
         save_kernel(CStr::from_ptr(ptx).to_bytes());
         put(module, 1)
     }
-    fn cuModuleGetFunction(function: *mut usize, _module: usize, name: *const c_char) {
-        let is_probe = CStr::from_ptr(name).to_string_lossy().contains("throughput");
-        put(function, if is_probe { PROBE } else { KERNEL })
+    fn cuModuleGetFunction(function: *mut *const String, _module: usize, name: *const c_char) {
+        put(function, Box::into_raw(Box::new(CStr::from_ptr(name).to_string_lossy().into_owned())))
     }
-    fn cuLaunchKernel(function: usize) {
-        if function == PROBE {
+    fn cuLaunchKernel(function: *const String) {
+        // Kernels that were compiled from one source share its name, and differ in their address.
+        note(format_args!("launch {} {function:p}", *function));
+        if (*function).contains("throughput") {
             std::thread::sleep(PROBE_TIME);
         }
         SUCCESS

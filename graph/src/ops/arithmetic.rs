@@ -86,7 +86,11 @@ impl Op for Arithmetic {
         floats(common_shape(inputs)?)
     }
 
-    bare!(this => Traits { stops_gradient: matches!(this.function, Function::Equal | Function::Less | Function::Greater), ..Traits::keeping(this.keeps) });
+    bare!(this => Traits {
+        stops_gradient: matches!(this.function, Function::Equal | Function::Less | Function::Greater),
+        is_product: matches!(this.function, Function::Mul),
+        ..Traits::keeping(this.keeps)
+    });
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let x = call.floats();

@@ -29,7 +29,17 @@ impl Op for Rotary {
         floats(inputs[0].sizes)
     }
 
-    bare!(Traits::keeping(0));
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::keeping(0)
+    }
+
+    fn lean(&self, _: usize) -> Lean<'_> {
+        Lean::piece("rotary", |x, _| cast(burn_lean::rotary(cast(x), self.heads.get(), self.theta)))
+    }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let x: Tensor<3> = cast(call.floats());

@@ -1,6 +1,7 @@
 //! Attention that holds the scores of a few queries at a time, forward and backward.
 
 mod cpu;
+mod gpu;
 mod portable;
 
 use crate::device::{Call, F32_AND_HALF, Implementation, Kernels, select};
@@ -9,7 +10,7 @@ use crate::raw::{DynTensor, Raw, any_rank};
 use burn::nn::Dropout;
 use burn::tensor::{Bool, Tensor};
 
-const KERNELS: Kernels = Kernels::cpu_only("attention");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("attention");
 
 /// Scaled dot-product attention, `softmax(queries · keysᵀ · scale + bias) · values`. It saves only its
 /// inputs for the backward pass, so its memory is linear in the number of tokens.
@@ -52,7 +53,7 @@ impl DropoutRate for &Dropout {
 }
 
 /// The sizes and settings of one call.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct Sizes {
     batch: usize,
     /// This and `tokens` have two numbers: for the queries, and for the keys and values.
@@ -225,11 +226,15 @@ impl Attention {
         let terms = Vec::from_iter(bias.into_iter().chain(hiding));
         let has_other_type = terms.iter().any(|term| !F32_AND_HALF.contains(&term.dtype()));
         let call = Call::from(&inputs[0])
-            .unless(wants_bias, "a bias that trains")
+            .unless(
+                wants_bias && select(&KERNELS, &inputs[0]) == Implementation::Cpu,
+                "a bias that trains",
+            )
             .unless(has_other_type, "the type of the bias");
         let (y, backward) = match select(&KERNELS, call) {
             Implementation::Cpu => cpu::forward(sizes, inputs, terms),
-            _ => portable::forward(sizes, inputs, terms, wants_bias),
+            Implementation::Gpu => gpu::forward(sizes, inputs, terms, wants_bias),
+            Implementation::Portable(_) => portable::forward(sizes, inputs, terms, wants_bias),
         };
         graph::attach(sources, any_rank(y), |gradient| {
             backward(gradient).into_iter().map(Some).collect()

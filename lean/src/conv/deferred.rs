@@ -6,7 +6,6 @@ use crate::deferral::Factored;
 use crate::device;
 use crate::raw::{Raw, any_rank};
 use crate::shape::{elements, pieces};
-use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
 use burn::tensor::Tensor;
 use std::ops::Range;
 
@@ -85,10 +84,9 @@ impl Factored for Deferred {
 
     fn blocks(&self) -> Box<dyn Iterator<Item = Tensor<1>> + '_> {
         let device = any_rank(self.input.clone()).device();
-        Box::new(device::rounds(&device, self.ranges()).map(|block| {
-            let block = (self.compute)(self, block);
-            let len = block.shape().num_elements();
-            Tensor::from_dispatch(Dispatch::float_reshape(block, [len].into()))
-        }))
+        Box::new(
+            device::rounds(&device, self.ranges())
+                .map(|block| any_rank((self.compute)(self, block))),
+        )
     }
 }

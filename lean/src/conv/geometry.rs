@@ -1,5 +1,6 @@
 //! The shapes of a convolution, always as three spatial axes.
 
+use crate::device::gpu::windows::Taps;
 use crate::shape::{three, volume};
 use burn::tensor::ops::ConvOptions;
 use std::ops::Range;
@@ -41,6 +42,14 @@ impl Axis {
     /// Input positions under the kernel at all its positions, padding included.
     pub fn reach(&self) -> usize {
         (self.output - 1) * self.stride + self.span()
+    }
+
+    /// The padding, if as much after the input gives this number of outputs. Burn's backends take no other.
+    pub fn symmetric_padding(&self) -> Option<usize> {
+        usize::try_from(self.padding).ok().filter(|padding| {
+            let room = (self.input + 2 * padding).checked_sub(self.span());
+            room.is_some_and(|room| room / self.stride + 1 == self.output)
+        })
     }
 
     pub fn only_outputs(self, outputs: &Range<usize>) -> Self {
@@ -140,6 +149,25 @@ impl Geometry {
 
     pub fn taps(&self) -> usize {
         self.axes.iter().map(|axis| axis.kernel).product()
+    }
+
+    /// One of this geometry's shapes with only the axes that its tensors have.
+    pub fn dims(&self, volume: [usize; 5]) -> Vec<usize> {
+        [&volume[..2], &volume[2 + self.first_axis..]].concat()
+    }
+
+    /// # Panics
+    ///
+    /// If this is a part that starts inside the input.
+    pub fn window(&self) -> Taps {
+        Taps {
+            kernel: self.axes.map(|axis| axis.kernel),
+            stride: self.axes.map(|axis| axis.stride),
+            dilation: self.axes.map(|axis| axis.dilation),
+            padding: self
+                .axes
+                .map(|axis| usize::try_from(axis.padding).expect("it starts at the input's start")),
+        }
     }
 
     pub fn with_first_axis(mut self, change: impl FnOnce(Axis) -> Axis) -> Self {

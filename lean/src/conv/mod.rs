@@ -4,6 +4,7 @@ mod algorithm;
 mod cpu;
 mod deferred;
 mod geometry;
+mod gpu;
 mod layer;
 mod portable;
 mod transposed;
@@ -21,7 +22,7 @@ use burn::tensor::{DType, Device, Tensor, ops::ConvOptions};
 use deferred::Deferred;
 use geometry::{Geometry, Pass};
 
-const KERNELS: Kernels = Kernels::cpu_only("a convolution");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("a convolution");
 
 /// `layer.forward(x)` with a bounded workspace. It is short for `Conv::new().forward(layer, x)`, and has the shapes
 /// and panics of [`Conv::apply`].
@@ -61,7 +62,8 @@ pub struct Conv {
 }
 
 impl Conv {
-    /// Chooses by shape, within 16 MiB on the CPU and up to 512 MiB on a GPU.
+    /// Chooses by shape, within 16 MiB on the CPU. On a GPU, a pass that unfolds its input stays within 512 MiB.
+    /// The other passes unfold nothing, and copy a tensor only if it is not stored channels-last.
     pub fn new() -> Self {
         Self::default()
     }
@@ -182,7 +184,9 @@ impl Conv {
 
     fn plan(&self, geometry: Geometry, device: &Device, dtype: DType) -> Plan {
         let workspace = self.workspace.unwrap_or_else(|| default_workspace(device));
-        Plan::by_shape(geometry, workspace, dtype, select(&KERNELS, Call::on(device, dtype)))
+        let plan =
+            Plan::by_shape(geometry, workspace, dtype, select(&KERNELS, Call::on(device, dtype)));
+        plan.with_gpu_kernels(self.workspace.unwrap_or(usize::MAX))
     }
 }
 

@@ -9,12 +9,14 @@ use crate::raw::{DynTensor, Raw, any_rank, reshaped};
 use crate::shape::pieces;
 use burn::tensor::{DType, Int, Tensor};
 
-/// In half precision, the layer and the loss run as two ops, each of which has its own kernel.
+/// On a GPU and in half precision, the layer and the loss run as two ops, each of which has its own kernel.
 const KERNELS: Kernels =
     Kernels { op: "a linear layer with its cross entropy", cpu: &[DType::F32], gpu: &[] };
 
 /// Copies of the logits that Burn's ops make.
 const COPIES: usize = 4;
+/// Bytes of logits that keep a GPU busy for far longer than a round's launches take.
+const GPU_BLOCK: usize = 32 << 20;
 
 /// The operands, off the graph.
 struct Head {
@@ -54,9 +56,13 @@ fn loss(projection: Projection, x: Raw, labels: Tensor<1, Int>) -> Tensor<1> {
 
     // Each round goes through the whole weight and its gradient, so its logits are at least half their size.
     let (implementation, waits) = (select(&KERNELS, &x), waits_for_scale(&x));
-    let copies = if implementation == Implementation::Cpu { 1 } else { COPIES };
-    let fitting = default_workspace(&x.device()) / size_of::<f32>() / classes;
-    let most = (fitting / copies).max(width / 2).max(1);
+    let workspace = default_workspace(&x.device());
+    let bytes = match select(&super::KERNELS, &x) {
+        _ if implementation == Implementation::Cpu => workspace,
+        Implementation::Gpu => workspace.min(GPU_BLOCK),
+        _ => workspace / COPIES,
+    };
+    let most = (bytes / size_of::<f32>() / classes).max(width / 2).max(1);
     if waits && rows <= most {
         let logits = projection.of_any_rank(x.into_dispatch(), None);
         return super::cross_entropy(reshaped(logits, &[rows, classes]), labels);

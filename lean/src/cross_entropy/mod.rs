@@ -1,6 +1,7 @@
 //! A cross entropy that computes its gradient with its value.
 
 mod cpu;
+mod gpu;
 mod head;
 mod portable;
 
@@ -10,10 +11,10 @@ use crate::graph;
 use crate::raw::{Raw, any_rank, exactly, widened};
 use burn::tensor::{DType, Int, Tensor};
 
-const KERNELS: Kernels = Kernels::cpu_only("a cross entropy");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("a cross entropy");
 
-/// The mean over the rows of `−log(softmax(logits)[label])`. It saves one tensor of the logits' size. On the
-/// CPU that tensor overwrites the logits, and is in `f32` for f16 and bf16 too.
+/// The mean over the rows of `−log(softmax(logits)[label])`. It saves one tensor of the logits' size, which
+/// overwrites the logits. On the CPU that tensor is in `f32` for f16 and bf16 too.
 ///
 /// # Shapes
 ///
@@ -31,7 +32,8 @@ const KERNELS: Kernels = Kernels::cpu_only("a cross entropy");
 ///
 /// # Panics
 ///
-/// If an axis is empty, or there are not as many labels as rows. On the CPU, also if a label is not a class.
+/// If an axis is empty, or there are not as many labels as rows. On the CPU, also if a label is not a class;
+/// a GPU gives a loss of NaN for that.
 pub fn cross_entropy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
     let dims @ [rows, _] = logits.dims();
     assert!(!dims.contains(&0), "the logits {dims:?} are empty");
@@ -49,7 +51,7 @@ pub fn cross_entropy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
     let (gradient, loss) = match implementation {
         Implementation::Cpu => on_cpu(logits, labels),
         _ => {
-            let (gradient, loss) = portable::gradient_and_loss(logits, labels, rows, None);
+            let (gradient, loss) = gradient_and_loss(logits, labels, rows, None);
             (gradient, loss.cast(dtype))
         }
     };
@@ -94,7 +96,8 @@ fn part_on_cpu(
 fn share_of_loss(logits: Tensor<2>, labels: Tensor<1, Int>, count: usize) -> Tensor<1> {
     match select(&KERNELS, &logits) {
         Implementation::Cpu => part_on_cpu(logits, labels, count, None).1,
-        _ => portable::share_of_loss(logits, labels, count),
+        Implementation::Gpu => gpu::share_of_loss(logits, labels, count),
+        Implementation::Portable(_) => portable::share_of_loss(logits, labels, count),
     }
 }
 
@@ -111,7 +114,8 @@ fn gradient_and_loss(
             let (gradient, loss) = part_on_cpu(logits, labels, count, factor);
             (half::cast(gradient, dtype), loss)
         }
-        _ => portable::gradient_and_loss(logits, labels, count, factor),
+        Implementation::Gpu => gpu::gradient_and_loss(logits, labels, count, factor),
+        Implementation::Portable(_) => portable::gradient_and_loss(logits, labels, count, factor),
     }
 }
 

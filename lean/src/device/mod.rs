@@ -11,6 +11,7 @@ pub(crate) use burn_repro_recorder::{Access, Gradients, Needs, Output, Storage, 
 pub(crate) use cpu::CpuKernel;
 pub(crate) use gpu::GpuKernel;
 pub(crate) use select::{Call, F32_AND_HALF, Implementation, Kernels, select};
+pub use select::{gpu_fallbacks, has_gpu_kernels};
 pub(crate) use workspace::default_workspace;
 pub use workspace::{gpu_workspace, imitate_buffer_limit};
 

@@ -3,6 +3,8 @@
 use burn::backend::DispatchDevice;
 use burn::tensor::{DType, Device, Tensor};
 use burn_repro_recorder::gpu_buffer_limit;
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
 
 /// The types that most kernels support. They compute in `f32` for all three.
 pub(crate) const F32_AND_HALF: &[DType] = &[DType::F32, DType::F16, DType::BF16];
@@ -18,6 +20,11 @@ impl Kernels {
     /// An op that has a CPU kernel for `f32` and half precision, and no GPU kernel.
     pub const fn cpu_only(op: &'static str) -> Self {
         Self { op, cpu: F32_AND_HALF, gpu: &[] }
+    }
+
+    /// An op that has both kernels for `f32` and half precision.
+    pub const fn cpu_and_gpu(op: &'static str) -> Self {
+        Self { op, cpu: F32_AND_HALF, gpu: F32_AND_HALF }
     }
 }
 
@@ -87,7 +94,30 @@ pub(crate) fn select(kernels: &Kernels, call: impl Into<Call>) -> Implementation
         None => return kernel,
     };
     log::debug!("burn-lean runs {} with Burn's own ops, because {reason}", kernels.op);
+    if kernel == Implementation::Gpu && is_worth_telling(reason) {
+        let mut known = GPU_FALLBACKS.lock().unwrap_or_else(PoisonError::into_inner);
+        known.insert(format!("lean ran {} with Burn's own ops, because {reason}", kernels.op));
+    }
     Implementation::Portable(reason)
+}
+
+/// An op that has no GPU kernel, or nothing to compute, runs as it is meant to.
+fn is_worth_telling(reason: Fallback) -> bool {
+    matches!(reason, Fallback::DType(_) | Fallback::Unsupported(_))
+}
+
+/// This is global because ops deep in a model add to it.
+static GPU_FALLBACKS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// A sentence for each op whose GPU kernel could not take a call in this process.
+pub fn gpu_fallbacks() -> Vec<String> {
+    GPU_FALLBACKS.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+}
+
+/// Whether tensors of the device's default type get this crate's GPU kernels.
+pub fn has_gpu_kernels(device: &Device) -> bool {
+    let call = Call::on(device, device.settings().float_dtype.into());
+    select(&Kernels::cpu_and_gpu("every op"), call) == Implementation::Gpu
 }
 
 #[cfg(test)]
@@ -114,6 +144,9 @@ mod tests {
         let (cpu, as_gpu) = (Device::flex(), Recorder::new(Some(1 << 30)));
         let in_bf16 = Call::on(as_gpu.device(), DType::BF16);
         assert_eq!(select(&BOTH, in_bf16), Portable(Fallback::DType(DType::BF16)));
+        let sentence =
+            "lean ran test with Burn's own ops, because its kernel does not support BF16";
+        assert!(gpu_fallbacks().contains(&sentence.to_owned()));
         let empty = Tensor::<2>::zeros([0, 3], &cpu);
         assert_eq!(select(&BOTH, &empty), Portable(Fallback::EmptyTensor));
         let call = |uses| Call::on(&cpu, DType::F32).unless(uses, "a bias");

@@ -1,6 +1,7 @@
 //! Dropout that saves no mask of floats.
 
 mod cpu;
+mod gpu;
 mod portable;
 
 use crate::device::{Implementation, Kernels, select};
@@ -9,13 +10,13 @@ use crate::raw::{DynTensor, any_rank};
 use burn::nn::Dropout;
 use burn::tensor::Tensor;
 
-const KERNELS: Kernels = Kernels::cpu_only("dropout");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("dropout");
 
 /// Applies one mask to a tensor: to the input in the forward pass, and to the gradient in the backward pass.
 type ApplyMask = Box<dyn Fn(DynTensor) -> DynTensor + Send>;
 
 /// `layer.forward(x)` with other random numbers: each element becomes 0 with probability `p`, and is
-/// otherwise divided by `1 − p`. The backward pass needs only a seed on the CPU, and a boolean mask elsewhere.
+/// otherwise divided by `1 − p`. The backward pass computes the mask again from a seed.
 ///
 /// # Shapes
 ///
@@ -39,7 +40,8 @@ fn of_any_rank(rate: f64, x: DynTensor) -> DynTensor {
     let (x, source) = graph::split(x);
     let apply = match select(&KERNELS, &x) {
         Implementation::Cpu => cpu::draw_mask(rate, &x),
-        _ => portable::draw_mask(rate, &x),
+        Implementation::Gpu => gpu::draw_mask(rate, &x),
+        Implementation::Portable(_) => portable::draw_mask(rate, &x),
     };
     graph::attach(vec![source], apply(x), move |gradient| {
         vec![Some(apply(gradient).into_dispatch())]

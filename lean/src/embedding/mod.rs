@@ -1,11 +1,12 @@
 //! An embedding whose gradient is stored as the rows that were looked up.
 
 mod cpu;
+mod gpu;
 mod portable;
 
 use crate::cpu::{half, view::in_rows};
 use crate::deferral::{self, Factored};
-use crate::device::{self, CpuKernel, Implementation, Kernels, Storage, select};
+use crate::device::{self, CpuKernel, GpuKernel, Implementation, Kernels, Storage, select};
 use crate::graph;
 use crate::raw::{Raw, any_rank, reshaped};
 use crate::shape::pieces;
@@ -13,10 +14,12 @@ use burn::nn::Embedding;
 use burn::tensor::{Int, Tensor};
 use std::ops::Range;
 
-const KERNELS: Kernels = Kernels::cpu_only("an embedding's gradient");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("an embedding's gradient");
 
 /// Elements of a block that stays in a CPU's cache until the optimizer has read it.
 const CACHED_BLOCK: usize = 1 << 18;
+/// Elements of a block that is worth its launches.
+const GPU_BLOCK: usize = 1 << 20;
 
 /// `table.forward(tokens)`, which is `weight[tokens]`. With [`backward`](crate::backward), a gradient that
 /// touches few of the table's rows never takes the table's size. [`Projection`](crate::Projection) has an example.
@@ -65,14 +68,21 @@ impl Rows {
                 cpu::SumRows { block, table_rows: self.count }
                     .launch_one([gradient.into_dispatch(), tokens.into_dispatch()]),
             ),
-            _ => portable::sum_rows(gradient, tokens, block, self.count),
+            Implementation::Gpu => Tensor::from_dispatch(
+                gpu::SumRows { first: block.start, count: block.len() }
+                    .launch_one([gradient.into_dispatch(), tokens.into_dispatch()]),
+            ),
+            Implementation::Portable(_) => portable::sum_rows(gradient, tokens, block, self.count),
         }
     }
 
     fn ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         // Each block goes through all the tokens, so the number of blocks is bounded.
-        let most = if self.implementation == Implementation::Cpu { 128 } else { 16 };
-        let size = (CACHED_BLOCK / self.gradient.dims()[1].max(1)).max(self.count.div_ceil(most));
+        let (most, least) = match self.implementation {
+            Implementation::Cpu => (128, CACHED_BLOCK),
+            _ => (8, GPU_BLOCK),
+        };
+        let size = (least / self.gradient.dims()[1].max(1)).max(self.count.div_ceil(most));
         device::rounds(&self.gradient.device(), pieces(self.count, size))
     }
 }

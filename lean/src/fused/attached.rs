@@ -1,7 +1,7 @@
 //! A stage as an op in the graph.
 
-use super::cpu;
 use super::stage::{Norm, Stage, Statistics};
+use super::{cpu, gpu};
 use crate::cpu::{half, view::channels_last};
 use crate::device::Implementation;
 use crate::graph;
@@ -9,7 +9,7 @@ use crate::raw::{DynTensor, any_rank};
 use burn::tensor::Tensor;
 
 impl Stage {
-    /// Runs the stage, whose weights may be tracked, and adds it to the graph. Only the CPU kernels take a `residual`.
+    /// Runs the stage, whose weights may be tracked, and adds it to the graph. Only the kernels take a `residual`.
     pub(super) fn apply<const D: usize>(
         mut self,
         implementation: Implementation,
@@ -32,9 +32,10 @@ impl Stage {
         };
         let (saved, has_residual) =
             (sources.iter().any(graph::Source::is_tracked).then(|| x.clone()), residual.is_some());
-        let (y, statistics) = match implementation {
-            Implementation::Cpu => cpu::forward(&self, x, residual),
-            _ => self.forward(x),
+        let ((y, statistics), coefficients) = match implementation {
+            Implementation::Cpu => (cpu::forward(&self, x, residual), None),
+            Implementation::Gpu => gpu::forward(&self, x, residual),
+            Implementation::Portable(_) => (self.forward(x), None),
         };
         let (y, found) = (any_rank(y.into_dispatch()), statistics.clone());
         // With a residual, the input alone does not tell what the activation was given.
@@ -49,6 +50,11 @@ impl Stage {
                 }
                 None => (gradient.into_dispatch(), self),
             };
+            if implementation == Implementation::Gpu {
+                let of_residual = has_residual.then(|| gradient.clone());
+                let own = gpu::backward(&stage, x.into_dispatch(), coefficients, gradient);
+                return own.map(Some).chain([of_residual]).collect();
+            }
             if implementation != Implementation::Cpu {
                 return stage.backward(x, Tensor::from_dispatch(gradient));
             }

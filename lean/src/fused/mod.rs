@@ -2,6 +2,7 @@
 
 mod attached;
 mod cpu;
+pub(crate) mod gpu;
 mod portable;
 mod stage;
 mod window;
@@ -20,7 +21,7 @@ use burn::tensor::{DType, Device, Tensor};
 use portable::{COPIES, group_size};
 use stage::{Norm, Stage};
 
-const KERNELS: Kernels = Kernels::cpu_only("a batch norm or a max pool");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("a batch norm or a max pool");
 
 /// `activation(max_pool(batch_norm(x)))`, where each part is optional. Burn's layers save three or four tensors
 /// for the backward pass, and this saves one. A ReLU before the pool gives the same result as one after it.
@@ -124,7 +125,8 @@ impl<'a> Fused<'a> {
         let has_pool = self.window != Window::NONE;
         let has_pass = has_pool || self.norm.is_some();
         let implementation = select(&KERNELS, &x);
-        let fuses_residual = has_pass && !has_pool && implementation == Implementation::Cpu;
+        let fuses_residual =
+            has_pass && !has_pool && !matches!(implementation, Implementation::Portable(_));
         let is_fusable = |activation: &Activation| match residual {
             Some(_) => fuses_residual && activation.keeps_output(),
             None => has_pass && (!has_pool || *activation == Activation::Relu),
@@ -203,7 +205,13 @@ impl<'a> Fused<'a> {
         let (dtype, input) = (DType::from(device.settings().float_dtype), volume(input));
         let per_channel = (input.iter().product::<usize>() / input[1].max(1) * dtype.size()) as u64;
         let kept = per_channel * input[1] as u64;
-        if select(&KERNELS, Call::on(device, dtype)) != Implementation::Cpu {
+        let implementation = select(&KERNELS, Call::on(device, dtype));
+        if implementation == Implementation::Gpu && kept > 0 {
+            let [forward, backward] =
+                gpu::Form::new(self.norm.map(|_| true), self.window, None).workspace(input);
+            return Footprint { kept, forward, backward };
+        }
+        if implementation != Implementation::Cpu {
             let copies = per_channel * (group_size(input, device) * COPIES) as u64;
             return Footprint { kept, forward: copies / 2, backward: copies };
         }

@@ -23,7 +23,7 @@ pub(super) struct Stage {
     pub activation: Option<Activation>,
 }
 
-/// The mean and variance that a forward pass normalised with. The CPU kernels give them in `f32`.
+/// The mean and variance that a forward pass normalised with. The kernels give them in `f32`.
 pub(super) type Statistics = Option<[Tensor<1>; 2]>;
 
 impl Stage {

@@ -4,7 +4,7 @@ use crate::shape::{of_rank, three, volume};
 use burn::tensor::{Tensor, module::max_pool2d, ops::MaxPoolOptions};
 
 /// A pooling window over depth, height and width. Axes that a tensor lacks have size 1.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Window {
     pub kernel: [usize; 3],
     pub stride: [usize; 3],

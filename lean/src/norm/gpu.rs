@@ -1,282 +1,306 @@
-//! The GPU kernels of RMS norm. They read their inputs in any layout, and compute in `f32`.
+//! The GPU kernels of layer and RMS norm. A group norm runs on those of batch norm.
 
-use super::Norm;
+use super::{Kind, Norm};
+#[cfg(feature = "cubecl")]
+use crate::device::gpu::prelude::{CubeTensor, Target, Views, allocate, element_type};
+use crate::device::gpu::{BLOCKS_TO_FILL, assert_one_type, teams::Teams};
 use crate::device::{GpuKernel, Needs, Output, Storage};
-use crate::raw::{DynTensor, Raw, exactly};
+use crate::fused::gpu::{self as by_channel, Form, Grouping};
+use crate::raw::{DynTensor, Raw, reshaped};
 use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Tensor};
-#[cfg(feature = "cubecl")]
-use {crate::device::gpu::cube, burn_cubecl::tensor::CubeTensor};
 
-/// Threads in a block. It is the most that WebGPU guarantees.
-const THREADS: usize = 256;
-
-pub(super) fn forward(norm: &Norm, x: DynTensor) -> Raw {
-    let inputs = [x, norm.weights[0].clone()].map(Tensor::into_dispatch);
-    let [y] = exactly(Forward { epsilon: norm.epsilon as f32 }.launch(inputs));
-    y
+fn weights(norm: &Norm) -> impl Iterator<Item = Raw> {
+    norm.weights.iter().cloned().map(Tensor::into_dispatch)
 }
 
-/// The input's gradient and, if the weight trains, the weight's in `f32`.
+/// The form of a group norm, and its coefficients for `x`.
+fn grouped(norm: &Norm, groups: usize, x: &DynTensor) -> (Form, Raw) {
+    let grouping = Grouping { is_per_sample: true, channels: x.shape()[1] / groups };
+    let found =
+        by_channel::statistics(grouping, norm.epsilon, x.clone().into_dispatch(), weights(norm));
+    (Form::normalising(grouping), found.0)
+}
+
+pub(super) fn forward(norm: &Norm, x: DynTensor) -> Raw {
+    if let Kind::Groups(groups) = norm.kind {
+        let (form, coefficients) = grouped(norm, groups, &x);
+        return by_channel::Forward(form).launch_one([x.into_dispatch(), coefficients]);
+    }
+    Forward(Settings::of(norm)).launch_one([x.into_dispatch()].into_iter().chain(weights(norm)))
+}
+
+/// The input's gradient and, if the weights train, theirs in `f32`.
 pub(super) fn backward(
     norm: &Norm,
     x: DynTensor,
     gradient: DynTensor,
-    weight_trains: bool,
+    weights_train: bool,
 ) -> Vec<Raw> {
-    let inputs = [x, gradient, norm.weights[0].clone()].map(Tensor::into_dispatch);
-    let mut gradients = Backward { epsilon: norm.epsilon as f32, weight_trains }.launch(inputs);
-    let partial_sums = gradients.split_off(1).into_iter();
-    let total = |sums| Tensor::<2>::from_dispatch(sums).sum_dim(0).reshape([-1]).into_dispatch();
-    gradients.extend(partial_sums.map(total));
+    let (mut gradients, trained) = (Vec::new(), if weights_train { norm.weights.len() } else { 0 });
+    if let Kind::Groups(groups) = norm.kind {
+        let (form, coefficients) = grouped(norm, groups, &x);
+        let inputs = [x.into_dispatch(), gradient.into_dispatch(), coefficients];
+        gradients.extend(by_channel::Backward(form).launch(inputs).into_iter().take(1 + trained));
+    } else {
+        let inputs =
+            [x, gradient].map(Tensor::into_dispatch).into_iter().chain(weights(norm).take(1));
+        gradients.extend(Backward { settings: Settings::of(norm), trained }.launch(inputs));
+    }
+    let total = |sums: Raw| {
+        let [width] = norm.weights[0].dims();
+        let rows = sums.shape().num_elements() / width;
+        reshaped::<2>(sums, &[rows, width]).sum_dim(0).reshape([width]).into_dispatch()
+    };
+    let partial_sums = gradients.split_off(1);
+    gradients.extend(partial_sums.into_iter().map(total));
     gradients
 }
 
-/// How the rows are spread over threads. A team of neighbouring threads shares each row, so that its reads are
-/// coalesced, and a block has as many teams as fit.
-struct Teams {
-    rows: usize,
-    width: usize,
-    threads_per_team: usize,
-}
-
-impl Teams {
-    fn new(shape: &[usize]) -> Self {
-        const ELEMENTS_PER_READ: usize = 4;
-        let (&width, outer) = shape.split_last().expect("a tensor has an axis");
-        let threads_per_team = width.div_ceil(ELEMENTS_PER_READ).next_power_of_two().min(THREADS);
-        Self { rows: outer.iter().product(), width, threads_per_team }
-    }
-
-    /// In the backward pass each team handles several rows, and keeps a partial sum of the weight's gradient.
-    fn count_in_backward(&self) -> usize {
-        /// This keeps the partial sums to an eighth of the input.
-        const MIN_ROWS_PER_TEAM: usize = 8;
-        /// Four blocks for each of an H100's 132 multiprocessors.
-        const MAX_BLOCKS: usize = 4 * 132;
-        let per_block = THREADS / self.threads_per_team;
-        self.rows.div_ceil(per_block * MIN_ROWS_PER_TEAM).min(MAX_BLOCKS) * per_block
-    }
-}
-
-/// Takes the input and the weight. It reads the input twice, the second time from cache, and writes once.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "cubecl"), expect(dead_code, reason = "only `run` reads the settings"))]
-struct Forward {
+struct Settings {
     epsilon: f32,
+    /// Whether the mean is subtracted, as in a layer norm.
+    is_centred: bool,
 }
+
+impl Settings {
+    fn of(norm: &Norm) -> Self {
+        Self { epsilon: norm.epsilon as f32, is_centred: norm.kind == Kind::Layer }
+    }
+}
+
+/// Takes the input and the weights. It reads the input once from memory and again from cache, and writes once.
+#[derive(Clone, Copy, Debug)]
+struct Forward(Settings);
 
 impl GpuKernel for Forward {
     fn needs(&self, inputs: &[Raw]) -> Needs {
+        assert_one_type(&inputs[1..]);
         Output { overwrites: vec![0], ..Output::new(&inputs[0].shape(), Storage::RowMajor) }.into()
     }
 
     #[cfg(feature = "cubecl")]
     fn run(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
-        let [x, weight] = exactly(inputs);
-        let (teams, (y, y_view)) = (Teams::new(&x.shape()), cube::overwrite(&x, 0));
-        let (blocks, threads) = kernels::grid(&y.client, teams.rows, teams.threads_per_team);
-        let (tensors, dtypes) = ([&x, &weight, &y], [&x, &weight].map(cube::element_type));
-        kernels::forward::launch(
-            &y.client,
+        let (x, weights) = (&inputs[0], &inputs[1..]);
+        let (teams, y) = (Teams::new(&x.shape()), Target::over(&[x], 0, Storage::RowMajor));
+        let views = Views::new(Storage::RowMajor, teams.width, &inputs);
+        let (blocks, threads) = teams.grid(&views, teams.rows);
+        kernels::lean_norm::launch(
+            &views.client,
             blocks,
             threads,
-            cube::address_type(&tensors),
-            cube::vector_size(&tensors),
-            x.into_linear_view(),
-            weight.into_linear_view(),
-            y_view,
+            views.address_type,
+            views.vector_size,
+            views.of(x),
+            views.of_all(weights),
+            views.of_target(&y),
             teams.rows,
             teams.width,
-            self.epsilon,
+            self.0.epsilon,
+            self.0.is_centred,
             teams.threads_per_team,
-            dtypes,
+            [x, weights.first().unwrap_or(x)].map(element_type),
         );
-        vec![y]
+        vec![y.tensor]
     }
 }
 
-/// Takes the input, the output's gradient and the weight. It gives the input's gradient and, if the weight
-/// trains, each team's partial sum of the weight's gradient. It reads both large tensors twice, the second time
+/// Takes the input, the output's gradient and perhaps the scale. It gives the input's gradient, and each team's
+/// partial sums of the gradients of the first `trained` weights. It reads both large tensors once from memory and again
 /// from cache, and writes one.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "cubecl"), expect(dead_code, reason = "only `run` reads the settings"))]
 struct Backward {
-    epsilon: f32,
-    weight_trains: bool,
+    settings: Settings,
+    trained: usize,
 }
 
 impl Backward {
-    /// The kernel takes the partial sums even where it leaves them alone.
-    fn partial_sums(&self, teams: &Teams) -> [usize; 2] {
-        [if self.weight_trains { teams.count_in_backward() } else { 1 }, teams.width]
+    /// How many teams share the rows.
+    fn count(&self, teams: &Teams) -> usize {
+        /// This keeps the partial sums to an eighth of the input.
+        const MIN_ROWS_PER_TEAM: usize = 8;
+        match self.trained {
+            0 => teams.rows,
+            _ => teams.rows.div_ceil(MIN_ROWS_PER_TEAM).min(BLOCKS_TO_FILL * teams.per_block()),
+        }
     }
 }
 
 impl GpuKernel for Backward {
     fn needs(&self, inputs: &[Raw]) -> Needs {
-        let shape = inputs[0].shape();
-        let dims @ [count, width] = self.partial_sums(&Teams::new(&shape));
-        let mut needs =
-            Needs::from(Output { overwrites: vec![1], ..Output::new(&shape, Storage::RowMajor) });
-        match self.weight_trains {
-            true => needs
-                .outputs
-                .push(Output { dtype: Some(DType::F32), ..Output::new(&dims, Storage::RowMajor) }),
-            false => needs.scratch = (count * width * size_of::<f32>()) as u64,
-        }
-        needs
+        assert_one_type(&inputs[..2]);
+        let (shape, teams) = (inputs[0].shape(), Teams::new(&inputs[0].shape()));
+        let of_x = Output { overwrites: vec![0, 1], ..Output::new(&shape, Storage::RowMajor) };
+        let dims = [self.count(&teams), teams.width];
+        let sums = Output { dtype: Some(DType::F32), ..Output::new(&dims, Storage::RowMajor) };
+        Needs { outputs: [vec![of_x], vec![sums; self.trained]].concat(), ..Default::default() }
     }
 
     #[cfg(feature = "cubecl")]
     fn run(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
-        let [x, gradient, weight] = exactly(inputs);
-        let (teams, (of_x, of_x_view)) = (Teams::new(&x.shape()), cube::overwrite(&gradient, 1));
-        let sums = cube::allocate(&x, &self.partial_sums(&teams), DType::F32);
-        let count = teams.count_in_backward();
-        let (blocks, threads) = kernels::grid(&x.client, count, teams.threads_per_team);
-        let (tensors, dtypes) =
-            ([&x, &gradient, &weight, &of_x, &sums], [&x, &weight].map(cube::element_type));
-        kernels::backward::launch(
-            &of_x.client,
+        let (x, gradient, scale) = (&inputs[0], &inputs[1], inputs.get(2));
+        let (teams, of_x) =
+            (Teams::new(&x.shape()), Target::over(&[x, gradient], 0, Storage::RowMajor));
+        let count = self.count(&teams);
+        let new = |_| allocate(x, &[count, teams.width], DType::F32, Storage::RowMajor);
+        let sums = Vec::from_iter((0..self.trained).map(new));
+        let views = Views::new(Storage::RowMajor, teams.width, &inputs);
+        let (blocks, threads) = teams.grid(&views, count);
+        kernels::lean_norm_backward::launch(
+            &views.client,
             blocks,
             threads,
-            cube::address_type(&tensors),
-            cube::vector_size(&tensors),
-            x.into_linear_view(),
-            gradient.into_linear_view(),
-            weight.into_linear_view(),
-            of_x_view,
-            sums.clone().into_linear_view(),
+            views.address_type,
+            views.vector_size,
+            views.of(x),
+            views.of(gradient),
+            views.of_all(scale),
+            views.of_target(&of_x),
+            views.of_all(&sums),
             teams.rows,
             teams.width,
             count,
-            self.epsilon,
+            self.settings.epsilon,
+            self.settings.is_centred,
             teams.threads_per_team,
-            self.weight_trains,
-            dtypes,
+            [x, scale.unwrap_or(x)].map(element_type),
         );
-        [of_x].into_iter().chain(self.weight_trains.then_some(sums)).collect()
+        [vec![of_x.tensor], sums].concat()
     }
 }
 
 #[cfg(feature = "cubecl")]
 mod kernels {
-    use super::THREADS;
-    use cubecl::prelude::*;
-    use cubecl::std::tensor::layout::linear::{LinearView, LinearViewMut};
+    use crate::device::gpu::prelude::*;
+    use crate::device::gpu::teams::{team_index, team_sum};
 
-    /// Enough blocks for so many teams. A team is one row of its block's threads.
-    pub fn grid(client: &Client, teams: usize, threads_per_team: usize) -> (CubeCount, CubeDim) {
-        let threads = CubeDim::new_2d(threads_per_team as u32, (THREADS / threads_per_team) as u32);
-        (cubecl::calculate_cube_count_elemwise(client, teams * threads_per_team, threads), threads)
-    }
-
+    /// The mean of the `len` vectors from `start` on, or 0 for an RMS norm, and one over their deviation from that.
     #[cube]
-    fn team_index() -> usize {
-        CUBE_POS * CUBE_DIM_Y as usize + UNIT_POS_Y as usize
-    }
-
-    /// The sum of `value` over a team. Every thread of the block must call it.
-    #[cube]
-    fn team_sum<N: Size>(value: Vector<f32, N>, #[comptime] threads_per_team: usize) -> f32 {
-        let mut sums = Shared::<[f32]>::new_slice(THREADS);
-        let (thread, member) = (UNIT_POS as usize, UNIT_POS_X as usize);
-        sums[thread] = Vector::vector_sum(value);
-        sync_cube();
-        #[unroll]
-        for level in 0..comptime!(threads_per_team.ilog2() as usize) {
-            let half = comptime!(threads_per_team >> (level + 1));
-            if member < half {
-                let other = sums[thread + half];
-                sums[thread] += other;
+    fn moments<F: Float, N: Size>(
+        x: &LinearView<'_, Vector<F, N>>,
+        start: usize,
+        len: usize,
+        width: usize,
+        epsilon: f32,
+        #[comptime] is_centred: bool,
+        #[comptime] threads_per_team: usize,
+    ) -> (Vector<f32, N>, Vector<f32, N>) {
+        let mut mean = Vector::<f32, N>::zeroed();
+        if is_centred {
+            for column in range_stepped(UNIT_POS_X as usize, len, threads_per_team) {
+                mean += Vector::cast_from(x.read(start + column));
             }
-            sync_cube();
+            mean = Vector::new(team_sum(Vector::vector_sum(mean), threads_per_team) / width as f32);
         }
-        let total = sums[thread - member];
-        sync_cube();
-        total
+        let mut squares = Vector::<f32, N>::zeroed();
+        for column in range_stepped(UNIT_POS_X as usize, len, threads_per_team) {
+            let value = Vector::<f32, N>::cast_from(x.read(start + column)) - mean;
+            squares += value * value;
+        }
+        let variance = team_sum(Vector::vector_sum(squares), threads_per_team) / width as f32;
+        (mean, Vector::new(1.0f32 / (variance + epsilon).sqrt()))
+    }
+
+    #[cube]
+    fn scaled<W: Float, N: Size>(
+        values: Vector<f32, N>,
+        weights: &Sequence<LinearView<'_, Vector<W, N>>>,
+        column: usize,
+    ) -> Vector<f32, N> {
+        if comptime!(weights.len() > 0) {
+            values * Vector::cast_from(weights[0].read(column))
+        } else {
+            values
+        }
     }
 
     #[cube(launch, address_type = "dynamic")]
-    pub fn forward<F: Float, W: Float, N: Size>(
+    pub fn lean_norm<F: Float, W: Float, N: Size>(
         x: LinearView<'_, Vector<F, N>>,
-        weight: LinearView<'_, Vector<W, N>>,
+        weights: Sequence<LinearView<'_, Vector<W, N>>>,
         mut y: LinearViewMut<'_, Vector<F, N>>,
         rows: usize,
         width: usize,
         epsilon: f32,
+        #[comptime] is_centred: bool,
         #[comptime] threads_per_team: usize,
         #[define(F, W)] _dtypes: [ElemType; 2],
     ) {
         let (row, vectors) = (team_index(), width / N::value());
-        // A team with no row still has to reach the barriers.
-        let (start, end) = (row * vectors, select(row < rows, vectors, 0));
-        let mut squares = Vector::<f32, N>::zeroed();
-        for column in range_stepped(UNIT_POS_X as usize, end, threads_per_team) {
-            let value = Vector::<f32, N>::cast_from(x.read(start + column));
-            squares += value * value;
-        }
-        let inverse = 1.0 / (team_sum(squares, threads_per_team) / width as f32 + epsilon).sqrt();
-        for column in range_stepped(UNIT_POS_X as usize, end, threads_per_team) {
-            let normalised =
-                Vector::<f32, N>::cast_from(x.read(start + column)) * Vector::new(inverse);
-            y.write(
-                start + column,
-                Vector::cast_from(normalised * Vector::cast_from(weight.read(column))),
-            );
+        let (start, len) = (row * vectors, select(row < rows, vectors, 0));
+        let (mean, inverse) = moments(&x, start, len, width, epsilon, is_centred, threads_per_team);
+        for column in range_stepped(UNIT_POS_X as usize, len, threads_per_team) {
+            let normalised = (Vector::<f32, N>::cast_from(x.read(start + column)) - mean) * inverse;
+            let mut result = scaled(normalised, &weights, column);
+            if comptime!(weights.len() > 1) {
+                result += Vector::cast_from(weights[1].read(column));
+            }
+            y.write(start + column, Vector::cast_from(result));
         }
     }
 
-    /// With `n = x / rms` and `s = gradient · weight`, the input's gradient is `(s − n · mean(s · n)) / rms`, and
-    /// the weight's is the sum of `gradient · n` over the rows.
+    /// With `n` the normalised input and `s = gradient · scale`, the input's gradient is
+    /// `(s − mean(s) − n · mean(s · n)) / deviation`. An RMS norm leaves out `mean(s)`. The gradients of the scale and
+    /// the shift are the sums of `gradient · n` and of `gradient` over the rows.
     #[cube(launch, address_type = "dynamic")]
-    pub fn backward<F: Float, W: Float, N: Size>(
+    pub fn lean_norm_backward<F: Float, W: Float, N: Size>(
         x: LinearView<'_, Vector<F, N>>,
         gradient: LinearView<'_, Vector<F, N>>,
-        weight: LinearView<'_, Vector<W, N>>,
+        scale: Sequence<LinearView<'_, Vector<W, N>>>,
         mut of_x: LinearViewMut<'_, Vector<F, N>>,
-        mut partial_sums: LinearViewMut<'_, Vector<f32, N>>,
+        mut partial_sums: Sequence<LinearViewMut<'_, Vector<f32, N>>>,
         rows: usize,
         width: usize,
         teams: usize,
         epsilon: f32,
+        #[comptime] is_centred: bool,
         #[comptime] threads_per_team: usize,
-        #[comptime] weight_trains: bool,
         #[define(F, W)] _dtypes: [ElemType; 2],
     ) {
         let (team, vectors) = (team_index(), width / N::value());
-        if weight_trains {
-            for column in range_stepped(UNIT_POS_X as usize, vectors, threads_per_team) {
-                partial_sums.write(team * vectors + column, Vector::zeroed());
-            }
-        }
         for first_row in range_stepped(0, rows, teams) {
             let row = first_row + team;
-            // A team with no row still has to reach the barriers.
-            let (start, end) = (row * vectors, select(row < rows, vectors, 0));
-            let mut squares = Vector::<f32, N>::zeroed();
-            let mut alignment = Vector::<f32, N>::zeroed();
-            for column in range_stepped(UNIT_POS_X as usize, end, threads_per_team) {
-                let value = Vector::<f32, N>::cast_from(x.read(start + column));
-                let incoming = Vector::<f32, N>::cast_from(gradient.read(start + column));
-                squares += value * value;
-                alignment += value * incoming * Vector::cast_from(weight.read(column));
-            }
-            let inverse =
-                1.0 / (team_sum(squares, threads_per_team) / width as f32 + epsilon).sqrt();
-            let slope = team_sum(alignment, threads_per_team) / width as f32 * inverse;
-            for column in range_stepped(UNIT_POS_X as usize, end, threads_per_team) {
+            let (start, len) = (row * vectors, select(team < teams && row < rows, vectors, 0));
+            let (mean, inverse) =
+                moments(&x, start, len, width, epsilon, is_centred, threads_per_team);
+            let mut level = Vector::<f32, N>::zeroed();
+            let mut slope = Vector::<f32, N>::zeroed();
+            for column in range_stepped(UNIT_POS_X as usize, len, threads_per_team) {
                 let normalised =
-                    Vector::<f32, N>::cast_from(x.read(start + column)) * Vector::new(inverse);
+                    (Vector::<f32, N>::cast_from(x.read(start + column)) - mean) * inverse;
+                let own = scaled(
+                    Vector::<f32, N>::cast_from(gradient.read(start + column)),
+                    &scale,
+                    column,
+                );
+                slope += own * normalised;
+                if is_centred {
+                    level += own;
+                }
+            }
+            slope =
+                Vector::new(team_sum(Vector::vector_sum(slope), threads_per_team) / width as f32);
+            if is_centred {
+                level = Vector::new(
+                    team_sum(Vector::vector_sum(level), threads_per_team) / width as f32,
+                );
+            }
+            for column in range_stepped(UNIT_POS_X as usize, len, threads_per_team) {
+                let normalised =
+                    (Vector::<f32, N>::cast_from(x.read(start + column)) - mean) * inverse;
                 let incoming = Vector::<f32, N>::cast_from(gradient.read(start + column));
-                let scaled = incoming * Vector::cast_from(weight.read(column));
-                let result = (scaled - normalised * Vector::new(slope)) * Vector::new(inverse);
+                let result =
+                    (scaled(incoming, &scale, column) - level - normalised * slope) * inverse;
                 of_x.write(start + column, Vector::cast_from(result));
-                if weight_trains {
-                    let at = team * vectors + column;
-                    let total = partial_sums.read(at) + incoming * normalised;
-                    partial_sums.write(at, total);
+                #[unroll]
+                for weight in 0..partial_sums.len() {
+                    let mut sum =
+                        if comptime!(weight == 0) { incoming * normalised } else { incoming };
+                    if first_row > 0 {
+                        sum += partial_sums[weight].read(team * vectors + column);
+                    }
+                    partial_sums.index_mut(weight).write(team * vectors + column, sum);
                 }
             }
         }

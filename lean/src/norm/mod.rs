@@ -12,8 +12,7 @@ use crate::raw::{DynTensor, Raw, any_rank};
 use burn::nn::{GroupNorm, LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
 
-const KERNELS: Kernels = Kernels::cpu_only("a layer or group norm");
-const RMS_KERNELS: Kernels = Kernels { op: "an RMS norm", cpu: F32_AND_HALF, gpu: F32_AND_HALF };
+const KERNELS: Kernels = Kernels::cpu_and_gpu("a layer, RMS or group norm");
 
 /// A normalisation of each sample that saves only its input for the backward pass. Burn's modules save two
 /// to four tensors.
@@ -109,10 +108,9 @@ impl Norm {
         let sources = Vec::from_iter([source].into_iter().chain(of_weights));
         let is_tracked = sources.iter().any(graph::Source::is_tracked);
 
-        let kernels = if kind == Kind::Rms { &RMS_KERNELS } else { &KERNELS };
         let has_other_type = weights.iter().any(|weight| !F32_AND_HALF.contains(&weight.dtype()));
         let implementation =
-            select(kernels, Call::from(&x).unless(has_other_type, "the type of the weights"));
+            select(&KERNELS, Call::from(&x).unless(has_other_type, "the type of the weights"));
         let weights_train = sources[1..].iter().any(graph::Source::is_tracked);
 
         let norm = Self { kind, weights, epsilon };

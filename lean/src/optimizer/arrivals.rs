@@ -5,7 +5,7 @@ use super::per_tensor::State;
 use super::rules::Rule;
 use super::{Optimizer, split};
 use crate::device;
-use crate::raw::{Raw, any_rank, reshaped};
+use crate::raw::{Raw, any_rank};
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 use std::cell::RefCell;
@@ -35,11 +35,7 @@ impl Arrivals {
                     state.moments[0].dims() == [len],
                     "a weight has changed its size, to {len} values"
                 );
-                state.moments = split::absorb(
-                    rule,
-                    std::mem::take(&mut state.moments),
-                    reshaped(gradient.into_dispatch(), &[len]),
-                );
+                state.moments = split::absorb(rule, std::mem::take(&mut state.moments), gradient);
             }
             None => self.sum = self.sum.take().into_iter().chain([gradient]).reduce(Tensor::add),
         }

@@ -2,6 +2,7 @@
 
 mod arrivals;
 mod cpu;
+mod gpu;
 mod gradients;
 mod paths;
 mod pending;
@@ -9,6 +10,7 @@ mod per_tensor;
 mod portable;
 mod rules;
 mod saving;
+mod small;
 mod split;
 
 pub use gradients::{Gradients, backward};
@@ -16,7 +18,7 @@ pub use per_tensor::InPlace;
 
 use crate::device::{self, Call, Implementation, Kernels, select};
 use crate::footprint::Footprint;
-use crate::raw::Raw;
+use crate::raw::{Raw, any_rank};
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 use paths::Paths;
@@ -26,7 +28,7 @@ use portable::{BLOCK_COPIES, block_len};
 use rules::{Adam, Rule, Sgd};
 use std::collections::HashMap;
 
-const KERNELS: Kernels = Kernels::cpu_only("an optimizer's step");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("an optimizer's step");
 
 /// An optimizer that updates weights and state where they are, with no temporary of their size.
 ///
@@ -145,10 +147,11 @@ impl Optimizer {
     /// - After [`Self::backward`], if the gradients or the module are not those of that call.
     /// - After [`Self::load`], if the saved state belongs to none of the module's weights.
     pub fn step<M: Module>(&mut self, rate: f64, module: M, gradients: impl Into<Gradients>) -> M {
-        let gradients = gradients.into();
+        let mut gradients = gradients.into();
         pending::check(self.pending.take(), gradients.pending.as_ref(), &module);
         self.paths.meet(&module, &mut self.states);
-        module.map(&mut Step { optimizer: self, rate, gradients, updated: HashMap::new() })
+        let stepped = small::step(self, rate, &module, &mut gradients);
+        module.map(&mut Step { optimizer: self, rate, gradients, stepped, updated: HashMap::new() })
     }
 
     /// The same arithmetic for Burn's `ModuleOptimizer`, which brings clipping, parameter groups,
@@ -173,10 +176,9 @@ impl Optimizer {
         let dtype = DType::from(device.settings().float_dtype);
         let elements: usize = weights.iter().sum();
         let largest = weights.iter().copied().max().unwrap_or(0);
-        let block = if select(&KERNELS, Call::on(device, dtype)) == Implementation::Cpu {
-            0
-        } else {
-            block_len(device, dtype, largest).min(largest)
+        let block = match select(&KERNELS, Call::on(device, dtype)) {
+            Implementation::Portable(_) => block_len(device, dtype, largest).min(largest),
+            Implementation::Cpu | Implementation::Gpu => 0,
         };
         Footprint {
             kept: (self.rule.formula().moments() * elements * dtype.size()) as u64,
@@ -190,6 +192,8 @@ struct Step<'a> {
     optimizer: &'a mut Optimizer,
     rate: f64,
     gradients: Gradients,
+    /// The new values of the small weights that a GPU has updated together.
+    stepped: HashMap<ParamId, Tensor<1>>,
     /// So that a weight that the module holds twice stays one weight.
     updated: HashMap<ParamId, Raw>,
 }
@@ -202,10 +206,15 @@ impl ModuleMapper for Step<'_> {
         }
         let whole = self.gradients.whole.remove::<D>(id).map(|whole| {
             assert_eq!(whole.dims(), param.dims(), "a gradient must have the shape of its weight");
-            whole.reshape([-1])
+            any_rank(whole.into_dispatch())
         });
         let deferred = self.gradients.deferred.remove(&id);
-        if whole.is_none() && deferred.is_none() && !self.gradients.absorbed.contains(&id) {
+        let stepped = self.stepped.remove(&id);
+        if whole.is_none()
+            && deferred.is_none()
+            && stepped.is_none()
+            && !self.gradients.absorbed.contains(&id)
+        {
             return param;
         }
         param.map(|weight| {
@@ -214,7 +223,14 @@ impl ModuleMapper for Step<'_> {
                 (device::inner(weight), self.optimizer.states.entry(id).or_default());
             state.move_to(&weight.device());
             let parts = Parts { whole, deferred: deferred.as_deref() };
-            let mut weight = state.step(self.optimizer.rule, self.rate, weight, parts);
+            let mut weight = match stepped {
+                Some(stepped) => {
+                    let dims = weight.dims();
+                    device::release(weight.into_dispatch());
+                    stepped.reshape(dims)
+                }
+                None => state.step(self.optimizer.rule, self.rate, weight, parts),
+            };
             if let Some(strategy) = strategy {
                 weight = device::autodiff(weight)
                     .with_gradient_checkpointing_strategy(strategy)

@@ -1,10 +1,11 @@
 //! The update of one weight, which is also one of Burn's optimizers.
 
 use super::rules::{Rule, Step};
-use super::{KERNELS, cpu, portable, split};
+use super::{KERNELS, cpu, gpu, portable, split};
 use crate::cpu::half::Zeros;
 use crate::deferral::Factored;
 use crate::device::{self, CpuKernel, Implementation, Storage, select};
+use crate::raw::{any_rank, flat};
 use burn::optim::{RecordState, StateSink, StateSource};
 use burn::tensor::{Device, Tensor};
 
@@ -46,13 +47,33 @@ impl RecordState for State {
     }
 }
 
-/// A weight's gradient: the flat `whole` and `deferred` together. With neither, it is in the moments already.
+/// A weight's gradient: `whole`, of any rank, and `deferred` together. With neither, it is in the moments already.
 pub(super) struct Parts<'a> {
     pub whole: Option<Tensor<1>>,
     pub deferred: Option<&'a dyn Factored>,
 }
 
 impl State {
+    /// The number of the step that comes next.
+    pub(super) fn next_step(&self) -> i32 {
+        self.steps.saturating_add(1)
+    }
+
+    /// Counts a step of a flat weight whose real shape is `dims`, and makes the moments before the first.
+    pub(super) fn begin_step(
+        &mut self,
+        rule: Rule,
+        rate: f64,
+        weight: &Tensor<1>,
+        dims: &[usize],
+    ) -> Step {
+        self.steps = self.next_step();
+        self.moments.resize_with(rule.formula().moments(), || zeros_like(weight));
+        let fits = |moment: &Tensor<1>| moment.dims() == weight.dims();
+        assert!(self.moments.iter().all(fits), "a weight has changed its size, to {dims:?}");
+        Step { number: self.steps, learning_rate: rate }
+    }
+
     pub(super) fn step<const D: usize>(
         &mut self,
         rule: Rule,
@@ -62,11 +83,8 @@ impl State {
     ) -> Tensor<D> {
         let dims = weight.dims();
         let weight: Tensor<1> = weight.reshape([-1]);
-        self.steps = self.steps.saturating_add(1);
-        self.moments.resize_with(rule.formula().moments(), || zeros_like(&weight));
-        let fits = |moment: &Tensor<1>| moment.dims() == weight.dims();
-        assert!(self.moments.iter().all(fits), "a weight has changed its size, to {dims:?}");
-        let step = Step { number: self.steps, learning_rate: rate };
+        let step = self.begin_step(rule, rate, &weight, &dims);
+        let whole = if deferred.is_some() { whole.map(flat) } else { whole };
         if whole.is_none() && deferred.is_none() {
             return split::finish(rule, step, weight, &self.moments).reshape(dims);
         }
@@ -75,9 +93,9 @@ impl State {
         tensors.append(&mut self.moments);
         let mut offset = 0;
         for mut block in deferred.iter().flat_map(|factors| factors.blocks()) {
-            let [len] = block.dims();
+            let len = block.shape().num_elements();
             if let Some(whole) = &whole {
-                block = block + whole.clone().narrow(0, offset, len);
+                block = flat(block) + whole.clone().narrow(0, offset, len);
             }
             tensors = update(rule, step, tensors, offset, block);
             offset += len;
@@ -109,7 +127,7 @@ impl burn::optim::Optimizer for InPlace {
         assert_eq!(gradient.dims(), weight.dims(), "a gradient must have the shape of its weight");
         let (mut state, parts) = (
             state.unwrap_or_default(),
-            Parts { whole: Some(gradient.reshape([-1])), deferred: None },
+            Parts { whole: Some(any_rank(gradient.into_dispatch())), deferred: None },
         );
         (state.step(self.0, rate, weight, parts), Some(state))
     }
@@ -135,10 +153,22 @@ fn zeros_like(weight: &Tensor<1>) -> Tensor<1> {
 fn update(
     rule: Rule,
     step: Step,
-    tensors: Vec<Tensor<1>>,
+    mut tensors: Vec<Tensor<1>>,
     offset: usize,
     gradient: Tensor<1>,
 ) -> Vec<Tensor<1>> {
+    let is_empty = gradient.shape().num_elements() == 0;
+    if let Some(factors) = gpu::factors(&KERNELS, rule, step, &gradient.device(), gradient.dtype())
+        .filter(|_| !is_empty)
+    {
+        let part = gpu::Part {
+            moments: tensors.split_off(1),
+            weight: tensors.pop(),
+            gradient: Some(gradient),
+        };
+        return gpu::update(factors, offset, vec![part]);
+    }
+    let gradient = flat(gradient);
     match select(&KERNELS, &gradient) {
         Implementation::Cpu => {
             let inputs = tensors.into_iter().chain([gradient]).map(Tensor::into_dispatch);

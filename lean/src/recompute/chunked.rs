@@ -1,6 +1,6 @@
 //! Gives a per-sample sub-network a batch size of its own.
 
-use super::seeds::Seed;
+use super::seeds::{Draws, Recompute};
 use super::segment::{self, Error};
 use super::snapshot::Snapshot;
 use super::tensors::Tensors;
@@ -40,60 +40,76 @@ pub fn chunked<M: Module + 'static, I: Tensors, O: Tensors>(
     chunk: usize,
     forward: impl Fn(&M, I) -> O + Send + 'static,
 ) -> Result<O, Error> {
-    let (batch, device) = batch_of(&input)?;
-    if chunk == 0 {
-        return Err(Error::ChunkShape);
-    }
-    let inputs = segment::flatten(input.clone());
-    let is_wanted: Vec<bool> = inputs.iter().map(raw::is_tracked).collect();
-    let tensors = [inputs, segment::weights(module)].concat();
-    let device = tensors.first().map_or(device, |raw| any_rank(raw.clone()).device());
-    if let Some(path) = training_batch_norm(module).filter(|_| device.is_autodiff()) {
-        return Err(Error::MixesSamples(path));
-    }
-    let (chunks, sources) =
-        (device::rounds(&device, pieces(batch, chunk)), segment::sources(tensors));
+    Recompute::new().chunked(module, input, chunk, forward)
+}
 
-    let (seed, snapshot) = (Seed::begin(&device), Snapshot::of(module, &device));
-    let (input, graph_free) = (segment::untracked(input), module.clone().no_grad());
-    let mut output = None;
-    let reuse = reusing();
-    for rows in chunks.clone() {
-        let part = segment::values(forward(&graph_free, input.rows(&rows)))?;
-        output = Some(part.place(output, batch, &rows).ok_or(Error::ChunkShape)?);
-    }
-    drop(reuse);
-    let output = output.ok_or(Error::ChunkShape)?;
+impl Recompute {
+    /// [`chunked`] with these settings.
+    pub fn chunked<M: Module + 'static, I: Tensors, O: Tensors>(
+        self,
+        module: &M,
+        input: I,
+        chunk: usize,
+        forward: impl Fn(&M, I) -> O + Send + 'static,
+    ) -> Result<O, Error> {
+        let (batch, device) = batch_of(&input)?;
+        if chunk == 0 {
+            return Err(Error::ChunkShape);
+        }
+        let inputs = segment::flatten(input.clone());
+        let is_wanted: Vec<bool> = inputs.iter().map(raw::is_tracked).collect();
+        let tensors = [inputs, segment::weights(module)].concat();
+        let device = tensors.first().map_or(device, |raw| any_rank(raw.clone()).device());
+        if let Some(path) = training_batch_norm(module).filter(|_| device.is_autodiff()) {
+            return Err(Error::MixesSamples(path));
+        }
+        let reseeds = self.reseeds(&device, &tensors);
+        let (chunks, sources) =
+            (device::rounds(&device, pieces(batch, chunk)), segment::sources(tensors));
 
-    let backward = move |gradients: Flow| {
-        let mut totals = Flow::new();
-        seed.again(&device, || {
-            let _reuse = reusing();
-            for rows in chunks {
-                let seeds =
-                    gradients.iter().map(|whole| whole.clone().map(|whole| rows_of(whole, &rows)));
-                let flow = segment::recompute(
-                    &snapshot,
-                    (input.rows(&rows), &is_wanted),
-                    &forward,
-                    seeds.collect(),
-                );
-                let mut earlier = std::mem::take(&mut totals).into_iter();
-                let gather =
-                    |(at, part): (usize, Option<Raw>)| match (earlier.next().flatten(), part) {
-                        (whole, Some(part)) if at < is_wanted.len() => {
-                            Some(with_rows(whole, batch, &rows, part))
-                        }
-                        (total, part) => add(total, part),
-                    };
-                totals = flow.into_iter().enumerate().map(gather).collect();
+        let snapshot = Snapshot::of(module, &device);
+        let (input, graph_free) = (segment::untracked(input), module.clone().no_grad());
+        let (output, draws) = Draws::first_pass(&device, reseeds, || {
+            let (mut output, _reuse) = (None, reusing());
+            for rows in chunks.clone() {
+                let part = segment::values(forward(&graph_free, input.rows(&rows)))?;
+                output = Some(part.place(output, batch, &rows).ok_or(Error::ChunkShape)?);
             }
+            output.ok_or(Error::ChunkShape)
         });
-        totals
-    };
-    let mut tracked =
-        graph::attach_many(sources, segment::flatten(output.clone()), backward).into_iter();
-    Ok(output.map_raw(&mut |raw| tracked.next().unwrap_or(raw)))
+        let output = output?;
+
+        let backward = move |gradients: Flow| {
+            let mut totals = Flow::new();
+            draws.again(|| {
+                let _reuse = reusing();
+                for rows in chunks {
+                    let seeds = gradients
+                        .iter()
+                        .map(|whole| whole.clone().map(|whole| rows_of(whole, &rows)));
+                    let flow = segment::recompute(
+                        &snapshot,
+                        (input.rows(&rows), &is_wanted),
+                        &forward,
+                        seeds.collect(),
+                    );
+                    let mut earlier = std::mem::take(&mut totals).into_iter();
+                    let gather =
+                        |(at, part): (usize, Option<Raw>)| match (earlier.next().flatten(), part) {
+                            (whole, Some(part)) if at < is_wanted.len() => {
+                                Some(with_rows(whole, batch, &rows, part))
+                            }
+                            (total, part) => add(total, part),
+                        };
+                    totals = flow.into_iter().enumerate().map(gather).collect();
+                }
+            });
+            totals
+        };
+        let mut tracked =
+            graph::attach_many(sources, segment::flatten(output.clone()), backward).into_iter();
+        Ok(output.map_raw(&mut |raw| tracked.next().unwrap_or(raw)))
+    }
 }
 
 fn batch_of(input: &impl Tensors) -> Result<(usize, Device), Error> {

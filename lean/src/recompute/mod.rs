@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod chunked;
+mod keys;
 mod seeds;
 mod segment;
 mod snapshot;
@@ -9,6 +10,8 @@ mod tensors;
 
 pub use checkpoint::checkpoint;
 pub use chunked::chunked;
+pub(crate) use keys::draw_key;
+pub use seeds::Recompute;
 pub(crate) use seeds::Seed;
 pub use segment::Error;
 pub use tensors::Tensors;

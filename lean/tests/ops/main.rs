@@ -7,6 +7,8 @@ mod attention;
 mod common;
 mod conv;
 mod fused;
+#[cfg(feature = "cubecl")]
+mod gpu;
 mod half_precision;
 mod layers;
 mod layouts;

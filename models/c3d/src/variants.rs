@@ -4,7 +4,7 @@ use crate::stock::{Block, C3d};
 use burn::nn::conv::Conv3d;
 use burn::prelude::*;
 use burn::tensor::ops::PadMode;
-use burn_lean::{Conv, Fused, checkpoint};
+use burn_lean::{Conv, Fused, Recompute, checkpoint};
 use burn_meter::layer;
 
 impl C3d {
@@ -40,7 +40,9 @@ impl Block {
     }
 
     fn forward_recomputed(&self, conv: Conv, x: Tensor<5>) -> Tensor<5> {
-        checkpoint(self, x, move |block, x| block.forward_lean(conv, x))
+        Recompute::new()
+            .only_lean_dropout()
+            .checkpoint(self, x, move |block, x| block.forward_lean(conv, x))
             .expect("nothing is captured")
     }
 

@@ -3,7 +3,7 @@
 use crate::stock::{PixelCnn, Stacks, Stage};
 use burn::prelude::*;
 use burn::tensor::ops::ConvOptions;
-use burn_lean::{Conv, Fused, Tensors, checkpoint, conv};
+use burn_lean::{Conv, Fused, Recompute, Tensors, conv};
 use burn_meter::layer;
 
 /// A stage keeps six tensors the size of a stack. While those fit in a megabyte, running it twice
@@ -42,7 +42,10 @@ fn recomputed_if<M: Module + 'static, I: Tensors>(
     forward: fn(&M, I) -> Stacks,
 ) -> Stacks {
     match is_large {
-        true => checkpoint(module, input, forward).expect("a stage uses only its own weights"),
+        true => Recompute::new()
+            .only_lean_dropout()
+            .checkpoint(module, input, forward)
+            .expect("a stage uses only its own weights"),
         false => forward(module, input),
     }
 }

@@ -12,6 +12,18 @@ use burn_repro_model::{
 const FORWARD_LOOP: Variant =
     Variant::equivalent("forward-loop", "the poster's attempt: chunks inside one graph");
 
+/// Signals whose activations stay in a CPU's cache.
+const CPU_CHUNK: usize = 512;
+/// Signals that take a GPU far longer than their launches do.
+const GPU_CHUNK: usize = 4096;
+
+/// The signals in a chunk: what `chunk` says, or else `most`, but no more than a fifth of them.
+fn chunk(job: &Job, most: usize) -> usize {
+    let signals: usize =
+        ["batch", "width", "height"].map(|key| job.settings.get(key)).iter().product();
+    job.knob(Knob::CHUNK).filter(|chunk| *chunk > 0).unwrap_or(most.min(signals.div_ceil(5)))
+}
+
 pub struct SplitRegressor;
 
 impl Model for SplitRegressor {
@@ -29,14 +41,14 @@ impl Model for SplitRegressor {
     }
 
     fn knobs(&self, _: &Settings) -> Vec<Knob> {
-        vec![Knob { key: "chunk", values: vec![512, 128, 32] }]
+        vec![Knob { key: Knob::CHUNK, values: vec![512, 128, 32] }]
     }
 
     fn remedy(&self, job: &Job) -> Remedy {
-        let in_chunks = format!(
-            "run temporal {} signals at a time with `burn_lean::chunked`",
-            job.settings.get("chunk")
-        );
+        let [on_cpu, on_gpu] = [CPU_CHUNK, GPU_CHUNK].map(|most| chunk(job, most));
+        let other = if on_gpu == on_cpu { String::new() } else { format!(" ({on_gpu} on a GPU)") };
+        let in_chunks =
+            format!("run temporal {on_cpu} signals at a time{other} with `burn_lean::chunked`");
         let changes = [
             &in_chunks,
             "run the convolutions through `burn_lean::conv`",
@@ -47,8 +59,10 @@ impl Model for SplitRegressor {
     }
 
     fn train(&self, session: &Session) {
-        let [batch, width, height, time, chunk] =
-            ["batch", "width", "height", "time", "chunk"].map(|key| session.size(key));
+        let [batch, width, height, time] =
+            ["batch", "width", "height", "time"].map(|key| session.size(key));
+        let is_on_gpu = burn_lean::has_gpu_kernels(&session.device);
+        let chunk = chunk(session.job, if is_on_gpu { GPU_CHUNK } else { CPU_CHUNK });
         let build = || {
             let frames = session.normal("frames", [batch, width, height, time]);
             let target = session.normal("target", [batch, 1, width, height]);

@@ -56,11 +56,14 @@ class SplitRegressor(nn.Module):
 
 
 def train(session: Session) -> None:
-    batch, width, height, time, chunk = session.sizes("batch", "width", "height", "time", "chunk")
+    batch, width, height, time = session.sizes("batch", "width", "height", "time")
 
     def build() -> tuple[SplitRegressor, tuple[Tensor, Tensor]]:
         frames = session.normal("frames", batch, width, height, time)
         target = session.normal("target", batch, 1, width, height)
+        # The same default as in the Burn model.
+        most = 4096 if frames.is_cuda else 512
+        chunk = session.settings.get("chunk") or min(most, -(-batch * width * height // 5))
         return SplitRegressor(session.variant, chunk), (frames, target)
 
     session.train("adam", build, lambda model, data: F.mse_loss(model(data[0]), data[1]))

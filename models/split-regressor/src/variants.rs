@@ -3,14 +3,16 @@
 
 use crate::stock::{Spatial, SplitRegressor, Temporal, as_images};
 use burn::prelude::*;
-use burn_lean::{Fused, chunked, conv};
+use burn_lean::{Fused, Recompute, conv};
 use burn_meter::layer;
 
 impl SplitRegressor {
     pub fn forward_lean(&self, frames: Tensor<4>, chunk: usize) -> Tensor<4> {
         let [batch, width, height, time] = frames.dims();
         let features = layer("temporal", frames.reshape([batch * width * height, 1, time]), |x| {
-            chunked(&self.temporal, x, chunk, Temporal::forward_lean)
+            Recompute::new()
+                .only_lean_dropout()
+                .chunked(&self.temporal, x, chunk, Temporal::forward_lean)
                 .expect("the temporal half is per-sample")
         });
         layer("spatial", as_images(features, [batch, width, height]), |x| {

@@ -32,7 +32,7 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
     drop(memory.allocate(needs.scratch_before));
     let store = |Output { dims, storage, dtype, overwrites, only_rearranges }: &Output| {
         let is_by_channel = *storage == Storage::ChannelsLast
-            || *storage == Storage::AsFirst && has_channels_last(first);
+            || *storage == Storage::AsFirst && has_channels_side_by_side(first);
         let is_stored_so =
             if is_by_channel { first.is_channels_last() } else { first.layout.is_contiguous() };
         let size = dtype.map_or(first.element_size, |dtype| dtype.size() as u64);
@@ -47,6 +47,13 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
     let outputs = needs.outputs.iter().map(store).collect();
     drop(memory.allocate(needs.scratch));
     outputs
+}
+
+/// Channels-last, perhaps with the padding that CUDA gives each position's channels.
+fn has_channels_side_by_side(tensor: &Tensor) -> bool {
+    (3..=5).contains(&tensor.rank())
+        && !tensor.layout.is_contiguous()
+        && (tensor.is_channels_last() || tensor.layout.strides()[1] == 1 && tensor.dims()[1] > 1)
 }
 
 /// A broadcast tensor stores one value for several elements, so no result can overwrite it.

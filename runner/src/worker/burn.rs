@@ -87,6 +87,7 @@ fn execute(order: Order) -> Result<()> {
             write(&Event::Warning { text: format!("convolutions ran untuned, since {reason}") });
         }
         scenario.model.train(&Session::new(&work.job, device.clone(), &meter, exchange));
+        burn_lean::gpu_fallbacks().into_iter().for_each(|text| write(&Event::Warning { text }));
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 mod cards;
 #[path = "../common/mod.rs"]
 mod common;
+mod cost;
 
 use burn_meter::{Phase, RunRow, Status};
 use common::{Outcome, Sandbox};

@@ -4,6 +4,7 @@ use super::{Algorithm, LONG_FILTER, Plan, widened};
 use crate::conv::cpu::grid::{Grid, Grids};
 use crate::conv::cpu::{self, work::Work};
 use crate::conv::geometry::{Axis, Geometry, Pass};
+use crate::conv::gpu;
 use crate::device::Implementation;
 use burn::tensor::{DType, Tensor};
 use std::collections::HashMap;
@@ -46,6 +47,22 @@ impl Plan {
                 .unwrap_or(Algorithm::Direct)
         };
         Self { algorithms: Pass::ALL.map(cheapest), ..plan }
+    }
+
+    /// On a GPU, leaves slicing to the passes that have no kernel or would need more than `limit` bytes.
+    pub fn with_gpu_kernels(self, limit: usize) -> Self {
+        let choose = |pass: Pass| {
+            let is_able =
+                self.has_gpu_kernel(pass) && self.with(Algorithm::Gpu).scratch(pass) <= limit;
+            if is_able { Algorithm::Gpu } else { self.algorithms[pass as usize] }
+        };
+        Self { algorithms: Pass::ALL.map(choose), ..self }
+    }
+
+    fn has_gpu_kernel(&self, pass: Pass) -> bool {
+        self.implementation == Implementation::Gpu
+            && !self.is_long()
+            && gpu::supports(&self.geometry, pass)
     }
 
     fn with(self, algorithm: Algorithm) -> Self {
@@ -92,7 +109,9 @@ impl Plan {
             Algorithm::Planar => cpu::planar::work(&self.geometry, grids, pass),
             Algorithm::Depthwise => cpu::depthwise::work(&self.geometry, grids, pass),
             Algorithm::Winograd => cpu::winograd::work(&self.geometry, self.workspace, pass),
-            Algorithm::Long | Algorithm::Sliced | Algorithm::Widened => return None,
+            Algorithm::Long | Algorithm::Sliced | Algorithm::Widened | Algorithm::Gpu => {
+                return None;
+            }
         })
     }
 

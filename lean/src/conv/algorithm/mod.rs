@@ -4,11 +4,11 @@ mod choice;
 mod kernel;
 mod widened;
 
-use super::cpu;
 use super::geometry::{Geometry, Pass, Task};
 use super::portable::{long, sliced};
+use super::{cpu, gpu};
 use crate::cpu::{sums::channel_sums, view::channels_last};
-use crate::device::{CpuKernel, Implementation};
+use crate::device::{CpuKernel, GpuKernel, Implementation, gpu::columns::ChannelSums};
 use crate::shape::elements;
 use burn::tensor::Tensor;
 use kernel::{AddBias, Kernel};
@@ -33,6 +33,8 @@ pub(crate) enum Algorithm {
     Depthwise,
     /// CPU, in half precision: one of the above on slices in `f32`.
     Widened,
+    /// GPU: the whole pass at once, with nothing unfolded.
+    Gpu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +53,7 @@ impl Plan {
     pub fn scratch(&self, pass: Pass) -> usize {
         let (geometry, workspace) = (&self.geometry, self.workspace);
         let elements = match self.algorithms[pass as usize] {
+            Algorithm::Gpu => return gpu::scratch(geometry, self.element_size, pass),
             Algorithm::Sliced => sliced::scratch(&self.task()),
             Algorithm::Widened => widened::scratch(&self.task(), pass),
             Algorithm::Long if self.has_long_kernel(pass) => 0,
@@ -89,7 +92,7 @@ impl Plan {
     /// The CPU kernel that computes a pass, if one does.
     fn kernel<const D: usize>(&self, pass: Pass) -> Option<Kernel<D>> {
         let is_kernel = match self.algorithms[pass as usize] {
-            Algorithm::Sliced | Algorithm::Widened => false,
+            Algorithm::Sliced | Algorithm::Widened | Algorithm::Gpu => false,
             Algorithm::Long => self.has_long_kernel(pass),
             Algorithm::Direct | Algorithm::Planar | Algorithm::Depthwise | Algorithm::Winograd => {
                 true
@@ -117,6 +120,7 @@ impl Plan {
         }
         match self.algorithms[Pass::Forward as usize] {
             Algorithm::Widened => widened::forward(&self.task(), x, weight, bias),
+            Algorithm::Gpu => gpu::forward(self.geometry, x, weight, bias),
             Algorithm::Long => long::forward(&self.task(), x, weight, bias),
             _ => sliced::forward(&self.task(), x, weight, bias),
         }
@@ -139,6 +143,11 @@ impl Plan {
         if self.is_by_channel() {
             return channel_sums(gradient);
         }
+        if self.implementation == Implementation::Gpu {
+            return Tensor::from_dispatch(
+                ChannelSums.launch_one([gradient.clone().into_dispatch()]),
+            );
+        }
         let others: Vec<usize> = (0..D).filter(|axis| *axis != 1).collect();
         gradient.clone().sum_dims(&others).reshape([gradient.dims()[1]])
     }
@@ -153,6 +162,7 @@ impl Plan {
         }
         match self.algorithms[Pass::InputGradient as usize] {
             Algorithm::Widened => widened::input_gradient(&self.task(), weight, gradient),
+            Algorithm::Gpu => gpu::input_gradient(self.geometry, weight, gradient),
             Algorithm::Long => long::input_gradient(&self.task(), weight, gradient),
             _ => sliced::input_gradient(&self.task(), weight, gradient),
         }
@@ -168,6 +178,7 @@ impl Plan {
         }
         match self.algorithms[Pass::WeightGradient as usize] {
             Algorithm::Widened => widened::weight_gradient(&self.task(), x, gradient),
+            Algorithm::Gpu => gpu::weight_gradient(self.geometry, x, gradient),
             Algorithm::Long => long::weight_gradient(&self.task(), x, gradient),
             _ => sliced::weight_gradient(&self.task(), x, gradient),
         }

@@ -21,11 +21,7 @@ struct Overlap {
 
 impl Overlap {
     fn of(axis: &Axis) -> Self {
-        let symmetric = usize::try_from(axis.padding).ok().filter(|padding| {
-            let room = (axis.input + 2 * padding).checked_sub(axis.span());
-            room.is_some_and(|room| room / axis.stride + 1 == axis.output)
-        });
-        match symmetric {
+        match axis.symmetric_padding() {
             Some(native) => Self { inside: 0..axis.input, before: 0, after: 0, native },
             None => Self::explicit(axis),
         }

@@ -1,6 +1,6 @@
 //! Adam, with decoupled weight decay.
 
-use super::{Formula, SplitFormula, Step};
+use super::{Factors, Formula, SplitFormula, Step};
 use crate::cpu::math::clamp;
 use crate::cpu::vector::{load, store, vectorized};
 use crate::raw::exactly;
@@ -108,6 +108,12 @@ impl Formula for Adam {
         let state = [weight, first, root.square()];
         let [weight, first, second] = with_burns_ops(step, gradient.cast(DType::F32), state);
         [weight, first, second.sqrt().clamp_min(least)].map(|tensor| tensor.cast(dtype)).into()
+    }
+
+    fn on_gpu(&self, step: Step, dtype: DType) -> Option<Factors> {
+        let Corrected { rate, betas, epsilon, shrink } = self.corrected(step);
+        let moments = betas.map(|beta| [beta, 1.0 - beta]);
+        Some(Factors { moments, shrink, rate, epsilon, least_root: least_root(dtype) })
     }
 
     fn split(&self) -> Option<&dyn SplitFormula> {

@@ -38,6 +38,20 @@ pub(super) struct Step {
     pub learning_rate: f64,
 }
 
+/// A step as the GPU kernel takes it. The first moment becomes `old · first + new · gradient`, and the second the same
+/// with the gradient's square. Then `weight = shrink · weight − rate · direction`, where the direction is the gradient with no
+/// moment, the first moment with one, and `first / (sqrt(second) + epsilon)` with two.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Factors {
+    /// `old` and `new` for each moment.
+    pub moments: [[f64; 2]; 2],
+    pub shrink: f64,
+    pub rate: f64,
+    pub epsilon: f64,
+    /// If set, the second moment is stored as its square root, and as no less than this.
+    pub least_root: Option<f32>,
+}
+
 /// How one step changes a weight and its moments. All tensors are flat.
 pub(super) trait Formula: Sync {
     /// How many tensors of the weight's size the state has: at most two.
@@ -49,6 +63,9 @@ pub(super) trait Formula: Sync {
 
     /// Takes the weight and then its moments, and gives them back updated.
     fn portable(&self, step: Step, gradient: Tensor<1>, state: Vec<Tensor<1>>) -> Vec<Tensor<1>>;
+
+    /// `None` if the GPU kernel cannot express the rule, which then runs [`Self::portable`] there.
+    fn on_gpu(&self, step: Step, dtype: DType) -> Option<Factors>;
 
     /// `None` if the weight's update needs the gradient itself, and not only the moments.
     fn split(&self) -> Option<&dyn SplitFormula>;

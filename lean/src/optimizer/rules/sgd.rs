@@ -1,6 +1,6 @@
 //! SGD: `velocity = momentum · velocity + gradient`, and `weight −= rate · velocity`.
 
-use super::{Formula, SplitFormula, Step};
+use super::{Factors, Formula, SplitFormula, Step};
 use crate::cpu::vector::vectorized;
 use burn::tensor::{DType, Tensor};
 
@@ -62,6 +62,11 @@ impl Formula for Sgd {
         };
         let velocity = velocity * self.momentum + gradient;
         vec![weight - velocity.clone() * step.learning_rate, velocity]
+    }
+
+    fn on_gpu(&self, step: Step, _: DType) -> Option<Factors> {
+        let moments = [[self.momentum, 1.0], [0.0; 2]];
+        Some(Factors { moments, shrink: 1.0, rate: step.learning_rate, ..Default::default() })
     }
 
     fn split(&self) -> Option<&dyn SplitFormula> {

@@ -1,26 +1,28 @@
-//! Hands a kernel to Burn's CubeCL backend, and holds what the kernels' launch code shares.
+//! Hands a kernel to Burn's CubeCL backend, with fusion or without.
 
 use super::GpuKernel;
 use crate::raw::{Raw, any_rank};
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Cube, TensorMetadata};
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 use burn_cubecl::CubeBackend;
-use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::custom::{
     CustomOpIr, HandleContainer, Operation, OperationIr, StreamId, TensorIr,
 };
 use burn_fusion::{ExecutionError, Fusion, FusionBackend};
 use burn_repro_recorder::Needs;
-use cubecl::prelude::{AddressType, ElemType};
-use cubecl::std::tensor::layout::linear::LinearViewLaunch;
 use std::marker::PhantomData;
 
 pub(super) fn launch(kernel: impl GpuKernel, inputs: Vec<Raw>, needs: &Needs) -> Vec<Raw> {
     let outputs = needs.output_types(inputs[0].dtype());
-    let primitive = |raw| {
-        any_rank(raw).try_into_primitive::<Cube>().expect("tensors of one op must share a device")
+    // This backend has one type of tensor for floats and for integers.
+    let primitive = |raw: Raw| {
+        let found = match raw.dtype().is_float() {
+            true => any_rank(raw).try_into_primitive::<Cube>().ok(),
+            false => Tensor::<1, Int>::from_dispatch(raw).try_into_primitive::<Cube>().ok(),
+        };
+        found.expect("tensors of one op must share a device")
     };
     let results = Cube::run_kernel(kernel, inputs.into_iter().map(primitive).collect(), &outputs);
     results
@@ -89,43 +91,4 @@ impl<K: GpuKernel, B: FusionBackend + RunsKernels> Operation<B::FusionRuntime> f
         }
         Ok(())
     }
-}
-
-/// An uninitialised row-major tensor on the device of `like`. Its rows are not padded.
-pub(crate) fn allocate(like: &CubeTensor, dims: &[usize], dtype: DType) -> CubeTensor {
-    let (client, device) = (like.client.clone(), like.device.clone());
-    empty_device_contiguous_dtype(client, device, dims.to_vec().into(), dtype)
-}
-
-/// Where a kernel writes a result of the shape and type of `input`, which is its argument number
-/// `position`: over that input unless it is shared or broadcast, and else into a new tensor.
-/// Call this before the input is cloned.
-pub(crate) fn overwrite(input: &CubeTensor, position: usize) -> (CubeTensor, LinearViewLaunch) {
-    if input.can_mut() && input.is_nonoverlapping() {
-        return (input.clone(), input.as_linear_view_alias(position));
-    }
-    let output = allocate(input, &input.shape(), input.dtype);
-    (output.clone(), output.into_linear_view())
-}
-
-/// The most elements that one instruction can read along the last axis of all these tensors.
-pub(crate) fn vector_size(tensors: &[&CubeTensor]) -> usize {
-    let of_tensor = |tensor: &&CubeTensor| {
-        let sizes = tensors[0].client.io_optimized_vector_sizes(tensors[0].dtype.size());
-        let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
-        cubecl::tensor_vector_size_parallel(sizes, shape, strides, shape.len() - 1)
-    };
-    tensors.iter().map(of_tensor).min().unwrap_or(1)
-}
-
-/// 64-bit indices if any of these tensors needs them. A broadcast tensor has more elements than its buffer.
-pub(crate) fn address_type(tensors: &[&CubeTensor]) -> AddressType {
-    let of_tensor = |tensor: &&CubeTensor| {
-        tensor.required_address_type().max(AddressType::from_len(tensor.meta.num_elements()))
-    };
-    tensors.iter().map(of_tensor).max().unwrap_or_default()
-}
-
-pub(crate) fn element_type(tensor: &CubeTensor) -> ElemType {
-    burn::backend::cubecl::dtype_to_storage_type(tensor.dtype)
 }
