@@ -16,6 +16,8 @@ pub enum Storage {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
     AnyLayout,
+    /// Any layout that stores each element.
+    NotBroadcast,
     RowMajor,
     /// The last axis must be contiguous.
     Lines,

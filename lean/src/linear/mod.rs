@@ -1,6 +1,7 @@
 //! Linear layers.
 
 mod cpu;
+pub(crate) mod gpu;
 mod portable;
 
 use crate::activation::Activation;
@@ -11,7 +12,7 @@ use crate::raw::{DynTensor, Raw, any_rank, placeholder, reshaped};
 use burn::nn::{Embedding, Linear};
 use burn::tensor::Tensor;
 
-const KERNELS: Kernels = Kernels::cpu_only("a linear layer");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("a linear layer");
 
 /// `layer.forward(x)`. It is short for `Projection::new(layer).forward(x)`, and has the shapes and panics of
 /// [`Projection::forward`].
@@ -179,6 +180,9 @@ pub(crate) fn matrix(x: DynTensor, dims: [usize; 2]) -> Tensor<2> {
 pub(crate) fn matmul(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
     match select(&KERNELS, &left.0) {
         Implementation::Cpu => matmul_on_cpu(left, right, bias, None),
+        Implementation::Gpu if gpu::would_be_padded(&right.0, usize::from(!right.1)) => {
+            gpu::unpadded(portable::oriented(left), portable::oriented(right), bias)
+        }
         _ => portable::matmul(left, right, bias),
     }
 }

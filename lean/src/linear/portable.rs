@@ -3,10 +3,12 @@
 use super::Operand;
 use burn::tensor::Tensor;
 
+pub(super) fn oriented((matrix, is_transposed): Operand) -> Tensor<2> {
+    if is_transposed { matrix.transpose() } else { matrix }
+}
+
 pub(super) fn matmul(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
-    let [left, right] = [left, right]
-        .map(|(matrix, is_transposed)| if is_transposed { matrix.transpose() } else { matrix });
-    burn::tensor::module::linear(left, right, bias)
+    burn::tensor::module::linear(oriented(left), oriented(right), bias)
 }
 
 pub(super) fn column_sums(matrix: &Tensor<2>) -> Tensor<1> {

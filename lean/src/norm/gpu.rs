@@ -10,6 +10,9 @@ use crate::raw::{DynTensor, Raw, reshaped};
 use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Tensor};
 
+/// A group norm's kernels hold about ten floats for each sample and channel, which would outweigh fewer positions.
+pub(super) const LEAST_GROUP_POSITIONS: usize = 16;
+
 fn weights(norm: &Norm) -> impl Iterator<Item = Raw> {
     norm.weights.iter().cloned().map(Tensor::into_dispatch)
 }

@@ -109,8 +109,13 @@ impl Norm {
         let is_tracked = sources.iter().any(graph::Source::is_tracked);
 
         let has_other_type = weights.iter().any(|weight| !F32_AND_HALF.contains(&weight.dtype()));
-        let implementation =
-            select(&KERNELS, Call::from(&x).unless(has_other_type, "the type of the weights"));
+        let is_wasteful_on_gpu = matches!(kind, Kind::Groups(_))
+            && shape[2..].iter().product::<usize>() < gpu::LEAST_GROUP_POSITIONS
+            && select(&KERNELS, &x) == Implementation::Gpu;
+        let call = Call::from(&x)
+            .unless(has_other_type, "the type of the weights")
+            .unless(is_wasteful_on_gpu, "a group norm over fewer than 16 positions");
+        let implementation = select(&KERNELS, call);
         let weights_train = sources[1..].iter().any(graph::Source::is_tracked);
 
         let norm = Self { kind, weights, epsilon };

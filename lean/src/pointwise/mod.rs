@@ -1,6 +1,7 @@
 //! Losses that are a mean over all values, and compute their gradient with their value.
 
 mod cpu;
+mod gpu;
 mod portable;
 
 use crate::cpu::half;
@@ -11,9 +12,10 @@ use crate::raw::{DynTensor, Raw, any_rank, exactly};
 use burn::tensor::{Int, Tensor};
 use cpu::Loss;
 
-const KERNELS: Kernels = Kernels::cpu_only("an element-wise loss");
+const KERNELS: Kernels = Kernels::cpu_and_gpu("an element-wise loss");
+const MEAN_KERNELS: Kernels = Kernels::cpu_only("a mean");
 
-/// The mean squared error, `mean((output − target)²)`. On the CPU it saves one tensor, which overwrites `output`.
+/// The mean squared error, `mean((output − target)²)`. It saves one tensor, and the gradient takes the place of `output`.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -42,12 +44,13 @@ pub fn mse<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
         Implementation::Cpu => {
             on_cpu(Loss::Squared, output, Some(device::inner(target).into_dispatch()))
         }
-        _ => portable::mean((output - target).square()),
+        Implementation::Gpu => gpu::loss(false, output, device::inner(target).into_dispatch()),
+        Implementation::Portable(_) => portable::mean((output - target).square()),
     }
 }
 
 /// The binary cross entropy of logits, `mean(softplus(logits) − labels · logits)`, for labels of 0 and 1.
-/// On the CPU it saves one tensor, which overwrites `logits`.
+/// It saves one tensor, and the gradient takes the place of `logits`.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -63,7 +66,7 @@ pub fn mse<const D: usize>(output: Tensor<D>, target: Tensor<D>) -> Tensor<1> {
 ///
 /// # Panics
 ///
-/// If the shapes differ, or a label is neither 0 nor 1.
+/// If the shapes differ, or on the CPU if a label is neither 0 nor 1. A GPU gives a loss of NaN for that.
 pub fn binary_cross_entropy(logits: Tensor<1>, labels: Tensor<1, Int>) -> Tensor<1> {
     assert!(
         logits.dims() == labels.dims(),
@@ -73,14 +76,15 @@ pub fn binary_cross_entropy(logits: Tensor<1>, labels: Tensor<1, Int>) -> Tensor
     );
     match select(&KERNELS, &logits) {
         Implementation::Cpu => on_cpu(Loss::Logistic, logits, Some(labels.inner().into_dispatch())),
-        _ => portable::binary_cross_entropy(logits, labels),
+        Implementation::Gpu => gpu::loss(true, logits, labels.inner().into_dispatch()),
+        Implementation::Portable(_) => portable::binary_cross_entropy(logits, labels),
     }
 }
 
 /// `x.mean()`, whose gradient is stored in the same order as `x`. For burn-repro's own loop.
 #[doc(hidden)]
 pub fn mean(x: DynTensor) -> Tensor<1> {
-    match select(&KERNELS, Call::from(&x).unless(!x.is_tracked(), "a mean with no gradient")) {
+    match select(&MEAN_KERNELS, Call::from(&x).unless(!x.is_tracked(), "a mean with no gradient")) {
         Implementation::Cpu => on_cpu(Loss::Mean, x, None),
         _ => portable::mean(x),
     }

@@ -14,6 +14,7 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
         let is_readable = match access {
             _ if is_by_channel => input.is_channels_last(),
             Access::AnyLayout => true,
+            Access::NotBroadcast => !is_broadcast(input),
             Access::RowMajor | Access::AsFirst => input.layout.is_contiguous(),
             Access::Packed => input.layout.is_contiguous() || has_channels_last(input),
             Access::Lines => {
@@ -58,6 +59,10 @@ fn has_channels_side_by_side(tensor: &Tensor) -> bool {
 
 /// A broadcast tensor stores one value for several elements, so no result can overwrite it.
 fn is_writable(tensor: &Tensor) -> bool {
+    tensor.is_unique() && !is_broadcast(tensor)
+}
+
+fn is_broadcast(tensor: &Tensor) -> bool {
     let mut axes = tensor.dims().into_iter().zip(tensor.layout.strides());
-    tensor.is_unique() && axes.all(|(size, stride)| size == 1 || *stride != 0)
+    axes.any(|(size, stride)| size > 1 && *stride == 0)
 }

@@ -6,6 +6,7 @@ mod totals;
 
 use super::{Backward, Sizes};
 use crate::device::{self, GpuKernel, default_workspace};
+use crate::linear::gpu::product;
 use crate::raw::{DynTensor, Raw, exactly, reshaped, widened};
 use crate::recompute::draw_key;
 use crate::shape::pieces;
@@ -92,9 +93,14 @@ impl Call {
         let (Sizes { batch, heads, tokens, widths, is_causal, window, .. }, device) =
             (self.sizes, self.inputs[0].device());
         let per_query = batch * heads[0] * tokens[1];
-        // The backward pass has two blocks of scores. Four times the queries' size is about what a feed-forward layer needs.
+        // The backward pass has two blocks of scores. At four to eight times the keys' size each, that is about
+        // what a feed-forward layer needs.
         let fitting = default_workspace(&device) / (2 * size_of::<f32>() * per_query);
-        let most = (4 * widths[0]).max(LEAST_SCORES / per_query).min(fitting).max(ALIGNMENT);
+        let most = (tokens[0] / 4)
+            .clamp(4 * widths[0], 8 * widths[0])
+            .max(LEAST_SCORES / per_query)
+            .min(fitting)
+            .max(ALIGNMENT);
         let size = if tokens[0] <= most { most } else { most / ALIGNMENT * ALIGNMENT };
         let block = move |queries: Range<usize>| {
             let oldest = window.map_or(0, |keys| (queries.start + 1).saturating_sub(keys));
@@ -170,8 +176,8 @@ impl Call {
             let ([queries, keys, values], gradient) =
                 (self.operands(&block), self.of_queries(&gradient, &block));
             let products = vec![
-                queries.clone().matmul(keys.clone().transpose()),
-                gradient.clone().matmul(values.transpose()),
+                product(queries.clone(), keys.clone().transpose()),
+                product(gradient.clone(), values.transpose()),
             ];
             let scale = if bias.is_some() { 1.0 } else { sizes.scale };
             let [weights, mut of_products] = exactly(self.softmax(&block, Some(scale), products));
@@ -179,16 +185,16 @@ impl Call {
                 of_values,
                 sizes.tokens[1],
                 &block.keys,
-                weights.transpose().matmul(gradient),
+                product(weights.transpose(), gradient),
             ));
             if let Some(total) = of_bias {
                 of_bias = Some(self.add_to_bias(total, &block, of_products.clone()));
                 of_products = of_products * sizes.scale;
             }
-            let part = of_products.clone().transpose().matmul(queries);
+            let part = product(of_products.clone().transpose(), queries);
             of_keys = Some(totals::add(of_keys, sizes.tokens[1], &block.keys, part));
             of_queries =
-                Some(place(&sizes, 0, of_queries, &block.queries, of_products.matmul(keys)));
+                Some(place(&sizes, 0, of_queries, &block.queries, product(of_products, keys)));
         }
         let whole = |which, total: Option<Tensor<4>>| {
             total.map(|total| place(&sizes, which, None, &(0..sizes.tokens[1]), total.cast(dtype)))
@@ -224,8 +230,9 @@ pub(super) fn forward(
     let mut y = None;
     for block in call.blocks() {
         let [queries, keys, values] = call.operands(&block);
-        let [weights] = exactly(call.softmax(&block, None, vec![queries.matmul(keys.transpose())]));
-        y = Some(place(&sizes, 3, y, &block.queries, weights.matmul(values)));
+        let [weights] =
+            exactly(call.softmax(&block, None, vec![product(queries, keys.transpose())]));
+        y = Some(place(&sizes, 3, y, &block.queries, product(weights, values)));
     }
     (as_given(&sizes, 3, y), Box::new(move |gradient| call.backward(gradient, bias)))
 }

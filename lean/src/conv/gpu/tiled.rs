@@ -122,12 +122,11 @@ fn implicit_gemm<const N: usize>(
 ) -> Option<CubeTensor> {
     use burn::tensor::ops::ConvOptions;
     use burn_cubecl::kernel::conv::{ConvStrategy, conv_weight_backward};
-    /// CUDA pads a row to a power of two, or to a multiple of this many bytes.
-    const PITCH: usize = 512;
+    let row = geometry.channels_in * x.dtype.size();
     let axes: [_; N] = std::array::from_fn(|at| geometry.axes[at + 3 - N]);
     let is_able = geometry.groups == 1
         && axes.iter().all(|axis| axis.symmetric_padding().is_some())
-        && (geometry.channels_in * x.dtype.size()).is_multiple_of(PITCH)
+        && crate::device::gpu::padded_row(row) == row
         && [x, gradient].iter().all(|operand| operand.meta.strides()[1] == 1);
     let [stride, padding, dilation] = [
         axes.map(|axis| axis.stride),

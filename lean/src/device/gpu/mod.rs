@@ -59,6 +59,11 @@ pub(crate) fn assert_one_type<'a>(tensors: impl IntoIterator<Item = &'a Raw>) {
     assert!(types.iter().all(|own| *own == types[0]), "tensors of one op must share a type");
 }
 
+/// The bytes that CUDA's backend gives a row of so many, in a tensor that one of Burn's ops makes.
+pub(crate) fn padded_row(bytes: usize) -> usize {
+    bytes.next_multiple_of(bytes.next_power_of_two().clamp(16, 512))
+}
+
 /// The bytes of so many `f32` or `u32` values.
 pub(crate) fn words(count: usize) -> u64 {
     (count * size_of::<f32>()) as u64

@@ -66,11 +66,32 @@ fn cross_entropies() {
 }
 
 #[test]
+fn element_wise_losses() {
+    for_each_gpu_case(4, |case| {
+        let dims = [case.size(3), case.size(12), case.size(900)];
+        let len = dims.iter().product::<usize>();
+        let (targets, scale) = (case.pair(dims, 0.0), len.min(1000) as f32);
+        let target = case.laid_out(targets[0].clone());
+        case.check(&[dims], &[], |mut x, _| {
+            let target = if x[0].dtype() == target.dtype() { &target } else { &targets[1] };
+            burn_lean::mse(x.remove(0), target.clone()) * scale
+        });
+        let labels = Vec::from_iter((0..len).map(|_| case.rng.i32(0..2)));
+        case.check(&[[len]], &[], |mut x, _| {
+            let labels = Tensor::from_ints(&labels[..], &x[0].device());
+            burn_lean::binary_cross_entropy(x.remove(0) * 8.0, labels) * scale
+        });
+    });
+}
+
+#[test]
 fn a_label_that_is_no_class_gives_no_plausible_loss() {
     for_each_gpu_case(2, |case| {
         for label in [-100, -1, 5] {
             let labels = Tensor::from_ints([0, label], &case.device);
             let [logits, _] = case.pair([2, 5], 0.0);
+            let first = logits.clone().narrow(1, 0, 1).reshape([2]);
+            assert!(values(burn_lean::binary_cross_entropy(first, labels.clone()))[0].is_nan());
             assert!(values(burn_lean::cross_entropy(logits, labels))[0].is_nan());
         }
     });
