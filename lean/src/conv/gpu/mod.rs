@@ -5,6 +5,7 @@
 //! activations without it.
 
 mod depthwise;
+mod direct;
 mod flipped;
 mod tiled;
 
@@ -34,15 +35,20 @@ fn is_depthwise(geometry: &Geometry) -> bool {
     geometry.groups > 1 && [geometry.channels_in, geometry.channels_out] == [geometry.groups; 2]
 }
 
+fn is_symmetric(geometry: &Geometry) -> bool {
+    geometry.axes.iter().all(|axis| axis.symmetric_padding().is_some())
+}
+
+fn is_reversible(geometry: &Geometry) -> bool {
+    geometry.axes.iter().all(|axis| axis.stride == 1) && is_symmetric(&reversed(geometry))
+}
+
 pub(super) fn supports(geometry: &Geometry, pass: Pass) -> bool {
-    let can_pad =
-        |geometry: &Geometry| geometry.axes.iter().all(|axis| axis.symmetric_padding().is_some());
     match pass {
         _ if is_depthwise(geometry) => true,
-        Pass::Forward => can_pad(geometry),
-        Pass::InputGradient => {
-            geometry.axes.iter().all(|axis| axis.stride == 1) && can_pad(&reversed(geometry))
-        }
+        Pass::Forward => is_symmetric(geometry),
+        // With fewer than three axes, autotune has a matmul for the rest.
+        Pass::InputGradient => is_reversible(geometry) || geometry.first_axis == 0,
         Pass::WeightGradient => true,
     }
 }
@@ -54,6 +60,7 @@ pub(super) fn scratch(geometry: &Geometry, element_size: usize, pass: Pass) -> u
         (true, Pass::WeightGradient) => depthwise::scratch(geometry) as usize,
         (true, _) => 0,
         (false, Pass::Forward) => with_weight(geometry.input()),
+        (false, Pass::InputGradient) if !is_reversible(geometry) => 0,
         (false, Pass::InputGradient) => with_weight(geometry.output()),
         (false, Pass::WeightGradient) => tiled::Tiling::new(geometry).scratch() as usize,
     }
@@ -99,6 +106,11 @@ pub(super) fn input_gradient<const D: usize>(
         let kernel = depthwise::Filter { geometry, is_backward: true };
         return Tensor::from_dispatch(
             kernel.launch_one([gradient.clone().into_dispatch(), weight]),
+        );
+    }
+    if !is_reversible(&geometry) {
+        return Tensor::from_dispatch(
+            direct::InputGradient(geometry).launch_one([gradient.clone().into_dispatch(), weight]),
         );
     }
     let flipped = flipped::Flip { groups: geometry.groups }.launch_one([weight]);

@@ -213,26 +213,30 @@ mod kernels {
     ) {
         let (at, len) = (team_index(), of_gamma.shape());
         let (first, parts) = (at - at % group, select(at < len, splits * group, 0));
-        #[unroll]
-        for quantity in 0..2usize {
-            let mut own = 0.0f32;
-            let mut of_group = 0.0f32;
-            for part in range_stepped(UNIT_POS_X as usize, parts, threads_per_team) {
-                let channel = first + part % group;
-                let sum = partial.read((quantity * splits + part / group) * len + channel);
-                own += select(channel == at, sum, 0.0f32);
-                of_group += sum * coefficients.read(2 * len + channel);
-            }
-            own = team_sum(own, threads_per_team);
-            of_group = team_sum(of_group, threads_per_team);
-            if at < len && UNIT_POS_X == 0 {
-                means.write(quantity * len + at, of_group / count);
-                if comptime!(quantity == 0) {
-                    of_gamma.write(at, own);
-                } else {
-                    of_beta.write(at, own);
-                }
-            }
+        let mut aligned = 0.0f32;
+        let mut plain = 0.0f32;
+        let mut group_aligned = 0.0f32;
+        let mut group_plain = 0.0f32;
+        for part in range_stepped(UNIT_POS_X as usize, parts, threads_per_team) {
+            let channel = first + part % group;
+            let (place, gamma) =
+                (part / group * len + channel, coefficients.read(2 * len + channel));
+            let (own_aligned, own_plain) =
+                (partial.read(place), partial.read(splits * len + place));
+            aligned += select(channel == at, own_aligned, 0.0f32);
+            plain += select(channel == at, own_plain, 0.0f32);
+            group_aligned += own_aligned * gamma;
+            group_plain += own_plain * gamma;
+        }
+        aligned = team_sum(aligned, threads_per_team);
+        plain = team_sum(plain, threads_per_team);
+        group_aligned = team_sum(group_aligned, threads_per_team);
+        group_plain = team_sum(group_plain, threads_per_team);
+        if at < len && UNIT_POS_X == 0 {
+            of_gamma.write(at, aligned);
+            of_beta.write(at, plain);
+            means.write(at, group_aligned / count);
+            means.write(len + at, group_plain / count);
         }
     }
 

@@ -1,4 +1,4 @@
-use super::for_each_gpu_case;
+use super::{SmallWorkspace, for_each_gpu_case};
 use crate::common::values;
 use burn::nn::DropoutConfig;
 use burn::prelude::*;
@@ -68,7 +68,7 @@ fn a_segment_repeats_its_masks_with_no_reseeding() {
 #[test]
 fn attention_has_the_gradient_of_its_own_mask() {
     for_each_gpu_case(3, |case| {
-        let tokens = [24, 37, 530][case.rng.usize(..3)];
+        let (_in_blocks, tokens) = (SmallWorkspace::begin(), 30 + case.size(40));
         let [q, k] =
             [4, 2].map(|heads| case.pair([1, heads, tokens, 8], 0.0).map(Tensor::require_grad));
         let identity = Tensor::<2>::eye(tokens, &case.device)

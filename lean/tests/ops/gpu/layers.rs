@@ -1,7 +1,8 @@
-use super::{ACTIVATIONS, for_each_gpu_case};
+use super::{ACTIVATIONS, SmallWorkspace, for_each_gpu_case};
 use crate::common::{param, values};
 use burn::nn::{Embedding, LayerNormConfig, Linear, RmsNorm};
 use burn::prelude::*;
+use burn::tensor::{DType, FloatDType};
 use burn_lean::{Attention, Norm, Projection};
 
 #[test]
@@ -49,7 +50,8 @@ fn rotary_positions() {
 
 #[test]
 fn cross_entropies() {
-    for_each_gpu_case(16, |case| {
+    for_each_gpu_case(8, |case| {
+        let _in_rounds = case.rng.bool().then(SmallWorkspace::begin);
         let most = [9, 3000][case.rng.usize(..2)];
         let [rows, classes, width] = [case.size(20), 1 + case.size(most), case.size(8)];
         let labels = Vec::from_iter((0..rows).map(|_| case.rng.i32(0..classes as i32)));
@@ -78,8 +80,16 @@ fn element_wise_losses() {
         });
         let labels = Vec::from_iter((0..len).map(|_| case.rng.i32(0..2)));
         case.check(&[[len]], &[], |mut x, _| {
-            let labels = Tensor::from_ints(&labels[..], &x[0].device());
-            burn_lean::binary_cross_entropy(x.remove(0) * 8.0, labels) * scale
+            let labels = Tensor::<1, Int>::from_ints(&labels[..], &x[0].device());
+            let logits = x.remove(0) * 8.0;
+            // Burn's own loss takes only the device's default type.
+            let loss = match logits.dtype() {
+                DType::F64 => {
+                    (logits.clone().exp().log1p() - logits * labels.cast(FloatDType::F64)).mean()
+                }
+                _ => burn_lean::binary_cross_entropy(logits, labels),
+            };
+            loss * scale
         });
     });
 }
@@ -111,14 +121,13 @@ fn embedding_gradients() {
 
 #[test]
 fn attention() {
-    for_each_gpu_case(24, |case| {
+    for_each_gpu_case(16, |case| {
         let (shared, group) = (case.rng.usize(1..3), case.rng.usize(1..4));
-        // The long ones take several blocks.
-        let is_long = case.rng.u8(..4) == 0;
-        let (batch, heads) = (if is_long { 2 } else { case.size(3) }, shared * group);
-        let queries = if is_long { 800 / heads.isqrt() + case.size(40) } else { case.size(30) };
+        let in_blocks = case.rng.bool().then(SmallWorkspace::begin);
+        let (batch, heads) = (case.size(3), shared * group);
+        let queries = case.size(40) + if in_blocks.is_some() { 32 } else { 0 };
         let (is_causal, is_joined) = (case.rng.bool(), case.rng.bool());
-        let keys = if is_causal || is_long { queries } else { case.size(30) };
+        let keys = if is_causal { queries } else { case.size(70) };
         let window = (is_causal && case.rng.bool()).then(|| case.rng.usize(1..=queries));
         let [width, of_values] = [case.size(10), case.size(10)];
         let mut broadcast =

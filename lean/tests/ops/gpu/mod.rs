@@ -64,6 +64,22 @@ fn a_mistake_of_one_percent_fails_in_every_type() {
     }
 }
 
+/// While it lives, ops have a workspace of 4 KiB, so that small tensors take several blocks.
+pub struct SmallWorkspace;
+
+impl SmallWorkspace {
+    pub fn begin() -> Self {
+        burn_lean::imitate_buffer_limit(16 << 10);
+        Self
+    }
+}
+
+impl Drop for SmallWorkspace {
+    fn drop(&mut self) {
+        burn_lean::imitate_buffer_limit(u64::MAX);
+    }
+}
+
 impl Case {
     /// Sizes of 1 and multiples of the vector width come often.
     pub fn size(&mut self, most: usize) -> usize {

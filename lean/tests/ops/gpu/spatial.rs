@@ -146,3 +146,14 @@ fn convolutions() {
         [conv::<3, 1>, conv::<4, 2>, conv::<4, 2>, conv::<5, 3>][case.rng.usize(..4)](case)
     });
 }
+
+/// Burn's own kernel gives zeros here.
+#[test]
+fn a_3d_filter_that_is_shorter_than_its_stride_has_an_input_gradient() {
+    for_each_gpu_case(1, |case| {
+        let options = ConvOptions::new([2, 1, 3], [0; 3], [1; 3], 1);
+        case.check(&[[2, 4, 7, 3, 8], [6, 4, 1, 2, 2]], &[], |mut x, _| {
+            Conv::new().apply(x.remove(0), x.remove(0), None, options.clone())
+        });
+    });
+}
