@@ -23,6 +23,8 @@ type WeightsAt<'a> = &'a dyn Fn(usize) -> &'a Weights;
 pub struct Style {
     /// `None` uses Burn's ops throughout.
     pub lean: Option<burn_lean::Conv>,
+    /// Whether an op with a known fault in Burn gets the library's form even so.
+    pub avoids_faults: bool,
     pub has_dropout: bool,
     /// The half precision that products compute in, if it is mixed with `f32`.
     pub autocast: Option<DType>,
@@ -212,13 +214,13 @@ impl Walk {
         // autocast, a gate's two inputs may differ in type.
         let fuses_gates = style.autocast.is_none() && burn_lean::has_gpu_kernels(&self.device);
         while let Some(node) = graph.nodes[nodes.clone()].first() {
-            let mut fusion =
-                style.lean.and_then(|_| Fusion::find(graph, nodes.clone(), &self.last_uses));
+            let is_faulty = style.avoids_faults && node.op.traits().has_known_fault;
+            let lean = style.lean.or(is_faulty.then(burn_lean::Conv::new));
+            let mut fusion = lean.and_then(|_| Fusion::find(graph, nodes.clone(), &self.last_uses));
             if fuses_gates {
                 fusion = fusion.map(|own| own.with_gate(graph, nodes.clone(), &self.last_uses));
             }
-            let folded = style
-                .lean
+            let folded = lean
                 .filter(|_| !fuses_gates)
                 .and_then(|_| fusion::folded(graph, nodes.clone(), &self.last_uses));
             nodes.start += fusion.as_ref().map_or(1 + folded.iter().len(), |fusion| fusion.nodes);
@@ -236,13 +238,7 @@ impl Walk {
                     });
                 }
                 let copies = style.autocast.and_then(|half| {
-                    autocast::prepare(
-                        half,
-                        node.autocast(),
-                        style.lean.is_some(),
-                        &mut inputs,
-                        weights,
-                    )
+                    autocast::prepare(half, node.autocast(), lean.is_some(), &mut inputs, weights)
                 });
                 let mut call = Call {
                     inputs,
@@ -252,7 +248,7 @@ impl Walk {
                     weights: copies.as_ref().or(weights),
                     has_dropout: style.has_dropout,
                 };
-                sort(match (&fusion, style.lean.map(|conv| (graph.lean(node), conv))) {
+                sort(match (&fusion, lean.map(|conv| (graph.lean(node), conv))) {
                     (Some(fusion), _) => vec![fusion.apply(call).into()],
                     (_, Some((Lean::Own(form), conv))) => {
                         vec![form(call, &conv.unread(is_unread)).into()]
@@ -351,7 +347,7 @@ mod tests {
         ];
         let forward = Forward::new(
             graph.clone(),
-            Style { lean: None, has_dropout: true, autocast: None },
+            Style { lean: None, avoids_faults: false, has_dropout: true, autocast: None },
             segments,
         );
         let gradients = forward.run(&graph.network(&device), 0, inputs, &drop).sum().backward();

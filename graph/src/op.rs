@@ -166,6 +166,8 @@ pub struct Traits {
     pub is_sum: bool,
     /// It multiplies its inputs, and nothing else.
     pub is_product: bool,
+    /// On some backend, Burn's own op has a wrong result that `docs/burn-findings.md` lists.
+    pub has_known_fault: bool,
 }
 
 /// The type that an op computes in under mixed precision, as PyTorch's autocast chooses it.
@@ -193,6 +195,7 @@ impl Traits {
             stops_gradient: false,
             is_sum: false,
             is_product: false,
+            has_known_fault: false,
         }
     }
 

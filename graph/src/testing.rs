@@ -24,7 +24,7 @@ pub fn assert_runs(input: &[usize], layers: &str, output: &[usize]) {
     let [stock, lean] = [None, Some(burn_lean::Conv::new())].map(|lean| {
         let y = Forward::new(
             net.graph.clone(),
-            Style { lean, has_dropout: false, autocast: None },
+            Style { lean, avoids_faults: false, has_dropout: false, autocast: None },
             &[],
         )
         .run(&model, 0, vec![x.clone()], &drop);

@@ -40,3 +40,20 @@ fn the_limit_applies_and_a_run_has_memory_launches_and_times() {
 fn a_device_that_is_not_there_is_bad_input() {
     Sandbox::new().run("run pixelcnn3d --backend wgpu --device 99").exits(2).says("--device 99");
 }
+
+/// These nets are so small that `lean` keeps Burn's other layers.
+#[test]
+fn lean_is_right_where_burn_has_a_known_fault() {
+    let sandbox = Sandbox::new();
+    for text in [
+        include_str!("../../docs/findings/gpu-gelu.toml"),
+        include_str!("../../docs/findings/gpu-one-channel.toml"),
+        include_str!("../../docs/findings/gpu-strided-conv3d.toml"),
+    ] {
+        sandbox.write("net.toml", text);
+        sandbox
+            .run("verify net.toml --backends flex,wgpu --variant lean")
+            .exits(0)
+            .says("wgpu/lean");
+    }
+}

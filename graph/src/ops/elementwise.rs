@@ -72,7 +72,10 @@ impl Op for Function {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(self.keeps)
+        Traits {
+            has_known_fault: self.part == Some(Activation::Gelu),
+            ..Traits::keeping(self.keeps)
+        }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {

@@ -127,6 +127,8 @@ impl Conv {
             plan.forward(&x, &weight, bias.as_ref())
         };
 
+        plan.has_held(&x);
+
         let (wants_x, weight_id) = (of_x.is_tracked(), of_weight.id());
         let wants_bias = of_bias.as_ref().is_some_and(graph::Source::is_tracked);
         let (x, weight) = (weight_id.map(|id| (x, id)), wants_x.then_some(weight));
@@ -144,6 +146,7 @@ impl Conv {
                 due.map(|factors| factors.whole())
             });
             let of_x = weight.map(|weight| plan.input_gradient(&weight, &gradient).into_dispatch());
+            plan.has_held(&gradient);
             vec![of_x, of_weight, of_bias]
         })
     }

@@ -67,6 +67,7 @@ impl Conv {
         };
         let mut y =
             if self.is_unread { shaped(output, &x) } else { plan.input_gradient(&weight, &x) };
+        plan.has_held(&x);
         if let Some(bias) = bias.filter(|_| !self.is_unread) {
             y = plan.add_bias(y, bias);
         }
@@ -78,11 +79,9 @@ impl Conv {
             let gradient = plan.prepare(gradient);
             let of_bias = wants_bias.then(|| plan.bias_gradient(&gradient).into_dispatch());
             let of_weight = x.map(|x| plan.weight_gradient(&gradient, &x).into_dispatch());
-            vec![
-                weight.map(|weight| plan.forward(&gradient, &weight, None).into_dispatch()),
-                of_weight,
-                of_bias,
-            ]
+            let of_x = weight.map(|weight| plan.forward(&gradient, &weight, None).into_dispatch());
+            plan.has_held(&gradient);
+            vec![of_x, of_weight, of_bias]
         })
     }
 }

@@ -8,7 +8,7 @@ use crate::branches::reshape;
 use crate::cpu::half;
 use crate::device::{Call, F32_AND_HALF, Implementation, Kernels, select};
 use crate::graph;
-use crate::raw::{DynTensor, Raw, any_rank};
+use crate::raw::{DynTensor, Raw, any_rank, reshaped};
 use burn::nn::{GroupNorm, LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
 
@@ -94,7 +94,6 @@ impl Norm {
             return reshape(any_rank(self.of_any_rank(merged.into_dispatch())), dims)
                 .into_dispatch();
         }
-        let (x, source) = graph::split(x);
         let (shape, Self { kind, weights, epsilon }) = (x.shape(), self);
         let channels = match kind {
             Kind::Groups(groups) => shape.get(1).filter(|channels| channels.is_multiple_of(groups)),
@@ -104,18 +103,20 @@ impl Norm {
             !shape.contains(&0) && weights.iter().all(|weight| weight.dims() == [*channels])
         };
         assert!(channels.is_some_and(fits), "the input {:?} does not fit the norm", &shape[..]);
+        if let Kind::Groups(groups) = kind
+            && shape[2..].iter().product::<usize>() < gpu::LEAST_GROUP_POSITIONS
+            && select(&KERNELS, &x) == Implementation::Gpu
+        {
+            return Self { kind, weights, epsilon }.as_layer_norm(groups, x);
+        }
+        let (x, source) = graph::split(x);
         let (weights, of_weights): (Vec<_>, Vec<_>) = weights.into_iter().map(graph::split).unzip();
         let sources = Vec::from_iter([source].into_iter().chain(of_weights));
         let is_tracked = sources.iter().any(graph::Source::is_tracked);
 
         let has_other_type = weights.iter().any(|weight| !F32_AND_HALF.contains(&weight.dtype()));
-        let is_wasteful_on_gpu = matches!(kind, Kind::Groups(_))
-            && shape[2..].iter().product::<usize>() < gpu::LEAST_GROUP_POSITIONS
-            && select(&KERNELS, &x) == Implementation::Gpu;
-        let call = Call::from(&x)
-            .unless(has_other_type, "the type of the weights")
-            .unless(is_wasteful_on_gpu, "a group norm over fewer than 16 positions");
-        let implementation = select(&KERNELS, call);
+        let implementation =
+            select(&KERNELS, Call::from(&x).unless(has_other_type, "the type of the weights"));
         let weights_train = sources[1..].iter().any(graph::Source::is_tracked);
 
         let norm = Self { kind, weights, epsilon };
@@ -136,6 +137,22 @@ impl Norm {
             norm.in_the_weights_types(gradients).map(Some).collect()
         };
         graph::attach(sources, any_rank(y), backward).into_dispatch()
+    }
+
+    /// A group norm as a layer norm of each group, followed by Burn's own scale and shift.
+    fn as_layer_norm(&self, groups: usize, x: DynTensor) -> Raw {
+        let (shape, dtype) = (x.shape(), x.dtype());
+        let (batch, channels, len) = (shape[0], shape[1], shape.num_elements());
+        let rows = reshaped::<2>(x.into_dispatch(), &[batch * groups, len / batch / groups]);
+        let mut y = Self::plain_layer(self.epsilon).forward(rows).reshape([
+            batch,
+            channels,
+            len / batch / channels,
+        ]);
+        for (weight, apply) in self.weights.iter().zip([Tensor::mul, Tensor::add]) {
+            y = apply(y, weight.clone().cast(dtype).reshape([1, channels, 1]));
+        }
+        reshaped::<1>(y.into_dispatch(), &shape).into_dispatch()
     }
 
     /// A kernel gives the input's gradient and then the weights', which may be in `f32`.

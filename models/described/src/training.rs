@@ -41,6 +41,7 @@ pub fn run(session: &Session, net: Net) {
     let has_dropout = session.dropout(1.0) > 0.0;
     let style = Style {
         lean: (is_lean && !job.is_plain).then(|| job.conv()),
+        avoids_faults: is_lean,
         has_dropout,
         // Its rounding would hide a wrong gradient, as the masks would.
         autocast: net.autocast.filter(|_| has_dropout).map(|half| FloatDType::from(half).into()),
@@ -158,7 +159,11 @@ impl Loop<'_> {
             let output = self.forward.run(model, batch.shape, inputs, &on_stranded);
             shown = session.is_verifying().then(|| output.clone());
             keep(Keep::Outputs, &output);
-            layer("loss", output, |output| batch.loss(net, job.is_lean() && !job.is_plain, output))
+            // On a GPU, Burn's own mean squared error is wrong for some shapes.
+            let has_known_fault =
+                net.loss == Loss::Mse && burn_lean::has_gpu_kernels(&output.device());
+            let uses_library = job.is_lean() && (!job.is_plain || has_known_fault);
+            layer("loss", output, |output| batch.loss(net, uses_library, output))
         };
         // After the loss, since reading it would change what a GPU fuses.
         if let Some(output) = shown {

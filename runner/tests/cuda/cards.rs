@@ -139,7 +139,7 @@ fn lean_peaks_as_planned_and_wastes_little() {
     if !cfg!(feature = "autotune") {
         assert!(peak.abs_diff(predicted) < 2 * MIB && reserved < peak + 32 * MIB, "{row}");
     }
-    assert_eq!(predicted.div_ceil(MIB), 408);
+    assert_eq!(predicted.div_ceil(MIB), 272);
 }
 
 #[test]

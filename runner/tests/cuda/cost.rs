@@ -16,21 +16,6 @@ fn counts(scenario: &str, variant: &str) -> [u64; 2] {
 }
 
 #[test]
-#[cfg_attr(feature = "autotune", ignore = "it does not depend on tuning")]
-fn the_row_names_an_op_that_fell_back() {
-    let sandbox = Sandbox::new();
-    for input in ["[4096, 64, 4]", "[1024, 64, 16]"] {
-        let layers = "[{ op = 'group_norm', groups = 2, repeat = 8 }]";
-        sandbox.write("net.toml", format!("input = {input}\nloss = 'mean'\nlayers = {layers}\n"));
-        let args = "run net.toml --backend cuda --variant lean --steps 1";
-        on_stand_in(&sandbox, &[("COMPILE", "0")], &[], args).exits(0);
-    }
-    let fell_back =
-        |record: burn_meter::Record| record.run.warnings.contains("fewer than 16 positions");
-    assert_eq!(Vec::from_iter(sandbox.records().into_iter().map(fell_back)), [true, false]);
-}
-
-#[test]
 #[cfg_attr(feature = "autotune", ignore = "tuning these nets takes minutes")]
 fn lean_launches_less_than_stock_and_reads_no_more() {
     for scenario in ["c3d-512", "llama-135m --set depth=3"] {

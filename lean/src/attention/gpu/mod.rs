@@ -32,6 +32,12 @@ struct Call {
     extras: Vec<Raw>,
 }
 
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.inputs.iter().for_each(|input| device::release(input.clone().into_dispatch()));
+    }
+}
+
 /// The sizes of a tensor as the caller has it, and the order of its axes in a [`Call`].
 fn layout(sizes: &Sizes, which: usize) -> ([usize; 5], [usize; 5]) {
     let ([batch, heads, tokens, width], shared) = (sizes.by_head()[which], sizes.heads[1]);
@@ -196,6 +202,9 @@ impl Call {
             of_queries =
                 Some(place(&sizes, 0, of_queries, &block.queries, product(of_products, keys)));
         }
+        // Rearranging the gradients copies them, so the inputs go first.
+        drop(self);
+        device::release(gradient.into_dispatch());
         let whole = |which, total: Option<Tensor<4>>| {
             total.map(|total| place(&sizes, which, None, &(0..sizes.tokens[1]), total.cast(dtype)))
         };

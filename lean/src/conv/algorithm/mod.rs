@@ -126,6 +126,13 @@ impl Plan {
         }
     }
 
+    /// Shows a recording that a pass only borrowed its operand. A GPU backend frees one that it owns as soon as it has a copy.
+    pub fn has_held<const D: usize>(&self, operand: &Tensor<D>) {
+        if self.implementation == Implementation::Gpu {
+            crate::device::release(operand.clone().into_dispatch());
+        }
+    }
+
     /// Lays the output's gradient out once for the passes that read it.
     pub fn prepare<const D: usize>(&self, gradient: Tensor<D>) -> Tensor<D> {
         if self.is_by_channel() { channels_last(gradient) } else { gradient }

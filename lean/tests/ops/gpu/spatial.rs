@@ -98,7 +98,7 @@ fn group_norms() {
     for_each_gpu_case(12, |case| {
         let groups = case.size(4);
         let dims @ [_, channels, ..] =
-            [case.size(3), groups * case.size(9), 15 + case.size(30), case.size(30)];
+            [case.size(3), groups * case.size(9), 3 + case.size(12), case.size(6)];
         let count = if case.rng.u8(..4) == 0 { 0 } else { 2 };
         case.check(&[dims], &vec![channels; count], |mut x, weights| {
             let mut norm =
