@@ -1,7 +1,7 @@
 """Counts what a training step asks of a CUDA card, on the stand-in driver. It measures no time.
 
-Launches are the row's own. The other counts are the difference between two runs, of which one is a
-step longer, so they include the runner's check for a failed allocation after each phase.
+Launches are the row's own. The other counts come from the end of the driver's log, where a run that
+is a step shorter shows how long a step is. They include the runner's check for a failed allocation.
 """
 
 import argparse
@@ -83,12 +83,13 @@ def print_step(tool: str, scenario: str, variant: str, by_kernel: bool) -> None:
         run(tool, scenario, variant, steps, {"STAND_IN_COMPILE": "0"})
         for steps in (WARM_STEPS, WARM_STEPS + 1)
     )
-    step = collections.Counter(kind(event) for event in longer.log)
-    step.subtract(kind(event) for event in shorter.log)
-    step = collections.Counter({event: count // PASSES for event, count in step.items()})
-    launches = sum(count for event, count in step.items() if event[0] == "launch")
-    addresses = [event[2] for event in longer.log if event[0] == "launch"]
-    distinct = len(set(addresses[len(addresses) - launches :]))
+    before, places = (
+        [at for at, event in enumerate(own.log) if event[0] == "launch"]
+        for own in (shorter, longer)
+    )
+    last_step = longer.log[places[-((len(places) - len(before)) // PASSES)] :]
+    step = collections.Counter(map(kind, last_step))
+    distinct = len({event[2] for event in last_step if event[0] == "launch"})
     counts = [
         longer.last_launches,
         step["read",],
@@ -99,7 +100,7 @@ def print_step(tool: str, scenario: str, variant: str, by_kernel: bool) -> None:
     cells = " | ".join(f"{count:,}" for count in counts)
     print(f"| `{Path(scenario).stem}` | `{variant}` | {cells} |", flush=True)
     for event, count in step.most_common() if by_kernel else []:
-        if event[0] == "launch" and count > 0:
+        if event[0] == "launch":
             print(f"| | {event[1]} | {count:,} | | | | |")
 
 

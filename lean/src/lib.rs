@@ -19,6 +19,10 @@
 #![warn(missing_docs)]
 // Without a GPU backend, nothing reads the settings of the GPU kernels. The build with one finds dead code.
 #![cfg_attr(not(feature = "cubecl"), allow(dead_code))]
+#![cfg_attr(
+    feature = "cubecl",
+    expect(clippy::len_zero, reason = "in a kernel, a `Sequence` has no `is_empty`")
+)]
 
 mod activation;
 pub mod allocator;

@@ -180,7 +180,11 @@ pub(crate) fn matrix(x: DynTensor, dims: [usize; 2]) -> Tensor<2> {
 pub(crate) fn matmul(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
     match select(&KERNELS, &left.0) {
         Implementation::Cpu => matmul_on_cpu(left, right, bias, None),
-        Implementation::Gpu if gpu::would_be_padded(&right.0, usize::from(!right.1)) => {
+        // Burn's own op also takes a quantized weight.
+        Implementation::Gpu
+            if left.0.dtype() == right.0.dtype()
+                && gpu::would_be_padded(&right.0, usize::from(!right.1)) =>
+        {
             gpu::unpadded(portable::oriented(left), portable::oriented(right), bias)
         }
         _ => portable::matmul(left, right, bias),
