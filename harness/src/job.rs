@@ -59,8 +59,6 @@ pub struct Knob {
 
 impl Knob {
     pub const WORKSPACE: &str = "workspace_kib";
-    /// The samples that run at a time.
-    pub const CHUNK: &str = "chunk";
 
     /// The scratch that each convolution may borrow.
     pub fn workspace() -> Self {

@@ -12,16 +12,12 @@ use burn_repro_model::{
 const FORWARD_LOOP: Variant =
     Variant::equivalent("forward-loop", "the poster's attempt: chunks inside one graph");
 
-/// Signals whose activations stay in a CPU's cache.
-const CPU_CHUNK: usize = 512;
-/// Signals that take a GPU far longer than their launches do.
-const GPU_CHUNK: usize = 4096;
-
-/// The signals in a chunk: what `chunk` says, or else `most`, but no more than a fifth of them.
-fn chunk(job: &Job, most: usize) -> usize {
-    let signals: usize =
-        ["batch", "width", "height"].map(|key| job.settings.get(key)).iter().product();
-    job.knob(Knob::CHUNK).filter(|chunk| *chunk > 0).unwrap_or(most.min(signals.div_ceil(5)))
+/// A chunk that suits a CPU's cache would be mostly launches on a GPU, which therefore takes up to eight at once.
+/// It takes no more than a fifth of the signals that way, so that a small batch still saves memory.
+fn chunk_on_gpu(settings: &Settings) -> usize {
+    let [batch, width, height, chunk] =
+        ["batch", "width", "height", "chunk"].map(|key| settings.get(key));
+    (batch * width * height / 5).clamp(chunk, chunk.saturating_mul(8))
 }
 
 pub struct SplitRegressor;
@@ -41,11 +37,11 @@ impl Model for SplitRegressor {
     }
 
     fn knobs(&self, _: &Settings) -> Vec<Knob> {
-        vec![Knob { key: Knob::CHUNK, values: vec![512, 128, 32] }]
+        vec![Knob { key: "chunk", values: vec![512, 128, 32] }]
     }
 
     fn remedy(&self, job: &Job) -> Remedy {
-        let [on_cpu, on_gpu] = [CPU_CHUNK, GPU_CHUNK].map(|most| chunk(job, most));
+        let (on_cpu, on_gpu) = (job.settings.get("chunk"), chunk_on_gpu(&job.settings));
         let other = if on_gpu == on_cpu { String::new() } else { format!(" ({on_gpu} on a GPU)") };
         let in_chunks =
             format!("run temporal {on_cpu} signals at a time{other} with `burn_lean::chunked`");
@@ -59,10 +55,10 @@ impl Model for SplitRegressor {
     }
 
     fn train(&self, session: &Session) {
-        let [batch, width, height, time] =
-            ["batch", "width", "height", "time"].map(|key| session.size(key));
+        let [batch, width, height, time, chunk] =
+            ["batch", "width", "height", "time", "chunk"].map(|key| session.size(key));
         let is_on_gpu = burn_lean::has_gpu_kernels(&session.device);
-        let chunk = chunk(session.job, if is_on_gpu { GPU_CHUNK } else { CPU_CHUNK });
+        let leans_chunk = if is_on_gpu { chunk_on_gpu(&session.job.settings) } else { chunk };
         let build = || {
             let frames = session.normal("frames", [batch, width, height, time]);
             let target = session.normal("target", [batch, 1, width, height]);
@@ -70,7 +66,7 @@ impl Model for SplitRegressor {
         };
         session.train(Rule::Adam, build, |model, (frames, target)| {
             let output = match session.job.variant.as_str() {
-                "lean" => model.forward_lean(frames.clone(), chunk),
+                "lean" => model.forward_lean(frames.clone(), leans_chunk),
                 "forward-loop" => model.forward_loop(frames.clone(), chunk),
                 _ => model.forward(frames.clone()),
             };

@@ -56,14 +56,14 @@ class SplitRegressor(nn.Module):
 
 
 def train(session: Session) -> None:
-    batch, width, height, time = session.sizes("batch", "width", "height", "time")
+    batch, width, height, time, chunk = session.sizes("batch", "width", "height", "time", "chunk")
 
     def build() -> tuple[SplitRegressor, tuple[Tensor, Tensor]]:
         frames = session.normal("frames", batch, width, height, time)
         target = session.normal("target", batch, 1, width, height)
-        # The same default as in the Burn model.
-        most = 4096 if frames.is_cuda else 512
-        chunk = session.settings.get("chunk") or min(most, -(-batch * width * height // 5))
-        return SplitRegressor(session.variant, chunk), (frames, target)
+        # As in the Burn model, `lean` takes up to eight chunks at once on a GPU.
+        on_gpu = min(max(batch * width * height // 5, chunk), 8 * chunk)
+        own = on_gpu if frames.is_cuda and session.variant != "forward-loop" else chunk
+        return SplitRegressor(session.variant, own), (frames, target)
 
     session.train("adam", build, lambda model, data: F.mse_loss(model(data[0]), data[1]))

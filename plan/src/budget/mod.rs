@@ -152,10 +152,6 @@ impl Search<'_> {
                 Target::Gpu(_) if knob.key == Knob::WORKSPACE => {
                     [Vec::new()].into_iter().chain(GPU_WORKSPACES.iter().map(set)).collect()
                 }
-                // A GPU's default chunk is larger than any of the values.
-                Target::Gpu(_) if knob.key == Knob::CHUNK => {
-                    [Vec::new()].into_iter().chain(knob.values.iter().map(set)).collect()
-                }
                 _ => knob.values.iter().map(set).collect(),
             };
             let with = |(cost, earlier): (usize, Vec<String>)| {
