@@ -70,12 +70,10 @@ fn check<const D: usize, const N: usize>(
     println!("{input:?} * {weight:?}, {options:?}, {lean:?}");
     let (x, w, b) = (normal(input, device), normal(weight, device), normal([weight[0]], device));
     let has_bias = rng.bool();
-    let run = |conv: &dyn Fn(Tensor<D>, Tensor<D>, Option<Tensor<1>>) -> Tensor<D>| {
-        let (x, w, b) = (
-            x.clone().detach().require_grad(),
-            w.clone().detach().require_grad(),
-            b.clone().detach().require_grad(),
-        );
+    let run = |device: &Device,
+               conv: &dyn Fn(Tensor<D>, Tensor<D>, Option<Tensor<1>>) -> Tensor<D>| {
+        let [x, w] = [&x, &w].map(|own| Tensor::from_data(own.to_data(), device).require_grad());
+        let b = Tensor::from_data(b.to_data(), device).require_grad();
         let y = conv(x.clone(), w.clone(), has_bias.then(|| b.clone()));
         let gradients = weighted_sum(y.clone()).backward();
         let of_bias = b.grad(&gradients).map_or(Vec::new(), values);
@@ -89,8 +87,9 @@ fn check<const D: usize, const N: usize>(
             ],
         )
     };
-    let (dims, found) = run(&|x, w, b| lean.apply(x, w, b, options.clone()));
-    let (expected_dims, expected) = run(&|x, w, b| {
+    let (dims, found) = run(device, &|x, w, b| lean.apply(x, w, b, options.clone()));
+    // On the CPU, since on a GPU Burn's gradient is wrong for a 3D filter that is shorter than its stride.
+    let (expected_dims, expected) = run(&cpu().autodiff(), &|x, w, b| {
         let padding: [_; D] = std::array::from_fn(|axis| {
             axis.checked_sub(2).map_or((0, 0), |axis| options.padding[axis])
         });

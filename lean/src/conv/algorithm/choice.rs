@@ -92,13 +92,16 @@ impl Plan {
         let is_mostly_padding =
             pass == Pass::InputGradient && self.is_long() && input / 16 > output * stride;
         let has_kernels = self.has_kernels() && !is_mostly_padding;
+        // Burn's own GPU kernel is wrong for some of these, and is no faster.
+        let is_3d_gradient = pass == Pass::InputGradient && geometry.first_axis == 0;
+        let needs_own_kernel = is_3d_gradient && self.algorithms[pass as usize] == Algorithm::Gpu;
         let able = [
             (Algorithm::Direct, has_kernels),
             (Algorithm::Planar, has_kernels && cpu::planar::supports(geometry, pass)),
             (Algorithm::Depthwise, has_kernels && cpu::depthwise::supports(geometry)),
             (Algorithm::Winograd, has_kernels && cpu::winograd::supports(geometry)),
             (Algorithm::Long, self.is_long() || self.is_1d() && !self.is_f32_on_cpu()),
-            (Algorithm::Sliced, !self.is_f32_on_cpu() && !self.is_long()),
+            (Algorithm::Sliced, !self.is_f32_on_cpu() && !self.is_long() && !needs_own_kernel),
         ];
         able.into_iter().filter_map(|(algorithm, is_able)| is_able.then_some(algorithm))
     }
