@@ -55,6 +55,13 @@ impl GpuKernel for Backward {
         let choices = (!form.is_tiling()).then(|| new(output.iter().product(), DType::U32));
 
         if partial.is_some() || choices.is_some() {
+            // With four channels, following a window's maximum as well takes so many registers that some spill.
+            let width = if form.window == Window::NONE || !input[1].is_multiple_of(2) {
+                input[1]
+            } else {
+                2
+            };
+            let views = Views::new(Storage::ChannelsLast, width, &inputs);
             let (blocks, threads, matrices) = columns.grid(&views);
             kernels::lean_fused_sums::launch(
                 &views.client,

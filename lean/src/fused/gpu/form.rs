@@ -136,7 +136,6 @@ mod kernels {
         let are_few = comptime!(taps.are_few());
         let mut best_tap = Vector::<u32, N>::zeroed();
         let mut best_normalised = Vector::<f32, N>::zeroed();
-        let mut best = Vector::<f32, N>::zeroed();
         let mut is_first = true;
         #[unroll(are_few)]
         for tap in 0..comptime!(taps.count()) {
@@ -146,15 +145,17 @@ mod kernels {
                     - norm.mean)
                     * norm.inverse;
                 let value = normalised * norm.gamma + norm.beta;
+                // Computing this again saves the registers that would keep it.
+                let best = best_normalised * norm.gamma + norm.beta;
                 // A NaN wins, so that a diverged training shows.
                 let wins =
                     value.greater_than(&best).or(value.not_equal(&value)).or(Vector::new(is_first));
                 best_tap = select_many(wins, Vector::new(u32::cast_from(tap)), best_tap);
                 best_normalised = select_many(wins, normalised, best_normalised);
-                best = select_many(wins, value, best);
                 is_first = false;
             }
         }
-        Choice::<N> { tap: best_tap, normalised: best_normalised, value: best }
+        let value = best_normalised * norm.gamma + norm.beta;
+        Choice::<N> { tap: best_tap, normalised: best_normalised, value }
     }
 }
