@@ -71,5 +71,8 @@ pub use norm::Norm;
 pub use optimizer::{Gradients, InPlace, Optimizer, backward};
 pub use pointwise::{binary_cross_entropy, mean, mse};
 pub use pool::{avg_pool3d, global_avg_pool, max_pool3d};
-pub use recompute::{Error, Recompute, Tensors, checkpoint, chunked};
+/// For burn-repro's own models, whose random ops are known, and not part of the stable interface.
+#[doc(hidden)]
+pub use recompute::Recompute;
+pub use recompute::{Error, Tensors, checkpoint, chunked};
 pub use rotary::rotary;

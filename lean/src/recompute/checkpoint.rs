@@ -14,8 +14,7 @@ use burn::module::Module;
 /// shared with the rest of the model. Checkpoints nest. `module` must hold every weight that
 /// `forward` uses; a tuple of modules is a module too.
 ///
-/// It reseeds the device, so masks differ from those of a run without it. On a GPU that takes two reads, which
-/// [`Recompute::only_lean_dropout`] saves.
+/// It reseeds the device, so masks differ from those of a run without it. On a GPU that takes two reads.
 ///
 /// ```
 /// use burn::{nn::LinearConfig, prelude::*, tensor::activation::relu};
