@@ -4,9 +4,11 @@
 //!
 //! | the memory goes to | use |
 //! | --- | --- |
+//! | Burn's transformer, attention and recurrent modules | [`Lean`] |
 //! | activations of a deep net | [`checkpoint`], [`Fused`], [`Norm`], [`Activation`], [`dropout()`] |
 //! | the scores of attention | [`Attention`] |
-//! | the logits over a large vocabulary | [`Projection::cross_entropy`] |
+//! | the logits over a large vocabulary | [`CrossEntropy::forward_with_head`] |
+//! | the dense matrices of LoRA and QLoRA | [`linear()`], [`embedding()`] |
 //! | activations of a net that sees a huge batch | [`chunked`] |
 //! | a convolution's workspace | [`Conv`] |
 //! | gradients and the optimizer's temporaries | [`backward`], [`Optimizer`], [`embedding()`] |
@@ -41,16 +43,19 @@ mod formula;
 mod fused;
 mod graph;
 mod linear;
+mod modules;
 mod norm;
 mod optimizer;
 mod pointwise;
 mod pool;
 mod raw;
 mod recompute;
+mod recurrent;
 #[doc(hidden)]
 pub mod resample;
 mod rotary;
 mod shape;
+mod weight;
 
 pub use activation::Activation;
 pub use attention::{Attention, DropoutRate};
@@ -58,7 +63,7 @@ pub use conv::{Conv, ConvLayer, conv};
 /// For burn-repro's rows, and not part of the stable interface.
 #[doc(hidden)]
 pub use cpu::vector::instruction_set;
-pub use cross_entropy::cross_entropy;
+pub use cross_entropy::{CrossEntropy, cross_entropy};
 /// For burn-repro's rows and `--memory-limit`, and not part of the stable interface.
 #[doc(hidden)]
 pub use device::{gpu_fallbacks, gpu_workspace, has_gpu_kernels, imitate_buffer_limit};
@@ -67,6 +72,7 @@ pub use embedding::embedding;
 pub use footprint::Footprint;
 pub use fused::Fused;
 pub use linear::{Projection, linear};
+pub use modules::{Lean, Masks};
 pub use norm::Norm;
 pub use optimizer::{Gradients, InPlace, Optimizer, backward};
 pub use pointwise::{binary_cross_entropy, mean, mse};

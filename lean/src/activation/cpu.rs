@@ -90,7 +90,12 @@ impl Activation {
     }
 
     #[inline(always)]
-    fn passed_by_saved<S: Simd>(self, simd: S, saved: S::f32s, gradient: S::f32s) -> S::f32s {
+    pub(crate) fn passed_by_saved<S: Simd>(
+        self,
+        simd: S,
+        saved: S::f32s,
+        gradient: S::f32s,
+    ) -> S::f32s {
         let (zero, one) = (simd.splat_f32s(0.0), simd.splat_f32s(1.0));
         let slope = match self {
             Self::Relu => return between(simd, saved, [0.0, 0.0], [zero, gradient, gradient]),

@@ -1,8 +1,11 @@
 //! Attention that holds the scores of a few queries at a time, forward and backward.
 
 mod cpu;
+mod filled;
 mod gpu;
 mod portable;
+
+pub(crate) use filled::either;
 
 use crate::device::{Call, F32_AND_HALF, Implementation, Kernels, select};
 use crate::graph;
@@ -32,6 +35,8 @@ pub struct Attention {
     dropout: f64,
     hidden: Option<Tensor<4, Bool>>,
     bias: Option<Tensor<4>>,
+    fill: Option<f64>,
+    is_quiet: bool,
 }
 
 /// What [`Attention::dropout`] takes: a model's `Dropout` module, or a fixed rate.
@@ -115,9 +120,20 @@ impl Attention {
     }
 
     /// Hides the scores where `mask` is true. Its axes of size 1 are broadcast, so do not expand it.
-    /// A query that sees nothing gives zeros.
+    /// A query that sees nothing gives zeros. A second call hides what either mask hides.
     pub fn mask(self, mask: Tensor<4, Bool>) -> Self {
-        Self { hidden: Some(mask), ..self }
+        Self { hidden: Some(self.hidden.into_iter().fold(mask, either)), ..self }
+    }
+
+    /// Gives hidden scores this value in place of −∞, as `scores.mask_fill(mask, value)` does. A query that sees
+    /// nothing then gives the mean of the values. Above −10,000, hidden keys keep some weight, and all scores are saved.
+    pub fn fill(self, value: f64) -> Self {
+        Self { fill: Some(value), ..self }
+    }
+
+    /// Uses Burn's `quiet_softmax`, which has 1 added to its denominator.
+    pub fn quiet_softmax(self) -> Self {
+        Self { is_quiet: true, ..self }
     }
 
     /// Adds to the scores, broadcast like a mask.
@@ -210,6 +226,9 @@ impl Attention {
 
     fn run(self, mut sizes: Sizes, inputs: [Raw; 3]) -> Raw {
         self.check(&sizes, &inputs);
+        if self.fill.is_some() || self.is_quiet {
+            return filled::run(self, sizes, inputs);
+        }
         let (inputs, mut sources): (Vec<_>, Vec<_>) =
             inputs.into_iter().map(|raw| graph::split(any_rank(raw))).unzip();
         if !sources.iter().any(graph::Source::is_autodiff) {

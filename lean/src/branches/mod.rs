@@ -54,7 +54,7 @@ fn parts(x: Raw, sizes: &[usize], axis: usize) -> Vec<Raw> {
 }
 
 /// Concatenates the parts.
-fn whole(parts: Vec<Raw>, axis: usize) -> Raw {
+pub(crate) fn whole(parts: Vec<Raw>, axis: usize) -> Raw {
     if parts.len() == 1 || !parts.iter().all(|part| has_cpu_kernel(&any_rank(part.clone()))) {
         return Dispatch::float_cat(parts, axis);
     }

@@ -1,11 +1,13 @@
 //! Reads Burn's convolution modules.
 
 use super::Conv;
-use burn::nn::conv::{Conv1d, Conv2d, Conv3d};
+use crate::weight::dense;
+use burn::nn::conv::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
 use burn::nn::{PaddingConfig1d, PaddingConfig2d, PaddingConfig3d};
-use burn::tensor::{Tensor, ops::ConvOptions};
+use burn::tensor::Tensor;
+use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
 
-/// Burn's `Conv1d`, `Conv2d` or `Conv3d`, whose input has rank `D`.
+/// Burn's `Conv1d`, `Conv2d` or `Conv3d`, or the transposed form of one, whose input has rank `D`.
 ///
 /// ```
 /// use burn::{nn::conv::Conv2dConfig, prelude::*};
@@ -46,7 +48,7 @@ impl Sealed<3> for Conv1d {
         };
         let options =
             ConvOptions::new_with_padding([self.stride], padding, [self.dilation], self.groups);
-        conv.apply(x, self.weight.val(), self.bias.as_ref().map(|bias| bias.val()), options)
+        conv.apply(x, dense(&self.weight), self.bias.as_ref().map(dense), options)
     }
 }
 
@@ -59,7 +61,7 @@ impl Sealed<4> for Conv2d {
         };
         let options =
             ConvOptions::new_with_padding(self.stride, padding, self.dilation, self.groups);
-        conv.apply(x, self.weight.val(), self.bias.as_ref().map(|bias| bias.val()), options)
+        conv.apply(x, dense(&self.weight), self.bias.as_ref().map(dense), options)
     }
 }
 
@@ -74,6 +76,28 @@ impl Sealed<5> for Conv3d {
         };
         let options =
             ConvOptions::new_with_padding(self.stride, padding, self.dilation, self.groups);
-        conv.apply(x, self.weight.val(), self.bias.as_ref().map(|bias| bias.val()), options)
+        conv.apply(x, dense(&self.weight), self.bias.as_ref().map(dense), options)
     }
 }
+
+impl Sealed<3> for ConvTranspose1d {
+    fn run(&self, conv: &Conv, x: Tensor<3>) -> Tensor<3> {
+        let Self { stride, padding, padding_out, dilation, groups, .. } = *self;
+        let options =
+            ConvTransposeOptions::new([stride], [padding], [padding_out], [dilation], groups);
+        conv.apply_transposed(x, dense(&self.weight), self.bias.as_ref().map(dense), options)
+    }
+}
+
+macro_rules! transposed {
+    ($($layer:ty: $rank:literal),*) => {$(
+        impl Sealed<$rank> for $layer {
+            fn run(&self, conv: &Conv, x: Tensor<$rank>) -> Tensor<$rank> {
+                let Self { stride, padding, padding_out, dilation, groups, .. } = *self;
+                let options = ConvTransposeOptions::new(stride, padding, padding_out, dilation, groups);
+                conv.apply_transposed(x, dense(&self.weight), self.bias.as_ref().map(dense), options)
+            }
+        }
+    )*};
+}
+transposed!(ConvTranspose2d: 4, ConvTranspose3d: 5);

@@ -74,6 +74,15 @@ impl Flat {
         &self.tensor.storage()[layout.start_offset()..][..layout.num_elements()]
     }
 
+    /// Of a tensor in `f32`. It is copied first if something else holds it.
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        if !self.is_unique() {
+            self.tensor = copy::stored(&self.tensor, self.storage);
+        }
+        let (start, len) = (self.tensor.layout().start_offset(), self.values().len());
+        &mut self.tensor.storage_mut()[start..][..len]
+    }
+
     pub fn storage(&self) -> Storage {
         self.storage
     }

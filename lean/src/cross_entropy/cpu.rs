@@ -1,9 +1,10 @@
 //! The CPU kernels of the cross entropy, alone and with its linear layer.
 
+use super::settings::{Form, IGNORED};
 use crate::cpu::buffer::{Buffer, Unwritten};
 use crate::cpu::flat::{Flat, PIECE, floats, rewriting};
 use crate::cpu::indices::Indices;
-use crate::cpu::math::exponentiate;
+use crate::cpu::math::{dot, exponentiate, sum};
 use crate::cpu::matmul::Onto;
 use crate::cpu::matrix::Matrix;
 use crate::cpu::vector::vectorized;
@@ -15,51 +16,96 @@ use burn::backend::TensorMetadata;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 vectorized! {
-    /// Gives the loss of a row of logits, and leaves `share` of its gradient in their place.
-    fn row_loss<'a, S>(simd, row: &'a mut [f32], label: usize, share: f32) -> f32 {
+    /// Gives the loss of a row of logits, and leaves its share of the batch's gradient in their place.
+    fn row_loss<'a, S>(simd, row: &'a mut [f32], label: usize, losses: &'a Losses) -> f32 {
+        let Losses { share, smoothing, weight_sum, .. } = *losses;
+        let class_weights = losses.class_weights.as_deref();
+        // The target is `on_label` at the label, plus `spread` times each class's weight.
+        let on_label = (1.0 - smoothing) * class_weights.map_or(1.0, |weights| weights[label]);
+        let spread = smoothing / row.len() as f32;
         let own = row[label];
-        let (highest, sum) = exponentiate(simd, row);
-        let scale = share / sum;
-        for value in row.iter_mut() {
-            *value *= scale;
+        let weighted_logits = match class_weights {
+            _ if smoothing == 0.0 => 0.0,
+            Some(weights) => dot(simd, row, weights),
+            None => sum(simd, row),
+        };
+        let (highest, total) = exponentiate(simd, row);
+        let scale = share * (on_label + spread * weight_sum) / total;
+        match class_weights {
+            Some(weights) => {
+                for (value, weight) in row.iter_mut().zip(weights) {
+                    *value = *value * scale - share * spread * weight;
+                }
+            }
+            None => {
+                for value in row.iter_mut() {
+                    *value = *value * scale - share * spread;
+                }
+            }
         }
-        row[label] -= share;
-        highest - own + sum.ln()
+        row[label] -= share * on_label;
+        let of_all = weight_sum * (highest + total.ln()) - weighted_logits;
+        on_label * (highest - own + total.ln()) + spread * of_all
     }
 }
 
-/// The labels, and each row's loss as its bits.
-struct Losses(Indices, Vec<AtomicU32>);
+/// The targets, and each row's loss as its bits.
+struct Losses {
+    labels: Indices,
+    class_weights: Option<Vec<f32>>,
+    weight_sum: f32,
+    smoothing: f32,
+    /// One over what the rows' sum is divided by.
+    share: f32,
+    of_rows: Vec<AtomicU32>,
+}
 
 impl Losses {
     const BYTES_PER_ROW: u64 = 4;
 
-    fn new(labels: Raw, classes: usize) -> Self {
-        let labels = Indices::of(labels);
-        if let Some(label) = labels.all().find(|label| !(0..classes as i64).contains(label)) {
+    /// `targets` are the kernel's last inputs.
+    fn new(targets: Vec<Raw>, form: Form, classes: usize) -> Self {
+        let mut targets = targets.into_iter();
+        let labels = Indices::of(targets.next().expect("the labels come first"));
+        let is_valid = |label: &i64| {
+            (0..classes as i64).contains(label) || form.has_total && *label == IGNORED
+        };
+        if let Some(label) = labels.all().find(|label| !is_valid(label)) {
             panic!("the label {label} is not one of {classes} classes");
         }
-        let losses = (0..labels.len()).map(|_| AtomicU32::new(0)).collect();
-        Self(labels, losses)
+        let total = targets.next().map_or(form.rows as f32, |total| floats(total)[0]);
+        let class_weights = targets.next().map(floats);
+        Self {
+            weight_sum: class_weights.as_ref().map_or(classes as f32, |all| all.iter().sum()),
+            class_weights,
+            smoothing: form.smoothing,
+            share: total.recip(),
+            of_rows: (0..labels.len()).map(|_| AtomicU32::new(0)).collect(),
+            labels,
+        }
     }
 
     /// Stores the losses of the rows from `first` on, and overwrites their logits with the gradient.
     fn note(&self, first: usize, logits: &mut [f32], classes: usize) {
         for (at, row) in (first..).zip(logits.chunks_mut(classes)) {
-            let loss = row_loss(row, self.0.get(at) as usize, (self.0.len() as f32).recip());
-            self.1[at].store(loss.to_bits(), Relaxed);
+            match self.labels.get(at) {
+                IGNORED => row.fill(0.0),
+                label => {
+                    self.of_rows[at].store(row_loss(row, label as usize, self).to_bits(), Relaxed)
+                }
+            }
         }
     }
 
     fn mean(&self) -> Raw {
         let sum: f64 =
-            self.1.iter().map(|bits| f64::from(f32::from_bits(bits.load(Relaxed)))).sum();
-        Buffer::vector([sum / self.0.len() as f64].into_iter()).into_dispatch()
+            self.of_rows.iter().map(|bits| f64::from(f32::from_bits(bits.load(Relaxed)))).sum();
+        Buffer::vector([sum * f64::from(self.share)].into_iter()).into_dispatch()
     }
 }
 
-/// Takes the logits and the labels. It gives the logits' gradient and the loss.
-pub(super) struct CrossEntropy;
+/// Takes the logits and the targets. It gives the logits' gradient and the loss.
+pub(super) struct CrossEntropy(pub Form);
 
 impl CpuKernel for CrossEntropy {
     fn needs(&self, inputs: &[Raw]) -> Needs {
@@ -69,10 +115,10 @@ impl CpuKernel for CrossEntropy {
         Needs { scratch: dims[0] as u64 * Losses::BYTES_PER_ROW, ..needs }
     }
 
-    fn run(self, inputs: Vec<Raw>) -> Vec<Raw> {
-        let [logits, labels] = exactly(inputs);
+    fn run(self, mut inputs: Vec<Raw>) -> Vec<Raw> {
+        let logits = inputs.remove(0);
         let classes = logits.shape()[1];
-        let (logits, losses) = (Flat::row_major(logits), Losses::new(labels, classes));
+        let (logits, losses) = (Flat::row_major(logits), Losses::new(inputs, self.0, classes));
         let gradient = logits.rewrite(PIECE.next_multiple_of(classes), |start, rows| {
             losses.note(start / classes, rows, classes)
         });
@@ -80,11 +126,13 @@ impl CpuKernel for CrossEntropy {
     }
 }
 
-/// Takes the input, the weight, perhaps a bias, and the labels. It gives the loss and the wanted gradients.
+/// Takes the input, the weight, perhaps a bias, and the targets. It gives the loss and the wanted gradients.
 #[derive(Clone, Copy)]
 pub(super) struct Head {
     /// Whether the weight has a row for each class.
     pub is_transposed: bool,
+    pub has_bias: bool,
+    pub form: Form,
     pub classes: usize,
     pub rows_at_once: usize,
     /// Whether the input, the weight and the bias need their gradients.
@@ -127,16 +175,16 @@ impl CpuKernel for Head {
     }
 
     fn run(self, mut inputs: Vec<Raw>) -> Vec<Raw> {
-        let Self { is_transposed, classes, rows_at_once, wanted } = self;
+        let Self { is_transposed, has_bias, form, classes, rows_at_once, wanted } = self;
         let [[count, width], stored] = [0, 1].map(|at| inputs[at].shape().dims());
         let shapes = self.gradient_shapes(&inputs);
-        let labels = inputs.pop().expect("the labels come last");
+        let targets = inputs.split_off(2 + usize::from(has_bias));
         let inputs = Vec::from_iter(inputs.into_iter().map(Flat::row_major));
         let x = Matrix::dense(inputs[0].values(), [count, width]);
         let weight = Matrix::dense(inputs[1].values(), stored).transposed_if(is_transposed);
         let (bias, losses) = (
             inputs.get(2).map_or(Onto::Zero, |bias| Onto::Row(bias.values())),
-            Losses::new(labels, classes),
+            Losses::new(targets, form, classes),
         );
         let mut of_x = wanted[0].then(|| Unwritten::new(count * width));
         let mut of_weight = wanted[1].then(|| Unwritten::new(width * classes));

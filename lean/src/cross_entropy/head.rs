@@ -1,13 +1,15 @@
 //! A linear layer and its cross entropy, a few rows at a time.
 
-use super::{checked, cpu, gradient_and_loss, scaled, share_of_loss, waits_for_scale};
+use super::settings::{CrossEntropy, Targets};
+use super::{cpu, gradient_and_loss, scaled, share_of_loss, waits_for_scale};
 use crate::branches::join;
 use crate::device::{self, CpuKernel, Implementation, Kernels, default_workspace, select};
 use crate::graph::{self, Source};
 use crate::linear::{Operand, Projection, column_sums, matmul, matrix, weight_gradient};
-use crate::raw::{DynTensor, Raw, any_rank, reshaped};
+use crate::raw::{DynTensor, Flow, Raw, any_rank, reshaped};
 use crate::shape::pieces;
-use burn::tensor::{DType, Int, Tensor};
+use burn::tensor::{DType, Int, Shape, Tensor};
+use std::ops::Range;
 
 /// On a GPU and in half precision, the layer and the loss run as two ops, each of which has its own kernel.
 const KERNELS: Kernels =
@@ -17,22 +19,50 @@ const KERNELS: Kernels =
 const COPIES: usize = 4;
 /// Bytes of logits that keep a GPU busy for far longer than a round's launches take.
 const GPU_BLOCK: usize = 32 << 20;
+/// Bytes of logits that the CPU's caches hold between a round's three matmuls.
+const CPU_BLOCK: usize = 4 << 20;
 
-/// The operands, off the graph.
-struct Head {
+/// One matmul of those whose sum is the logits: that of the weight, or that of an adapter. It is off the graph.
+struct Term {
     x: Tensor<2>,
+    /// The shape in which `x` was given.
+    shape: Shape,
     weight: Operand,
+    /// Whether `x` and the weight need their gradients.
+    wanted: [bool; 2],
+}
+
+struct Head {
+    terms: Vec<Term>,
     bias: Option<Tensor<1>>,
-    labels: Tensor<1, Int>,
+    wants_bias: bool,
+    targets: Targets,
     rows_at_once: usize,
-    /// Whether the input, the weight and the bias need their gradients.
-    wanted: [bool; 3],
 }
 
 impl Projection {
-    /// [`cross_entropy`](crate::cross_entropy) of `self.forward(x)`. The logits exist a few rows at a time, and
-    /// the gradients are computed from them at once. In f16 the backward pass computes the logits again, so
+    /// [`cross_entropy`](crate::cross_entropy) of `self.forward(x)`. It is short for
+    /// `CrossEntropy::new().forward_with_head(self, x, labels)`, and has the shapes and panics of
+    /// [`CrossEntropy::forward_with_head`].
+    pub fn cross_entropy<const D: usize>(self, x: Tensor<D>, labels: Tensor<1, Int>) -> Tensor<1> {
+        CrossEntropy::new().forward_with_head(self, x, labels)
+    }
+}
+
+impl CrossEntropy {
+    /// The loss of `head.forward(x)`, where the head is a `&Linear` or a [`Projection`]. The logits exist a few rows at a
+    /// time, and the gradients are computed from them at once. In f16 the backward pass computes the logits again, so
     /// that a scaled loss does not underflow.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, prelude::*};
+    ///
+    /// let device = Device::flex().autodiff();
+    /// let (head, x) = (LinearConfig::new(8, 1000).init(&device), Tensor::<3>::ones([2, 2, 8], &device));
+    /// let labels = Tensor::from_ints([7, 0, 999, 0], &device);
+    /// let loss = burn_lean::CrossEntropy::new().ignore(0).forward_with_head(&head, x, labels);
+    /// assert!(head.weight.grad(&loss.backward()).is_some());
+    /// ```
     ///
     /// # Shapes
     ///
@@ -42,123 +72,166 @@ impl Projection {
     ///
     /// # Panics
     ///
-    /// In the same cases as [`Self::forward`], and if there are not as many labels as rows. On the CPU, also
-    /// if a label is not a class.
-    pub fn cross_entropy<const D: usize>(self, x: Tensor<D>, labels: Tensor<1, Int>) -> Tensor<1> {
-        loss(self, x.into_dispatch(), labels)
+    /// In the same cases as [`Projection::forward`] and [`Self::forward`].
+    pub fn forward_with_head<const D: usize>(
+        &self,
+        head: impl Into<Projection>,
+        x: Tensor<D>,
+        labels: Tensor<1, Int>,
+    ) -> Tensor<1> {
+        loss(self, head.into(), any_rank(x.into_dispatch()), labels)
     }
 }
 
-fn loss(projection: Projection, x: Raw, labels: Tensor<1, Int>) -> Tensor<1> {
-    let x = any_rank(x);
-    let shape = x.shape();
-    let [rows, width, classes] = projection.sizes(&shape);
-
-    // Each round goes through the whole weight and its gradient, so its logits are at least half their size.
-    let (implementation, waits) = (select(&KERNELS, &x), waits_for_scale(&x));
+fn most_rows_at_once(x: &DynTensor, width: usize, classes: usize) -> usize {
     let workspace = default_workspace(&x.device());
-    let bytes = match select(&super::KERNELS, &x) {
-        _ if implementation == Implementation::Cpu => workspace,
+    let bytes = match select(&super::KERNELS, x) {
+        Implementation::Cpu => workspace.min(CPU_BLOCK),
         Implementation::Gpu => workspace.min(GPU_BLOCK),
-        _ => workspace / COPIES,
+        Implementation::Portable(_) => workspace / COPIES,
     };
-    let most = (bytes / size_of::<f32>() / classes).max(width / 2).max(1);
-    if waits && rows <= most {
-        let logits = projection.of_any_rank(x.into_dispatch(), None);
-        return super::cross_entropy(reshaped(logits, &[rows, classes]), labels);
+    // Each round goes through the whole weight and its gradient, so its logits are at least half their size.
+    (bytes / size_of::<f32>() / classes).max(width / 2).max(1)
+}
+
+fn loss(
+    settings: &CrossEntropy,
+    mut projection: Projection,
+    x: DynTensor,
+    labels: Tensor<1, Int>,
+) -> Tensor<1> {
+    let [rows, width, classes] = projection.sizes(&x.shape());
+    let (most, waits, dtype) =
+        (most_rows_at_once(&x, width, classes), waits_for_scale(&x), x.dtype());
+    if settings.needs_autodiff() || waits && rows <= most {
+        let logits = projection.forward(x).into_dispatch();
+        return settings.forward(reshaped(logits, &[rows, classes]), labels);
     }
 
-    let (x, of_x) = graph::split(x);
-    let (weight, of_weight) = graph::split(projection.weight);
-    let (bias, of_bias) = projection.bias.map(graph::split).unzip();
-    let sources = Vec::from_iter([of_x, of_weight].into_iter().chain(of_bias));
-    let wanted = [0, 1, 2].map(|at| sources.get(at).is_some_and(Source::is_tracked));
-    let head = Head {
-        x: matrix(x, [rows, width]),
-        weight: (weight, projection.is_transposed),
-        bias,
-        labels: checked(labels, rows),
-        rows_at_once: rows.div_ceil(rows.div_ceil(most)),
-        wanted,
+    let adapter = projection.take_adapter(&x);
+    let (bias, of_bias) = projection.bias.take().map(graph::split).unzip();
+    let mut sources = Vec::new();
+    let term = |(x, projection): (DynTensor, Projection)| {
+        let ((x, of_x), (weight, of_weight)) = (graph::split(x), graph::split(projection.weight));
+        let (shape, wanted) = (x.shape(), [&of_x, &of_weight].map(Source::is_tracked));
+        sources.extend([of_x, of_weight]);
+        let x = matrix(x, [rows, shape.num_elements() / rows]);
+        Term { x, shape, weight: (weight, projection.is_transposed), wanted }
     };
+    let head = Head {
+        terms: [(x, projection)].into_iter().chain(adapter).map(term).collect(),
+        bias,
+        wants_bias: of_bias.as_ref().is_some_and(Source::is_tracked),
+        targets: settings.targets(labels, [rows, classes], dtype),
+        rows_at_once: rows.div_ceil(rows.div_ceil(most)),
+    };
+    sources.extend(of_bias);
     if waits {
-        return graph::attach(sources, loss_alone(&head), move |factor| {
-            flow(in_rounds(head, Some(&factor)).into_iter().skip(1), wanted, &shape)
+        return graph::attach(sources, head.loss_alone(), move |factor| {
+            head.in_rounds(Some(&factor)).1
         });
     }
-    let mut found = match implementation {
-        Implementation::Cpu => on_cpu(head, classes),
-        _ => in_rounds(head, None),
-    }
-    .into_iter();
-    let loss = any_rank(found.next().expect("the loss comes first"));
+    let (loss, flow) = match &head.terms[..] {
+        [Term { x, weight, .. }]
+            if select(&KERNELS, x) == Implementation::Cpu && weight.0.dtype() == dtype =>
+        {
+            head.on_cpu(classes)
+        }
+        _ => head.in_rounds(None),
+    };
     graph::attach(sources, loss, move |factor| {
-        flow(found.map(|gradient| scaled(gradient, &factor)), wanted, &shape)
+        flow.into_iter().map(|gradient| gradient.map(|own| scaled(own, &factor))).collect()
     })
-}
-
-/// The loss, and the wanted gradients.
-fn on_cpu(
-    Head { x, weight, bias, labels, rows_at_once, wanted }: Head,
-    classes: usize,
-) -> Vec<Raw> {
-    let kernel = cpu::Head { is_transposed: weight.1, classes, rows_at_once, wanted };
-    let matrices = [x, weight.0].map(Tensor::into_dispatch).into_iter();
-    kernel.launch(matrices.chain(bias.map(Tensor::into_dispatch)).chain([labels.into_dispatch()]))
-}
-
-/// Puts the wanted gradients in their places, and gives the input's its `shape`.
-fn flow(
-    mut found: impl Iterator<Item = Raw>,
-    wanted: [bool; 3],
-    shape: &[usize],
-) -> Vec<Option<Raw>> {
-    let mut flow = wanted.map(|is_wanted| is_wanted.then(|| found.next())?);
-    flow[0] = flow[0].take().map(|of_x| reshaped::<1>(of_x, shape).into_dispatch());
-    flow.into()
 }
 
 fn add<const D: usize>(total: &mut Option<DynTensor>, part: Tensor<D>) {
     *total = total.take().into_iter().chain([any_rank(part.into_dispatch())]).reduce(join);
 }
 
-fn loss_alone(Head { x, weight, bias, labels, rows_at_once, .. }: &Head) -> Tensor<1> {
-    let [count, _] = x.dims();
-    let shares = device::rounds(&x.device(), pieces(count, *rows_at_once)).map(|rows| {
-        let own = x.clone().slice_dim(0, rows.clone());
-        let logits = matmul((own, false), weight.clone(), bias.clone());
-        share_of_loss(logits, labels.clone().slice(rows), count)
-    });
-    shares.reduce(Tensor::add).expect("there is a row").cast(x.dtype())
+fn in_shape(gradient: Raw, shape: &Shape) -> Raw {
+    reshaped::<1>(gradient, shape).into_dispatch()
 }
 
-/// The loss, and the wanted gradients times `factor`.
-fn in_rounds(
-    Head { x, weight, bias, labels, rows_at_once, wanted }: Head,
-    factor: Option<&Tensor<1>>,
-) -> Vec<Raw> {
-    let ([count, width], device) = (x.dims(), x.device());
-    let mut of_x = wanted[0]
-        .then(|| device::once_allocated(Tensor::<2>::empty([count, width], (&device, x.dtype()))));
-    let (mut total, mut of_weight, mut of_bias) = (None, None, None);
-    for rows in device::rounds(&device, pieces(count, rows_at_once)) {
-        let own = x.clone().slice_dim(0, rows.clone());
-        let logits = matmul((own.clone(), false), weight.clone(), bias.clone());
-        let (gradient, loss) =
-            gradient_and_loss(logits, labels.clone().slice(rows.clone()), count, factor);
-        add(&mut total, loss);
-        of_x = of_x.map(|whole| {
-            let part = matmul((gradient.clone(), false), (weight.0.clone(), !weight.1), None);
-            whole.slice_assign([rows, 0..width], part)
-        });
-        if wanted[2] {
-            add(&mut of_bias, column_sums(&gradient));
-        }
-        if wanted[1] {
-            add(&mut of_weight, weight_gradient(own, gradient, weight.1));
-        }
+impl Head {
+    /// The loss and the gradients of a head with one term.
+    fn on_cpu(mut self, classes: usize) -> (Tensor<1>, Flow) {
+        let Term { x, shape, weight, wanted } = self.terms.remove(0);
+        let Self { bias, wants_bias, targets, rows_at_once, .. } = self;
+        let wanted = [wanted[0], wanted[1], wants_bias];
+        let (is_transposed, has_bias, form) = (weight.1, bias.is_some(), targets.form);
+        let kernel = cpu::Head { is_transposed, has_bias, form, classes, rows_at_once, wanted };
+        let floats = [x, weight.0]
+            .map(Tensor::into_dispatch)
+            .into_iter()
+            .chain(bias.map(Tensor::into_dispatch));
+        let mut found = kernel.launch(floats.chain(targets.into_inputs())).into_iter();
+        let loss = any_rank(found.next().expect("the loss comes first"));
+        let mut flow = wanted.map(|is_wanted| is_wanted.then(|| found.next())?);
+        flow[0] = flow[0].take().map(|of_x| in_shape(of_x, &shape));
+        (loss, flow.into())
     }
-    let loss = total.map(|total| total.cast(x.dtype()).into_dispatch());
-    let sums = [of_weight, of_bias].map(|found| found.map(Tensor::into_dispatch));
-    [loss, of_x.map(Tensor::into_dispatch)].into_iter().chain(sums).flatten().collect()
+
+    fn rounds(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let x = &self.terms[0].x;
+        device::rounds(&x.device(), pieces(x.dims()[0], self.rows_at_once))
+    }
+
+    /// These rows of each term's input, and their logits.
+    fn logits(&self, rows: &Range<usize>) -> (Vec<Tensor<2>>, Tensor<2>) {
+        let (mut inputs, mut bias, mut logits) = (Vec::new(), self.bias.clone(), None);
+        for Term { x, weight, .. } in &self.terms {
+            let x = inputs.push_mut(x.clone().slice_dim(0, rows.clone()));
+            add(&mut logits, matmul((x.clone(), false), weight.clone(), bias.take()));
+        }
+        (inputs, Tensor::from_dispatch(logits.expect("there is a term").into_dispatch()))
+    }
+
+    fn loss_alone(&self) -> Tensor<1> {
+        let shares = self
+            .rounds()
+            .map(|rows| share_of_loss(self.logits(&rows).1, self.targets.of_rows(rows)));
+        shares.reduce(Tensor::add).expect("there is a row").cast(self.terms[0].x.dtype())
+    }
+
+    /// The loss, and the wanted gradients times `factor`.
+    fn in_rounds(self, factor: Option<&Tensor<1>>) -> (Tensor<1>, Flow) {
+        let empty_like = |x: &Tensor<2>| {
+            device::once_allocated(Tensor::<2>::empty(x.dims(), (&x.device(), x.dtype())))
+        };
+        let mut of_terms = Vec::from_iter(
+            self.terms.iter().map(|term| (term.wanted[0].then(|| empty_like(&term.x)), None)),
+        );
+        let (mut total, mut of_bias) = (None, None);
+        for rows in self.rounds() {
+            let (inputs, logits) = self.logits(&rows);
+            let (gradient, loss) =
+                gradient_and_loss(logits, self.targets.of_rows(rows.clone()), factor);
+            add(&mut total, loss);
+            if self.wants_bias {
+                add(&mut of_bias, column_sums(&gradient));
+            }
+            let handles = std::iter::repeat_n(gradient, inputs.len());
+            for (((term, x), gradient), (of_x, of_weight)) in
+                self.terms.iter().zip(inputs).zip(handles).zip(&mut of_terms)
+            {
+                let (weight, is_transposed) = &term.weight;
+                *of_x = of_x.take().map(|whole| {
+                    let part =
+                        matmul((gradient.clone(), false), (weight.clone(), !is_transposed), None);
+                    whole.slice_assign([rows.clone(), 0..x.dims()[1]], part)
+                });
+                if term.wanted[1] {
+                    add(of_weight, weight_gradient(x, gradient, *is_transposed));
+                }
+            }
+        }
+        let flow = self.terms.iter().zip(of_terms).flat_map(|(term, (of_x, of_weight))| {
+            [
+                of_x.map(|of_x| in_shape(of_x.into_dispatch(), &term.shape)),
+                of_weight.map(Tensor::into_dispatch),
+            ]
+        });
+        let loss = total.expect("there is a row").cast(self.terms[0].x.dtype());
+        (loss, flow.chain([of_bias.map(Tensor::into_dispatch)]).collect())
+    }
 }

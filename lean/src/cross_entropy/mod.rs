@@ -4,17 +4,21 @@ mod cpu;
 mod gpu;
 mod head;
 mod portable;
+mod settings;
+
+pub use settings::CrossEntropy;
 
 use crate::cpu::half;
 use crate::device::{CpuKernel, Implementation, Kernels, select};
 use crate::graph;
-use crate::raw::{Raw, any_rank, exactly, widened};
+use crate::raw::{Raw, any_rank, exactly};
 use burn::tensor::{DType, Int, Tensor};
+use settings::Targets;
 
 const KERNELS: Kernels = Kernels::cpu_and_gpu("a cross entropy");
 
-/// The mean over the rows of `−log(softmax(logits)[label])`. It saves one tensor of the logits' size, which
-/// overwrites the logits. On the CPU that tensor is in `f32` for f16 and bf16 too.
+/// The mean of `−log(softmax(logits)[label])` over the rows whose label is not −100. [`CrossEntropy`] has
+/// further settings, and can be made from Burn's loss.
 ///
 /// # Shapes
 ///
@@ -32,38 +36,47 @@ const KERNELS: Kernels = Kernels::cpu_and_gpu("a cross entropy");
 ///
 /// # Panics
 ///
-/// If an axis is empty, or there are not as many labels as rows. On the CPU, also if a label is not a class;
-/// a GPU gives a loss of NaN for that.
+/// In the same cases as [`CrossEntropy::forward`].
 pub fn cross_entropy(logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
-    let dims @ [rows, _] = logits.dims();
-    assert!(!dims.contains(&0), "the logits {dims:?} are empty");
-    let (implementation, dtype) = (select(&KERNELS, &logits), logits.dtype());
-    if implementation == Implementation::Cpu && dtype != DType::F32 {
-        return half::cast(cross_entropy(half::widened(logits), labels), dtype);
-    }
-    let (labels, (logits, source)) = (checked(labels, rows), graph::split(logits));
-    if waits_for_scale(&logits) {
-        let loss = share_of_loss(logits.clone(), labels.clone(), rows).cast(dtype);
-        return graph::attach(vec![source], loss, move |factor| {
-            vec![Some(gradient_and_loss(logits, labels, rows, Some(&factor)).0.into_dispatch())]
-        });
-    }
-    let (gradient, loss) = match implementation {
-        Implementation::Cpu => on_cpu(logits, labels),
-        _ => {
-            let (gradient, loss) = gradient_and_loss(logits, labels, rows, None);
-            (gradient, loss.cast(dtype))
-        }
-    };
-    graph::attach(vec![source], loss, move |factor| {
-        vec![Some(scaled(gradient.into_dispatch(), &factor))]
-    })
+    CrossEntropy::new().forward(logits, labels)
 }
 
-/// Checks the number of labels, and takes them off the autodiff device.
-fn checked(labels: Tensor<1, Int>, rows: usize) -> Tensor<1, Int> {
-    assert!(labels.dims() == [rows], "there are {} labels for {rows} rows", labels.dims()[0]);
-    labels.inner()
+impl CrossEntropy {
+    /// Computes the loss. It saves one tensor of the logits' size, which overwrites the logits. On the CPU that
+    /// tensor is in `f32` for f16 and bf16 too.
+    ///
+    /// # Shapes
+    ///
+    /// - logits: `[rows, classes]`
+    /// - labels: `[rows]`
+    /// - output: `[1]`
+    ///
+    /// # Panics
+    ///
+    /// If an axis is empty, or there are not as many labels as rows or class weights as classes. On the CPU, also if a
+    /// label is neither a class nor ignored; a GPU gives a loss of NaN for that.
+    pub fn forward(&self, logits: Tensor<2>, labels: Tensor<1, Int>) -> Tensor<1> {
+        let dims = logits.dims();
+        assert!(!dims.contains(&0), "the logits {dims:?} are empty");
+        if self.needs_autodiff() {
+            return portable::tracked(self, logits, labels);
+        }
+        let (implementation, dtype) = (select(&KERNELS, &logits), logits.dtype());
+        if implementation == Implementation::Cpu && dtype != DType::F32 {
+            return half::cast(self.forward(half::widened(logits), labels), dtype);
+        }
+        let (targets, (logits, source)) = (self.targets(labels, dims, dtype), graph::split(logits));
+        if waits_for_scale(&logits) {
+            let loss = share_of_loss(logits.clone(), targets.clone()).cast(dtype);
+            return graph::attach(vec![source], loss, move |factor| {
+                vec![Some(gradient_and_loss(logits, targets, Some(&factor)).0.into_dispatch())]
+            });
+        }
+        let (gradient, loss) = gradient_and_loss(logits, targets, None);
+        graph::attach(vec![source], loss.cast(dtype), move |factor| {
+            vec![Some(scaled(gradient.into_dispatch(), &factor))]
+        })
+    }
 }
 
 /// Whether the gradient has to wait for the backward pass. In f16, a probability divided by the number of
@@ -72,50 +85,39 @@ fn waits_for_scale<const D: usize>(x: &Tensor<D>) -> bool {
     x.dtype() == DType::F16
 }
 
-/// The gradient of the rows' mean loss, and that loss. The logits are in `f32`.
-fn on_cpu(logits: Tensor<2>, labels: Tensor<1, Int>) -> (Tensor<2>, Tensor<1>) {
-    let [gradient, loss] =
-        exactly(cpu::CrossEntropy.launch([logits.into_dispatch(), labels.into_dispatch()]));
-    (Tensor::from_dispatch(gradient), Tensor::from_dispatch(loss))
-}
-
 /// [`gradient_and_loss`] on the CPU kernel, with the gradient in `f32` whatever the logits' type.
-fn part_on_cpu(
-    logits: Tensor<2>,
-    labels: Tensor<1, Int>,
-    count: usize,
-    factor: Option<&Tensor<1>>,
-) -> (Tensor<2>, Tensor<1>) {
-    let part = logits.dims()[0] as f64 / count as f64;
-    let (gradient, loss) = on_cpu(half::widened(logits), labels);
-    let factor = factor.map_or_else(|| loss.ones_like(), |factor| widened(factor.clone()));
-    (Tensor::from_dispatch(scaled(gradient.into_dispatch(), &(factor * part))), loss * part)
+fn on_cpu(logits: Tensor<2>, targets: Targets) -> [Raw; 2] {
+    let (kernel, logits) = (cpu::CrossEntropy(targets.form), half::widened(logits));
+    exactly(kernel.launch([logits.into_dispatch()].into_iter().chain(targets.into_inputs())))
 }
 
-/// What these rows add to the mean loss of `count` rows, in full precision.
-fn share_of_loss(logits: Tensor<2>, labels: Tensor<1, Int>, count: usize) -> Tensor<1> {
+/// What these rows add to the whole batch's loss, in full precision.
+fn share_of_loss(logits: Tensor<2>, targets: Targets) -> Tensor<1> {
     match select(&KERNELS, &logits) {
-        Implementation::Cpu => part_on_cpu(logits, labels, count, None).1,
-        Implementation::Gpu => gpu::share_of_loss(logits, labels, count),
-        Implementation::Portable(_) => portable::share_of_loss(logits, labels, count),
+        Implementation::Cpu => {
+            let [_, loss] = on_cpu(logits, targets);
+            any_rank(loss)
+        }
+        Implementation::Gpu => gpu::share_of_loss(logits, targets),
+        Implementation::Portable(_) => portable::share_of_loss(logits, targets),
     }
 }
 
 /// These rows' gradient times `factor`, and their [share of the loss](share_of_loss).
 fn gradient_and_loss(
     logits: Tensor<2>,
-    labels: Tensor<1, Int>,
-    count: usize,
+    targets: Targets,
     factor: Option<&Tensor<1>>,
 ) -> (Tensor<2>, Tensor<1>) {
     match select(&KERNELS, &logits) {
         Implementation::Cpu => {
             let dtype = logits.dtype();
-            let (gradient, loss) = part_on_cpu(logits, labels, count, factor);
-            (half::cast(gradient, dtype), loss)
+            let [gradient, loss] = on_cpu(logits, targets);
+            let gradient = factor.into_iter().fold(gradient, scaled);
+            (half::cast(Tensor::from_dispatch(gradient), dtype), any_rank(loss))
         }
-        Implementation::Gpu => gpu::gradient_and_loss(logits, labels, count, factor),
-        Implementation::Portable(_) => portable::gradient_and_loss(logits, labels, count, factor),
+        Implementation::Gpu => gpu::gradient_and_loss(logits, targets, factor),
+        Implementation::Portable(_) => portable::gradient_and_loss(logits, targets, factor),
     }
 }
 

@@ -8,10 +8,12 @@ use crate::cpu::{half, view::in_rows};
 use crate::deferral::{self, Factored};
 use crate::device::{self, CpuKernel, GpuKernel, Implementation, Kernels, Storage, select};
 use crate::graph;
+use crate::linear::Projection;
 use crate::raw::{Raw, any_rank, reshaped};
 use crate::shape::pieces;
+use crate::weight::{self, Adapter, Converted, Matrix, is_quantized};
 use burn::nn::Embedding;
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 use std::ops::Range;
 
 const KERNELS: Kernels = Kernels::cpu_and_gpu("an embedding's gradient");
@@ -23,6 +25,7 @@ const GPU_BLOCK: usize = 1 << 20;
 
 /// `table.forward(tokens)`, which is `weight[tokens]`. With [`backward`](crate::backward), a gradient that
 /// touches few of the table's rows never takes the table's size. [`Projection`](crate::Projection) has an example.
+/// A quantized table is dequantized only where it is read, and a LoRA adapter is applied as its two factors.
 ///
 /// # Shapes
 ///
@@ -33,9 +36,27 @@ const GPU_BLOCK: usize = 1 << 20;
 ///
 /// On the CPU, if a token is not a row of the table.
 pub fn embedding(table: &Embedding, tokens: Tensor<2, Int>) -> Tensor<3> {
-    let ((weight, source), tokens) = (graph::split(table.weight.val()), tokens.inner());
-    let ([count, width], id) = (weight.dims(), source.id());
-    let y = burn::tensor::module::embedding(weight, tokens.clone());
+    let Matrix { base, adapter } = Matrix::of(&table.weight);
+    let Some(Adapter { down, up, scale }) = adapter else {
+        let usual = base.device().settings().float_dtype.into();
+        let dtype = if is_quantized(&base) { usual } else { base.dtype() };
+        return look_up(base, tokens, dtype);
+    };
+    let dtype = down.dtype();
+    let narrow = look_up(down, tokens.clone(), dtype) * scale;
+    look_up(base, tokens, dtype) + Projection::by(up, false).forward(narrow)
+}
+
+/// Only a frozen table may be stored in another type than `dtype`.
+fn look_up(table: Tensor<2>, tokens: Tensor<2, Int>, dtype: DType) -> Tensor<3> {
+    let ((weight, source), tokens) = (graph::split(table), tokens.inner());
+    let ([count, width], [batch, length], id) = (weight.dims(), tokens.dims(), source.id());
+    let y = match weight.dtype() == dtype {
+        true => burn::tensor::module::embedding(weight, tokens.clone()),
+        false => Converted::new(weight, dtype)
+            .rows(weight::Rows::Listed(tokens.clone().reshape([batch * length])))
+            .reshape([batch, length, width]),
+    };
     graph::attach(vec![source], y, move |gradient| {
         let len = tokens.shape().num_elements();
         let gradient =

@@ -16,6 +16,7 @@ use crate::device::{self, Call, Implementation, Kernels, select};
 use crate::footprint::Footprint;
 use crate::raw::{DynTensor, any_rank};
 use crate::shape::volume;
+use crate::weight::dense;
 use burn::nn::BatchNorm;
 use burn::tensor::{DType, Device, Tensor};
 use portable::{COPIES, group_size};
@@ -156,10 +157,16 @@ impl<'a> Fused<'a> {
     ) -> DynTensor {
         let norm = self.norm.map(|norm| {
             let running = || {
-                [&norm.running_mean, &norm.running_var].map(|state| device::inner(state.value()))
+                [&norm.running_mean, &norm.running_var]
+                    .map(|state| device::inner(state.value().dequantize()))
             };
             let fixed = (!x.is_autodiff() || !norm.training.is_enabled()).then(running);
-            Norm { gamma: norm.gamma.val(), beta: norm.beta.val(), epsilon: norm.epsilon, fixed }
+            Norm {
+                gamma: dense(&norm.gamma),
+                beta: dense(&norm.beta),
+                epsilon: norm.epsilon,
+                fixed,
+            }
         });
         let stage = Stage { norm, window: self.window, activation };
         let (y, statistics) =
@@ -168,7 +175,7 @@ impl<'a> Fused<'a> {
             for (state, batch) in
                 [&norm.running_mean, &norm.running_var].into_iter().zip(statistics)
             {
-                let running = state.value_sync();
+                let running = state.value_sync().dequantize();
                 let batch = half::cast(batch * norm.momentum, running.dtype());
                 let running = running * (1.0 - norm.momentum) + batch;
                 state.update(device::autodiff(running.detach()));

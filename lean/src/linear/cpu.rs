@@ -2,7 +2,9 @@
 
 use crate::activation::{Activation, apply};
 use crate::cpu::flat::{Flat, floats};
+use crate::cpu::matmul::Onto;
 use crate::cpu::matrix::Matrix;
+use crate::cpu::tasks::Shared;
 use crate::cpu::{blocks, widening};
 use crate::device::{Access, CpuKernel, Needs, Output, Storage};
 use crate::raw::{Raw, exactly};
@@ -68,5 +70,30 @@ impl CpuKernel for Matmul {
         let bias = bias.map(Flat::row_major);
         let y = blocks::matmul(left, right, bias.as_ref().map(Flat::values), finish);
         vec![y.into_raw(&dims, Storage::RowMajor)]
+    }
+}
+
+/// Takes sums and two matrices in `f32`, and adds the matrices' product to the sums.
+pub(super) struct MatmulOnto;
+
+impl CpuKernel for MatmulOnto {
+    fn needs(&self, inputs: &[Raw]) -> Needs {
+        let [[rows, terms], [_, columns]] = [1, 2].map(|at| inputs[at].shape().dims());
+        let needs = Needs::rewriting(0, &[rows, columns], &[Access::RowMajor; 3]);
+        Needs { scratch: blocks::scratch([rows, terms, columns]), ..needs }
+    }
+
+    fn run(self, inputs: Vec<Raw>) -> Vec<Raw> {
+        let dims = [1, 2].map(|at| inputs[at].shape().dims());
+        let [mut sums, left, right] = exactly(inputs).map(Flat::row_major);
+        let [left, right] = [(&left, dims[0]), (&right, dims[1])]
+            .map(|(matrix, dims)| Matrix::dense(matrix.values(), dims));
+        let values = sums.values_mut();
+        // SAFETY: the sums are initialised, and the matmul writes only numbers over them.
+        unsafe {
+            let len = values.len();
+            blocks::multiply(left, right, Onto::Output, None, Shared::new(values).part(0, len));
+        }
+        vec![sums.into_raw()]
     }
 }

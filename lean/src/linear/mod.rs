@@ -1,16 +1,19 @@
 //! Linear layers.
 
+mod converted;
 mod cpu;
 pub(crate) mod gpu;
 mod portable;
 
 use crate::activation::Activation;
+use crate::branches::join;
 use crate::cpu::{sums::channel_sums, view::in_rows};
 use crate::device::{CpuKernel, Implementation, Kernels, select};
 use crate::graph;
 use crate::raw::{DynTensor, Raw, any_rank, placeholder, reshaped};
+use crate::weight::{Adapter, Matrix, dense, is_quantized};
 use burn::nn::{Embedding, Linear};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 const KERNELS: Kernels = Kernels::cpu_and_gpu("a linear layer");
 
@@ -30,6 +33,9 @@ pub fn linear<const D: usize>(layer: &Linear, x: Tensor<D>) -> Tensor<D> {
 
 /// A linear layer, `x · weight + bias`, whose weight may be an embedding table.
 ///
+/// Under Burn's `apply_lora` or `apply_qlora`, it multiplies by the adapter's two factors and dequantizes the
+/// weight a block at a time, so neither the dense matrix nor its gradient ever exists.
+///
 /// ```
 /// use burn::{nn::EmbeddingConfig, prelude::*};
 ///
@@ -42,6 +48,7 @@ pub fn linear<const D: usize>(layer: &Linear, x: Tensor<D>) -> Tensor<D> {
 #[derive(Clone, Debug)]
 pub struct Projection {
     pub(crate) weight: Tensor<2>,
+    adapter: Option<Adapter>,
     pub(crate) bias: Option<Tensor<1>>,
     /// Whether the weight has a row for each output.
     pub(crate) is_transposed: bool,
@@ -51,16 +58,44 @@ pub struct Projection {
 /// A matrix, and whether it is to be read transposed.
 pub(crate) type Operand = (Tensor<2>, bool);
 
+impl From<&Linear> for Projection {
+    fn from(layer: &Linear) -> Self {
+        Self::new(layer)
+    }
+}
+
 impl Projection {
     /// Uses the weight and the bias of a `Linear`.
     pub fn new(layer: &Linear) -> Self {
-        let bias = layer.bias.as_ref().map(|bias| bias.val());
-        Self { weight: layer.weight.val(), bias, is_transposed: false, is_unread: false }
+        Self::of(Matrix::of(&layer.weight), layer.bias.as_ref().map(dense), false)
     }
 
     /// Uses an embedding's table as the weight, with one output for each row and no bias.
     pub fn tied(table: &Embedding) -> Self {
-        Self { weight: table.weight.val(), bias: None, is_transposed: true, is_unread: false }
+        Self::of(Matrix::of(&table.weight), None, true)
+    }
+
+    fn of(Matrix { base, adapter }: Matrix, bias: Option<Tensor<1>>, is_transposed: bool) -> Self {
+        Self { weight: base, adapter, bias, is_transposed, is_unread: false }
+    }
+
+    /// A matrix with no bias.
+    pub(crate) fn by(weight: Tensor<2>, is_transposed: bool) -> Self {
+        Self::of(Matrix { base: weight, adapter: None }, None, is_transposed)
+    }
+
+    /// Makes the layer ready for the input `x`, and takes its adapter out. For an adapter it returns the
+    /// low-rank activations, and the layer that turns those into the adapter's share of the output.
+    pub(crate) fn take_adapter(&mut self, x: &DynTensor) -> Option<(DynTensor, Self)> {
+        if self.adapter.is_some() || is_quantized(&self.weight) {
+            self.bias = self.bias.take().map(|bias| bias.cast(x.dtype()));
+        } else {
+            assert!(self.weight.dtype() == x.dtype(), "tensors of one op must share a type");
+        }
+        let Adapter { down, up, scale } = self.adapter.take()?;
+        let [first, second] = if self.is_transposed { [up, down] } else { [down, up] };
+        let narrow = Self::by(first, self.is_transposed).forward(x.clone()) * scale;
+        Some((narrow, Self::by(second, self.is_transposed)))
     }
 
     /// Leaves the output's values out, for the last layer of a segment that is being recomputed.
@@ -107,7 +142,11 @@ impl Projection {
         let is_tracked = x.is_tracked()
             || self.weight.is_tracked()
             || self.bias.as_ref().is_some_and(Tensor::is_tracked);
-        if select(&KERNELS, &x) != Implementation::Cpu || is_tracked && !activation.keeps_output() {
+        let is_one_matmul = self.adapter.is_none() && !is_quantized(&self.weight);
+        if select(&KERNELS, &x) != Implementation::Cpu
+            || !is_one_matmul
+            || is_tracked && !activation.keeps_output()
+        {
             return activation.forward(self.forward(x));
         }
         Tensor::from_dispatch(self.of_any_rank(x.into_dispatch(), Some(activation)))
@@ -126,8 +165,17 @@ impl Projection {
     }
 
     /// Only the CPU kernel takes an `activation`.
-    pub(crate) fn of_any_rank(self, x: Raw, activation: Option<Activation>) -> Raw {
-        let (x, of_x) = graph::split(any_rank(x));
+    fn of_any_rank(mut self, x: Raw, activation: Option<Activation>) -> Raw {
+        let x = any_rank(x);
+        let Some((narrow, widening)) = self.take_adapter(&x) else {
+            return self.without_adapter(x, activation);
+        };
+        let y = any_rank(self.unread(false).without_adapter(x, None));
+        join(y, widening.forward(narrow)).into_dispatch()
+    }
+
+    fn without_adapter(self, x: DynTensor, activation: Option<Activation>) -> Raw {
+        let (x, of_x) = graph::split(x);
         let (shape, is_transposed) = (x.shape(), self.is_transposed);
         let [rows, inputs, outputs] = self.sizes(&shape);
         let (weight, of_weight) = graph::split(self.weight);
@@ -177,14 +225,28 @@ pub(crate) fn matrix(x: DynTensor, dims: [usize; 2]) -> Tensor<2> {
     reshaped(in_rows(x).into_dispatch(), &dims)
 }
 
+/// The right operand may be a frozen weight that is quantized or has another type.
 pub(crate) fn matmul(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
+    match left.0.dtype() == right.0.dtype() {
+        true => matmul_of_one_type(left, right, bias),
+        false => converted::matmul(portable::oriented(left), right, bias),
+    }
+}
+
+/// `sums + left · right`, in place on the CPU.
+pub(crate) fn matmul_onto(sums: Tensor<2>, left: Tensor<2>, right: Tensor<2>) -> Tensor<2> {
+    if select(&KERNELS, &sums) != Implementation::Cpu || sums.dtype() != DType::F32 {
+        return sums + matmul_of_one_type((left, false), (right, false), None);
+    }
+    Tensor::from_dispatch(
+        cpu::MatmulOnto.launch_one([sums, left, right].map(Tensor::into_dispatch)),
+    )
+}
+
+fn matmul_of_one_type(left: Operand, right: Operand, bias: Option<Tensor<1>>) -> Tensor<2> {
     match select(&KERNELS, &left.0) {
         Implementation::Cpu => matmul_on_cpu(left, right, bias, None),
-        // Burn's own op also takes a quantized weight.
-        Implementation::Gpu
-            if left.0.dtype() == right.0.dtype()
-                && gpu::would_be_padded(&right.0, usize::from(!right.1)) =>
-        {
+        Implementation::Gpu if gpu::would_be_padded(&right.0, usize::from(!right.1)) => {
             gpu::unpadded(portable::oriented(left), portable::oriented(right), bias)
         }
         _ => portable::matmul(left, right, bias),

@@ -9,6 +9,7 @@ use crate::cpu::half;
 use crate::device::{Call, F32_AND_HALF, Implementation, Kernels, select};
 use crate::graph;
 use crate::raw::{DynTensor, Raw, any_rank, reshaped};
+use crate::weight::dense;
 use burn::nn::{GroupNorm, LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
 
@@ -44,7 +45,7 @@ impl Norm {
     /// `(x − mean(x)) / sqrt(var(x) + epsilon) · gamma + beta` over the last axis. Pass the `epsilon` of the
     /// module's configuration, since the module keeps its own private.
     pub fn layer(norm: &LayerNorm, epsilon: f64) -> Self {
-        let weights = [&norm.gamma].into_iter().chain(&norm.beta).map(|weight| weight.val());
+        let weights = [&norm.gamma].into_iter().chain(&norm.beta).map(dense);
         Self { kind: Kind::Layer, weights: weights.collect(), epsilon }
     }
 
@@ -55,13 +56,12 @@ impl Norm {
 
     /// `x / sqrt(mean(x²) + epsilon) · gamma` over the last axis.
     pub fn rms(norm: &RmsNorm) -> Self {
-        Self { kind: Kind::Rms, weights: vec![norm.gamma.val()], epsilon: norm.epsilon }
+        Self { kind: Kind::Rms, weights: vec![dense(&norm.gamma)], epsilon: norm.epsilon }
     }
 
     /// A layer norm over each group of a sample's channels, with a scale and a shift for each channel.
     pub fn group(norm: &GroupNorm) -> Self {
-        let weights =
-            norm.gamma.iter().chain(&norm.beta).filter(|_| norm.affine).map(|weight| weight.val());
+        let weights = norm.gamma.iter().chain(&norm.beta).filter(|_| norm.affine).map(dense);
         Self {
             kind: Kind::Groups(norm.num_groups),
             weights: weights.collect(),

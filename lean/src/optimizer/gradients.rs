@@ -1,15 +1,18 @@
 //! A backward pass that leaves large weight gradients to the optimizer, as their two factors.
 
 use super::pending::{NOT_READABLE, PendingStep};
+use crate::branches::join;
 use crate::deferral::{self, Factored, Slot};
 use crate::device;
 use crate::graph;
-use crate::raw::{Raw, any_rank};
+use crate::raw::{DynTensor, Raw, any_rank};
 use burn::backend::autodiff::NodeId;
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
 /// The gradients of a module, for [`Optimizer::step`](crate::Optimizer::step). [`backward`] makes them.
 ///
@@ -76,8 +79,74 @@ pub(super) fn watching(
     Gradients { deferred: deferred.collect(), ..found.of_module(module).into() }
 }
 
+/// Gradients of any rank, by their weights.
+type ById = HashMap<ParamId, DynTensor>;
+
 impl Gradients {
-    /// Computes every gradient in full, to inspect or clip them, or for one of Burn's optimizers.
+    /// Backpropagates `loss`, and adds its gradients to these. Those of this crate's ops are added as they arrive,
+    /// so no second set exists. To get the mean over micro-batches, divide each loss by their number.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, prelude::*};
+    ///
+    /// let device = Device::flex().autodiff();
+    /// let (model, mut gradients) = (LinearConfig::new(3, 1).init(&device), burn_lean::Gradients::default());
+    /// for micro_batch in Tensor::<2>::ones([8, 3], &device).chunk(4, 0) {
+    ///     gradients.accumulate(burn_lean::linear(&model, micro_batch).mean() / 4, &model);
+    /// }
+    /// assert_eq!(gradients.clip_norm(10.0, &model).into_scalar::<f32>(), 2.0);
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If they come from [`Optimizer::backward`](crate::Optimizer::backward), which has taken them in.
+    pub fn accumulate(&mut self, loss: Tensor<1>, module: &impl Module) {
+        assert!(self.pending.is_none(), "{NOT_READABLE}");
+        fn add(sums: &RefCell<ById>, id: ParamId, gradient: Raw) {
+            let earlier = sums.borrow_mut().remove(&id);
+            let sum = earlier.into_iter().chain([any_rank(gradient)]).reduce(join);
+            sums.borrow_mut().extend(sum.map(|sum| (id, sum)));
+        }
+        let sums = Rc::new(RefCell::new(self.take_whole(module)));
+        let mut latest = watching(loss, module, |id, _| {
+            let sums = sums.clone();
+            Some(Box::new(move |gradient| add(&sums, id, gradient)))
+        });
+        latest
+            .take_whole(module)
+            .into_iter()
+            .for_each(|(id, own)| add(&sums, id, own.into_dispatch()));
+        latest.deferred.into_iter().for_each(|(id, factors)| add(&sums, id, factors.whole()));
+        self.put_whole(sums.take(), module);
+    }
+
+    /// Takes out the whole gradients of the module's weights.
+    pub(super) fn take_whole(&mut self, module: &impl Module) -> ById {
+        struct Take<'a>(&'a mut GradientsParams, ById);
+        impl ModuleVisitor for Take<'_> {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                let gradient = self.0.remove::<D>(param.id);
+                self.1.extend(gradient.map(|own| (param.id, any_rank(own.into_dispatch()))));
+            }
+        }
+        let mut take = Take(&mut self.whole, ById::new());
+        module.visit(&mut take);
+        take.1
+    }
+
+    pub(super) fn put_whole(&mut self, gradients: ById, module: &impl Module) {
+        struct Put<'a>(&'a mut GradientsParams, ById);
+        impl ModuleVisitor for Put<'_> {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                if let Some(gradient) = self.1.remove(&param.id) {
+                    self.0.register(param.id, Tensor::<D>::from_dispatch(gradient.into_dispatch()));
+                }
+            }
+        }
+        module.visit(&mut Put(&mut self.whole, gradients));
+    }
+
+    /// Computes every gradient in full, to inspect them or for one of Burn's optimizers.
     ///
     /// # Panics
     ///

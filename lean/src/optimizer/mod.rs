@@ -1,6 +1,7 @@
 //! SGD with momentum, Adam and AdamW, in place.
 
 mod arrivals;
+mod clipping;
 mod cpu;
 mod gpu;
 mod gradients;
@@ -111,7 +112,8 @@ impl Optimizer {
     /// [`Self::step`] needs only those. The first pass finds out which weights are shared.
     ///
     /// The call is therefore the first half of a step, and its result has to go to [`Self::step`].
-    /// To clip, accumulate or discard gradients, take them from [`backward`](crate::backward).
+    /// To [clip](Gradients::clip_norm), [accumulate](Gradients::accumulate) or discard gradients, take them from
+    /// [`backward`](crate::backward).
     ///
     /// ```
     /// use burn::{nn::LinearConfig, prelude::*};

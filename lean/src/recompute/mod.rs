@@ -14,4 +14,5 @@ pub(crate) use keys::draw_key;
 pub use seeds::Recompute;
 pub(crate) use seeds::Seed;
 pub use segment::Error;
+pub(crate) use segment::{flatten, map_floats, weights};
 pub use tensors::Tensors;

@@ -4,7 +4,8 @@ use super::snapshot::Snapshot;
 use super::tensors::Tensors;
 use crate::device;
 use crate::graph::{self, Source};
-use crate::raw::{self, Flow, Raw, any_rank};
+use crate::raw::{self, DynTensor, Flow, Raw, any_rank};
+use crate::weight::is_quantized;
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::Tensor;
 
@@ -53,12 +54,16 @@ pub(crate) fn flatten(tensors: impl Tensors) -> Vec<Raw> {
     all
 }
 
-/// Every float tensor of a module, in a fixed order.
+pub(crate) fn map_floats<T: Tensors>(tensors: T, change: impl Fn(DynTensor) -> DynTensor) -> T {
+    tensors.map_raw(&mut |raw| change(any_rank(raw)).into_dispatch())
+}
+
+/// Every float tensor of a module that could have a gradient, in a fixed order.
 pub(crate) fn weights(module: &impl Module) -> Vec<Raw> {
     struct Collect(Vec<Raw>);
     impl ModuleVisitor for Collect {
         fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.0.push(param.val().into_dispatch());
+            self.0.extend((!is_quantized(param)).then(|| param.val().into_dispatch()));
         }
     }
     let mut all = Collect(Vec::new());
@@ -73,7 +78,7 @@ pub(crate) fn sources(tensors: Vec<Raw>) -> Vec<Source> {
 /// Cuts tensors off from the graph. They stay on the autodiff device, so that batch norm and
 /// dropout keep their training behaviour.
 pub(crate) fn untracked<T: Tensors>(tensors: T) -> T {
-    tensors.map_raw(&mut |raw| any_rank(raw).set_require_grad(false).into_dispatch())
+    map_floats(tensors, |tensor| tensor.set_require_grad(false))
 }
 
 /// The values of a graph-free pass.
@@ -81,7 +86,7 @@ pub(crate) fn values<T: Tensors>(output: T) -> Result<T, Error> {
     if flatten(output.clone()).iter().any(raw::is_tracked) {
         return Err(Error::CapturedTensor);
     }
-    Ok(output.map_raw(&mut |raw| device::inner(any_rank(raw)).into_dispatch()))
+    Ok(map_floats(output, device::inner))
 }
 
 /// Runs `forward` in a graph of its own, and returns the gradients of `input` and then of the weights.

@@ -1,12 +1,13 @@
 //! Several tensors of any kinds, as one value.
 
 use crate::raw::Raw;
+use burn::nn::LstmState;
 use burn::tensor::{Bool, Device, Int, Tensor};
 use std::ops::Range;
 
 /// What goes into or comes out of a [`checkpoint`](crate::checkpoint) or of
 /// [`chunked`](crate::chunked): a tensor of floats,
-/// integers or booleans, or an array, vector or tuple of them.
+/// integers or booleans, an `LstmState`, or an `Option`, array, vector or tuple of them.
 ///
 /// ```
 /// fn accepts(_: impl burn_lean::Tensors) {}
@@ -107,6 +108,47 @@ impl<T: Sealed, const N: usize> Sealed for [T; N] {
 
     fn place(self, whole: Option<Self>, batch: usize, rows: &Range<usize>) -> Option<Self> {
         Vec::from(self).place(whole.map(Vec::from), batch, rows)?.try_into().ok()
+    }
+}
+
+impl<T: Sealed> Sealed for Option<T> {
+    fn map_raw(self, change: &mut dyn FnMut(Raw) -> Raw) -> Self {
+        self.map(|item| item.map_raw(change))
+    }
+
+    fn describe(&self, found: &mut Vec<(usize, Device)>) {
+        self.iter().for_each(|item| item.describe(found));
+    }
+
+    fn rows(&self, rows: &Range<usize>) -> Self {
+        self.as_ref().map(|item| item.rows(rows))
+    }
+
+    fn place(self, whole: Option<Self>, batch: usize, rows: &Range<usize>) -> Option<Self> {
+        Some(Vec::from_iter(self).place(whole.map(Vec::from_iter), batch, rows)?.pop())
+    }
+}
+
+impl<const D: usize> Sealed for LstmState<D> {
+    fn map_raw(self, change: &mut dyn FnMut(Raw) -> Raw) -> Self {
+        Self::new(self.cell.map_raw(change), self.hidden.map_raw(change))
+    }
+
+    fn describe(&self, found: &mut Vec<(usize, Device)>) {
+        [&self.cell, &self.hidden].into_iter().for_each(|own| own.describe(found));
+    }
+
+    fn rows(&self, rows: &Range<usize>) -> Self {
+        Self::new(self.cell.rows(rows), self.hidden.rows(rows))
+    }
+
+    fn place(self, whole: Option<Self>, batch: usize, rows: &Range<usize>) -> Option<Self> {
+        let [cell, hidden] = [self.cell, self.hidden].place(
+            whole.map(|whole| [whole.cell, whole.hidden]),
+            batch,
+            rows,
+        )?;
+        Some(Self::new(cell, hidden))
     }
 }
 

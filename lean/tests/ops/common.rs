@@ -1,4 +1,4 @@
-use burn::module::{Param, ParamId};
+use burn::module::{ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::prelude::*;
 use burn::tensor::{Distribution, FloatDType, Gradients};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -149,4 +149,50 @@ pub fn assert_refused<T>(cause: &str, call: impl FnOnce() -> T) {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let message = text.or(panic.downcast_ref::<&str>().copied()).expect("it has no message");
     assert!(message.contains(cause), "{message}");
+}
+
+/// Moves every weight that trains off its first value, which for a norm or an adapter would hide mistakes.
+pub fn perturbed<M: Module>(module: M) -> M {
+    struct Noise;
+    impl ModuleMapper for Noise {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|weight| match weight.is_require_grad() {
+                true => {
+                    (normal(weight.dims(), &weight.device()) * 0.1 + weight).detach().require_grad()
+                }
+                false => weight,
+            })
+        }
+    }
+    module.map(&mut Noise)
+}
+
+/// The weights of a module that train.
+pub fn weights(module: &impl Module) -> Vec<Leaf> {
+    struct Trained(Vec<Leaf>);
+    impl ModuleVisitor for Trained {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            self.0.extend(
+                Some(param.base()).filter(Tensor::is_require_grad).map(|weight| flat(&weight)),
+            );
+        }
+    }
+    let mut found = Trained(Vec::new());
+    module.visit(&mut found);
+    found.0
+}
+
+/// [`assert_same`] for the inputs and all the module's weights that train.
+#[track_caller]
+pub fn assert_same_module<const D: usize>(
+    module: &impl Module,
+    inputs: impl IntoIterator<Item = Leaf>,
+    own: impl FnOnce() -> Tensor<D>,
+    stock: impl FnOnce() -> Tensor<D>,
+) {
+    assert_same(&Vec::from_iter(inputs.into_iter().chain(weights(module))), own, stock);
+}
+
+pub fn labels<const D: usize>(dims: [usize; D], classes: usize, device: &Device) -> Tensor<D, Int> {
+    Tensor::random(dims, Distribution::Uniform(0.0, classes as f64), device)
 }

@@ -5,12 +5,8 @@ use burn::module::Param;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::*;
 use burn::prelude::*;
-use burn::tensor::{Distribution, activation, module};
+use burn::tensor::{activation, module};
 use burn_lean::{Activation, Norm, Projection};
-
-fn labels<const D: usize>(dims: [usize; D], classes: usize, device: &Device) -> Tensor<D, Int> {
-    Tensor::random(dims, Distribution::Uniform(0.0, classes as f64), device)
-}
 
 /// Mostly small, and sometimes beyond a block.
 fn size(rng: &mut fastrand::Rng, large: usize) -> usize {

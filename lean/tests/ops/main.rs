@@ -3,7 +3,9 @@
 //! `BURN_TEST_BACKEND` (`flex`, `wgpu`, `cuda`) and `BURN_TEST_DTYPE` (`f32`, `f16`, `bf16`) choose
 //! where they run. The default is f32 on flex, and on wgpu if it is built in.
 
+mod adapters;
 mod attention;
+mod clipping;
 mod common;
 mod conv;
 mod fused;
@@ -12,6 +14,8 @@ mod gpu;
 mod half_precision;
 mod layers;
 mod layouts;
+mod losses;
+mod modules;
 mod optimizer;
 mod optimizer_sequences;
 mod recompute;

@@ -1,10 +1,10 @@
 //! Hands a kernel to Burn's CubeCL backend, with fusion or without.
 
 use super::GpuKernel;
-use crate::raw::{Raw, any_rank};
+use crate::raw::Raw;
 use burn::backend::tensor::FloatTensor;
-use burn::backend::{Backend, Cube, TensorMetadata};
-use burn::tensor::{DType, Int, Tensor};
+use burn::backend::{Backend, BackendTensor, Cube, DispatchKindConversion, TensorMetadata};
+use burn::tensor::{DType, Tensor};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::custom::{
@@ -16,13 +16,12 @@ use std::marker::PhantomData;
 
 pub(super) fn launch(kernel: impl GpuKernel, inputs: Vec<Raw>, needs: &Needs) -> Vec<Raw> {
     let outputs = needs.output_types(inputs[0].dtype());
-    // This backend has one type of tensor for floats and for integers.
-    let primitive = |raw: Raw| {
-        let found = match raw.dtype().is_float() {
-            true => any_rank(raw).try_into_primitive::<Cube>().ok(),
-            false => Tensor::<1, Int>::from_dispatch(raw).try_into_primitive::<Cube>().ok(),
-        };
-        found.expect("tensors of one op must share a device")
+    // This backend has one type of tensor for floats, integers and quantized values.
+    let primitive = |raw| match <Raw as DispatchKindConversion<Cube>>::try_into_backend(raw) {
+        Ok(BackendTensor::Float(own) | BackendTensor::Int(own) | BackendTensor::Quantized(own)) => {
+            own
+        }
+        _ => panic!("tensors of one op must share a device"),
     };
     let results = Cube::run_kernel(kernel, inputs.into_iter().map(primitive).collect(), &outputs);
     results
