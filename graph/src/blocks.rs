@@ -14,8 +14,8 @@ const MOST_DEPTH: usize = 16;
 /// Layers and uses of blocks, those that `when` skips included.
 const MOST_VISITS: usize = 100_000;
 /// Their values name things, and so are never a parameter's.
-const NAMING_KEYS: [&str; 9] =
-    ["op", "name", "names", "from", "with", "mask", "filter", "tied", "weights"];
+const NAMING_KEYS: [&str; 10] =
+    ["op", "name", "names", "from", "with", "mask", "hide", "filter", "tied", "weights"];
 const USE_KEYS: [&str; 6] = ["op", "name", "from", "repeat", "first", "when"];
 
 /// Each with its line.

@@ -15,7 +15,7 @@ use std::sync::{Arc, LazyLock};
 
 const MAX_LAYERS: usize = 10_000;
 const INPUT: Value = 0;
-const TENSOR_KEYS: [&str; 6] = ["with", "mask", "filter", "bias", "to", "like"];
+const TENSOR_KEYS: [&str; 7] = ["with", "mask", "hide", "filter", "bias", "to", "like"];
 /// They say where a layer stands, and not what it computes.
 const PLACE_KEYS: [&str; 7] = ["name", "names", "from", "repeat", "shared", "weights", "tied"];
 

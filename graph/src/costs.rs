@@ -100,7 +100,7 @@ impl Graph {
                 // A norm reads its input once more, for the statistics.
                 work: self.work(node) * if nodes.len() > 1 { 1.5 } else { 1.0 },
                 can_be_unread: traits.has_workspace || matches!(form, Lean::Projection(_)),
-                is_tuned: !matches!(form, Lean::Stock | Lean::Ungraphed(_)),
+                is_tuned: !matches!(form, Lean::Stock),
                 must_stay: traits.tokens.is_some() || nodes.end == self.nodes.len(),
                 nodes: nodes.clone(),
             });

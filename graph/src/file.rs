@@ -6,7 +6,7 @@ use crate::data;
 use crate::error::Error;
 use crate::flat::Flat;
 use crate::keys::{Keys, MAX_NUMBER, Mistake, evaluated, whole_number};
-use crate::net::{Draw, Loss, Net};
+use crate::net::{Draw, Labels, Loss, Net};
 use crate::size::{Size, Sizes};
 use crate::types::{checked, show};
 use burn_repro_model::{Keep, Mode, Precision, Rule, Settings};
@@ -19,7 +19,7 @@ const MAX_INPUTS: usize = 1000;
 /// Read by the scenario around the network.
 const SCENARIO_KEYS: [&str; 7] =
     ["title", "reported", "problem", "against", "sizes", "quick", "limits"];
-const TOP_KEYS: [&str; 9] = [
+const TOP_KEYS: [&str; 12] = [
     "input",
     "layers",
     "loss",
@@ -27,6 +27,9 @@ const TOP_KEYS: [&str; 9] = [
     "dtype",
     "autocast",
     "class_axis",
+    "ignore_index",
+    "label_smoothing",
+    "class_weights",
     "input_below",
     "frozen",
 ];
@@ -66,6 +69,27 @@ fn at_line(lines: &Lines, (key, cause): Mistake) -> Error {
         Some(&line) => Error::AtLine { line, cause: Box::new(cause) },
         None => cause,
     }
+}
+
+fn read_labels(top: &mut Keys, loss: Loss) -> Labels {
+    let ignored = top.read(&["ignore_index"], "a class, or a list of classes", |keys, value| {
+        let listed = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        listed.iter().map(|class| Some(keys.integer(class, 0)? as usize)).collect()
+    });
+    let smoothing = top.read(&["label_smoothing"], "from 0 to 1", |keys, value| {
+        keys.real(value).filter(|share| (0.0..=1.0).contains(share))
+    });
+    let labels = Labels {
+        ignored: ignored.unwrap_or_default(),
+        smoothing: smoothing.unwrap_or(0.0) as f32,
+        has_class_weights: top.flag("class_weights").unwrap_or(false),
+    };
+    if loss != Loss::CrossEntropy && !labels.is_plain() {
+        let cause =
+            "`ignore_index`, `label_smoothing` and `class_weights` need `loss = \"cross_entropy\"`";
+        top.refuse("loss", cause.to_owned());
+    }
+    labels
 }
 
 impl File {
@@ -184,6 +208,7 @@ impl File {
         let count =
             |keys: &Keys, value: &Value| keys.integer(value, 1).filter(|count| *count <= 1_000_000);
         let loss = top.choice("loss", &losses).unwrap_or(Loss::Mse);
+        let labels = read_labels(&mut top, loss);
         let optimizer = top.choice("optimizer", &rules).unwrap_or(Some(Rule::Adam));
         let dtype = top.choice("dtype", &dtypes).unwrap_or_default();
         let autocast = top.choice("autocast", &dtypes).filter(|half| *half != Precision::F32);
@@ -257,6 +282,7 @@ impl File {
             graph,
             outline: Arc::new(outline),
             loss,
+            labels,
             optimizer,
             dtype,
             steps,

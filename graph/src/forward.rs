@@ -172,8 +172,8 @@ impl Walk {
         let weights: Vec<Weights> = places.iter().map(|at| model.layers[*at].clone()).collect();
         let inputs = self.take(values, &read, nodes.end);
         let may_draw_from_burn = |node: &Node| {
-            let is_burns = self.style.lean.is_none()
-                || matches!(self.graph.lean(node), Lean::Stock | Lean::Ungraphed(_));
+            let is_burns =
+                self.style.lean.is_none() || matches!(self.graph.lean(node), Lean::Stock);
             is_burns && node.op.traits().differs_in_training
         };
         let recompute = match own.iter().any(may_draw_from_burn) {
@@ -253,7 +253,7 @@ impl Walk {
                     (_, Some((Lean::Own(form), conv))) => {
                         vec![form(call, &conv.unread(is_unread)).into()]
                     }
-                    (_, Some((Lean::Piece(_, form) | Lean::Ungraphed(form), _))) => form(call),
+                    (_, Some((Lean::Piece(_, form), _))) => form(call),
                     (_, Some((Lean::Projection(of), _))) => {
                         let (projection, x) =
                             (of(call.weights.expect("a matrix has weights")), call.floats());

@@ -210,7 +210,7 @@ impl Graph {
         let mut all = BTreeMap::<_, Vec<_>>::new();
         for node in &self.nodes {
             let item = match self.lean(node) {
-                Lean::Stock | Lean::Ungraphed(_) | Lean::Piece("", _) => continue,
+                Lean::Stock | Lean::Piece("", _) => continue,
                 Lean::Fused(Part::Activation(_)) if !self.has_norm_before(node) => "Activation",
                 Lean::Fused(_) => "Fused",
                 Lean::Own(_) if node.op.traits().has_workspace => "Conv",

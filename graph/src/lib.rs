@@ -33,7 +33,7 @@ pub use file::File;
 pub use flat::{Flat, FlatLayer};
 pub use forward::{Forward, Head, Style};
 pub use graph::{Graph, Node, Value};
-pub use net::{Draw, Loss, Net};
+pub use net::{Draw, Labels, Loss, Net};
 pub use op::Autocast;
 pub use outline::{Content, Entry, Outline};
 pub use recomputation::{Choice, KEEP_PERCENTS, Recomputation};

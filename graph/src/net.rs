@@ -14,6 +14,27 @@ pub enum Loss {
     Mean,
 }
 
+/// The settings of a cross entropy.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Labels {
+    /// The classes whose rows do not count.
+    pub ignored: Vec<usize>,
+    pub smoothing: f32,
+    /// The weights rise evenly from 0.5 for the first class toward 1.5. Their values do not matter for memory.
+    pub has_class_weights: bool,
+}
+
+impl Labels {
+    pub fn is_plain(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn class_weights(&self, classes: usize) -> Option<Vec<f32>> {
+        self.has_class_weights
+            .then(|| (0..classes).map(|class| 0.5 + class as f32 / classes as f32).collect())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Draw {
     Normal,
@@ -28,6 +49,7 @@ pub struct Net {
     pub graph: Arc<Graph>,
     pub outline: Arc<Outline>,
     pub loss: Loss,
+    pub labels: Labels,
     pub optimizer: Option<Rule>,
     pub dtype: Precision,
     pub steps: Option<u32>,

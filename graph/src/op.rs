@@ -236,8 +236,6 @@ pub type LeanForm<'a> = Box<dyn Fn(Call, &burn_lean::Conv) -> Floats + 'a>;
 pub enum Lean<'a> {
     /// The library has nothing for it.
     Stock,
-    /// Burn's own op, which builds no graph where nothing is tracked.
-    Ungraphed(Box<dyn Fn(Call) -> Vec<Any> + 'a>),
     /// A convolution, or an op that keeps a convolution's layout.
     Own(LeanForm<'a>),
     /// The name of an item of the library, and its use.

@@ -41,13 +41,19 @@ impl Any {
 
     /// Of any kind, as whether each value is 0, with leading axes of size 1 up to `D`.
     pub fn zeros<const D: usize>(self) -> Tensor<D, Bool> {
-        let flags = match self {
+        flags_with_rank(match self {
             Self::Float(floats) => floats.equal_elem(0.0),
             Self::Int(ints) => ints.equal_elem(0),
             Self::Bool(flags) => flags.bool_not(),
-        };
-        let dims = with_rank::<D>(&flags.shape());
-        Tensor::from_dispatch(Dispatch::bool_reshape(flags.into_dispatch(), dims.into()))
+        })
+    }
+
+    /// The opposite of [`Self::zeros`].
+    pub fn non_zeros<const D: usize>(self) -> Tensor<D, Bool> {
+        match self {
+            Self::Bool(flags) => flags_with_rank(flags),
+            other => other.zeros().bool_not(),
+        }
     }
 
     /// Integers or floats, as indices of `dims` that are sure to be below `count`.
@@ -134,6 +140,11 @@ pub(crate) fn reshaped<const D: usize>(x: Tensor<D>, dims: &[usize]) -> Floats {
 
 fn with_rank<const D: usize>(dims: &[usize]) -> [usize; D] {
     std::array::from_fn(|axis| (axis + dims.len()).checked_sub(D).map_or(1, |own| dims[own]))
+}
+
+fn flags_with_rank<const D: usize>(flags: Tensor<1, Bool>) -> Tensor<D, Bool> {
+    let dims = with_rank::<D>(&flags.shape());
+    Tensor::from_dispatch(Dispatch::bool_reshape(flags.into_dispatch(), dims.into()))
 }
 
 /// With leading axes of size 1, as broadcasting takes it.

@@ -5,7 +5,7 @@ mod common;
 use burn_meter::{Phase, Record};
 use common::Sandbox;
 
-const NETS: [&str; 3] = ["images.toml", "volumes.toml", "sequences.toml"];
+const NETS: [&str; 4] = ["images.toml", "volumes.toml", "sequences.toml", "captured.toml"];
 
 fn live(record: &Record, step: u32, phase: Phase) -> u64 {
     record.phase(step, phase).unwrap().live_bytes.unwrap()

@@ -18,14 +18,20 @@ class Flat(nn.Module):
 class Adapted(nn.Module):
     """A frozen matrix, and a trained low-rank adapter beside it."""
 
-    def __init__(self, base: nn.Linear, rank: int) -> None:
+    def __init__(
+        self, base: nn.Linear, rank: int, scale: float = 1.0, is_merged: bool = False
+    ) -> None:
         super().__init__()
-        self.base = base.requires_grad_(False)
+        self.base, self.scale, self.is_merged = base.requires_grad_(False), scale, is_merged
         self.down = nn.Linear(base.in_features, rank, bias=False)
         self.up = nn.Linear(rank, base.out_features, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.base(x) + self.up(self.down(x))
+        if self.is_merged:
+            weight = self.base.weight + self.up.weight @ self.down.weight * self.scale
+            return F.linear(x, weight, self.base.bias)
+        narrow = self.down(x)
+        y: Tensor = self.base(x) + self.up(narrow if self.scale == 1 else narrow * self.scale)
         return y
 
 
@@ -86,6 +92,34 @@ def attention(
         q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
     )
     return y.transpose(1, 2).flatten(2) if heads else y
+
+
+def unfused_attention(
+    tensors: list[Tensor],
+    heads: int | None,
+    bias: Tensor | None,
+    hidden: list[Tensor],
+    scale: float | None,
+    is_causal: bool,
+    fill: float,
+    is_quiet: bool,
+    dropout: nn.Dropout,
+) -> Tensor:
+    q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) if heads else x for x in tensors)
+    scores = q @ k.mT * (scale or q.shape[3] ** -0.5)
+    scores = scores if bias is None else scores + bias.to(q.dtype)
+    future = [torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(1)]
+    for mask in hidden + future * is_causal:
+        scores = scores.masked_fill(mask.bool(), fill)
+    weights = F.pad(scores, (1, 0)).softmax(3)[..., 1:] if is_quiet else scores.softmax(3)
+    y: Tensor = dropout(weights) @ v
+    return y.transpose(1, 2).flatten(2) if heads else y
+
+
+def slice_assign(x: Tensor, part: Tensor, start: list[int]) -> Tensor:
+    x = x.clone()
+    x[tuple(slice(at, at + size) for at, size in zip(start, part.shape, strict=True))] = part
+    return x
 
 
 def without_autocast(layer: "Callable[..., object]", *inputs: Tensor) -> object:

@@ -12,7 +12,7 @@ use crate::constants::Constants;
 use crate::input_name;
 use crate::modules::Layout;
 use burn_repro_graph::source::by_shapes;
-use burn_repro_graph::{Draw, Loss, Net};
+use burn_repro_graph::{Draw, Labels, Loss, Net};
 use burn_repro_model::{LoopCode, Mode, Precision};
 use runtime::{Plain, Runtime, Session};
 use std::ops::Range;
@@ -94,7 +94,7 @@ fn training<'a>(
     let (forward, loss) = match cure.fuses_head {
         true => (
             format!("features, head = {call}"),
-            "head_cross_entropy(session, features, head, target)",
+            "head_cross_entropy(session, features, head, target)".to_owned(),
         ),
         false => (runtime.output(&call), loss(net)),
     };
@@ -170,14 +170,34 @@ fn target(net: &Net, runtime: &dyn Runtime) -> Option<String> {
     })
 }
 
-fn loss(net: &Net) -> &'static str {
+fn loss(net: &Net) -> String {
     match net.loss {
-        Loss::Mean => "output.mean()",
-        Loss::Mse => "F.mse_loss(output, target)",
-        Loss::Bce => "F.binary_cross_entropy_with_logits(output, target)",
-        Loss::CrossEntropy if net.class_axis > 1 => {
-            "F.cross_entropy(output.flatten(0, -2), target.flatten())"
-        }
-        Loss::CrossEntropy => "F.cross_entropy(output, target)",
+        Loss::Mean => "output.mean()".to_owned(),
+        Loss::Mse => "F.mse_loss(output, target)".to_owned(),
+        Loss::Bce => "F.binary_cross_entropy_with_logits(output, target)".to_owned(),
+        Loss::CrossEntropy => cross_entropy(net),
     }
+}
+
+fn cross_entropy(net: &Net) -> String {
+    let Labels { ignored, smoothing, has_class_weights } = &net.labels;
+    let (logits, target) = match net.class_axis {
+        1 => ("output", "target"),
+        _ => ("output.flatten(0, -2)", "target.flatten()"),
+    };
+    let mut arguments = match &ignored[..] {
+        [] => format!("{logits}, {target}"),
+        [class] => format!("{logits}, {target}, ignore_index={class}"),
+        _ => format!(
+            "{logits}, {target}.masked_fill(torch.isin({target}, target.new_tensor({ignored:?})), -100)"
+        ),
+    };
+    if *smoothing > 0.0 {
+        arguments += &format!(", label_smoothing={smoothing:?}");
+    }
+    if *has_class_weights {
+        let classes = format!("output.shape[{}]", net.class_axis);
+        arguments += &format!(", weight=0.5 + torch.arange({classes}).to(output) / {classes}");
+    }
+    format!("F.cross_entropy({arguments})")
 }

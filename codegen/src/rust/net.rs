@@ -5,7 +5,7 @@ use crate::constants::Constants;
 use crate::input_name;
 use crate::template::mentions;
 use burn_repro_graph::source::by_shapes;
-use burn_repro_graph::{Draw, Loss, Net, Size, product};
+use burn_repro_graph::{Draw, Labels, Loss, Net, Size, product};
 use burn_repro_model::{LoopCode, Mode, ModelSource, Precision, Program, Training};
 
 /// With `checks_gradients` the program also holds its gradients against finite differences.
@@ -149,11 +149,27 @@ fn loss(net: &Net) -> (Option<Drawn>, String, String) {
                 of_output(&|y| format!("[{}]", product(&y[..axis]) * product(&y[axis + 1..])));
             (
                 labels(count, of_output(&|y| y[axis].as_f64())),
-                criterion("CrossEntropyLossConfig::new()"),
+                criterion(&cross_entropy(&net.labels, &of_output(&|y| y[axis].to_string()))),
                 format!("criterion.forward(output{moved}{rows}, target.clone())"),
             )
         }
     }
+}
+
+fn cross_entropy(labels: &Labels, classes: &str) -> String {
+    let mut config = "CrossEntropyLossConfig::new()".to_owned();
+    if !labels.ignored.is_empty() {
+        config += &format!(".with_pad_tokens(Some(vec!{:?}))", labels.ignored);
+    }
+    if labels.smoothing > 0.0 {
+        config += &format!(".with_smoothing(Some({:?}))", labels.smoothing);
+    }
+    if labels.has_class_weights {
+        config += &format!(
+            ".with_weights(Some((0..{classes}).map(|class| 0.5 + class as f32 / ({classes}) as f32).collect()))"
+        );
+    }
+    config
 }
 
 fn forward(net: &Net, model: &Written) -> String {

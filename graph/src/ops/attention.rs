@@ -22,6 +22,9 @@ struct Attention {
 
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.read_with(2, 2);
+    if layer.keys.flag("fused") == Some(false) {
+        return super::unfused_attention::parse(layer);
+    }
     let (has_mask, has_bias, keys) =
         (layer.read_operand("mask"), layer.read_operand("bias"), &mut layer.keys);
     let (heads, window) = (keys.size(&["heads", "num_heads"]), keys.count(&["window"]));
@@ -57,6 +60,16 @@ impl Attention {
     }
 }
 
+/// Masks and a bias must broadcast to the scores.
+pub(super) fn check_against_scores(operands: &[Operand], dims: [usize; 4]) -> Result<(), Error> {
+    let scores = checked("its scores", constants(&dims))?;
+    operands.iter().try_for_each(|Operand { dims: own, sizes, name, .. }| {
+        require(values(&broadcast(&scores, sizes, name)?) == dims, || {
+            format!("`{name}` {} is larger than the scores {}", show(own), show(&dims))
+        })
+    })
+}
+
 impl Op for Attention {
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error> {
         let given = [0, 1, 2].map(|at| inputs[at].dims);
@@ -76,16 +89,7 @@ impl Op for Attention {
         require(!self.is_causal || q[2] == k[2], || {
             "`causal` needs as many keys as queries".into()
         })?;
-        let scores = checked("its scores", constants(&[q[0], q[1], q[2], k[2]]))?;
-        for Operand { dims, sizes, name, .. } in &inputs[3..] {
-            require(values(&broadcast(&scores, sizes, name)?) == values(&scores), || {
-                format!(
-                    "`{name}` {} is larger than the scores {}",
-                    show(dims),
-                    show(&values(&scores))
-                )
-            })?;
-        }
+        check_against_scores(&inputs[3..], [q[0], q[1], q[2], k[2]])?;
         let [queries, keys, values] = [0, 1, 2].map(|at| inputs[at].sizes);
         floats(match self.heads {
             // Keys and values of one width give the width of the queries.
@@ -268,7 +272,7 @@ impl Op for Attention {
     }
 }
 
-const SPLIT_HEADS: &str = "
+pub(super) const SPLIT_HEADS: &str = "
 fn split_heads(x: Tensor<3>, heads: usize) -> Tensor<4> {
     let [batch, tokens, width] = x.dims();
     x.reshape([batch, tokens, heads, width / heads]).swap_dims(1, 2)

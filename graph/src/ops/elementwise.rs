@@ -40,6 +40,7 @@ table! {
     "log_sigmoid", log_sigmoid, "log_sigmoid($0)", "F.logsigmoid", 1, None;
     "exp", Floats::exp, "$0.exp()", "torch.exp", 1, None;
     "log", Floats::log, "$0.log()", "torch.log", 1, None;
+    "log1p", Floats::log1p, "$0.log1p()", "torch.log1p", 1, None;
     "sqrt", Floats::sqrt, "$0.sqrt()", "torch.sqrt", 1, None;
     "rsqrt", |x: Floats| x.sqrt().recip(), "$0.sqrt().recip()", "torch.rsqrt", 2, None;
     "reciprocal", Floats::recip, "$0.recip()", "torch.reciprocal", 1, None;
@@ -50,6 +51,8 @@ table! {
     "cos", Floats::cos, "$0.cos()", "torch.cos", 1, None;
     "erf", Floats::erf, "$0.erf()", "torch.erf", 1, None;
     "floor", Floats::floor, "$0.floor()", "torch.floor", 0, None;
+    "round", Floats::round, "$0.round()", "torch.round", 0, None;
+    "sign", Floats::sign, "$0.sign()", "torch.sign", 0, None;
     "identity", |x| x, "$0", "", 0, None;
 }
 

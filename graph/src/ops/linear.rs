@@ -12,7 +12,55 @@ struct Dense {
     out: Size,
     bias: bool,
     form: Form,
+    matmul: Matmul,
 }
+
+/// How `stock` treats the axes before the last. Their memory differs, since a broadcast weight gets a gradient for each sample.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Matmul {
+    /// Burn's `linear` chooses one of the other two by the shapes.
+    ByShapes,
+    /// They are merged into the rows of one matrix.
+    Merged,
+    /// The weight is broadcast over them.
+    Batched,
+}
+
+impl Matmul {
+    fn apply<const D: usize>(
+        self,
+        x: Tensor<D>,
+        weight: Tensor<2>,
+        bias: Option<Tensor<1>>,
+    ) -> Tensor<D> {
+        match self {
+            _ if D < 3 => linear(x, weight, bias),
+            Self::ByShapes => linear(x, weight, bias),
+            Self::Merged => merged_linear(x, weight, bias),
+            Self::Batched => batched_linear(x, weight, bias),
+        }
+    }
+
+    /// The same as a line of Rust, given the weight and the bias.
+    fn rust(self, call: &mut Rust, weight: &str, bias: &str) -> String {
+        let function = match self {
+            Self::Merged if call.input(0).len() > 2 => {
+                call.helper(include_str!("linear/merged.rs"));
+                "merged_linear"
+            }
+            Self::Batched if call.input(0).len() > 2 => {
+                call.helper(include_str!("linear/batched.rs"));
+                "batched_linear"
+            }
+            _ => "burn::tensor::module::linear",
+        };
+        format!("{function}($0, {weight}, {bias})")
+    }
+}
+
+// `stock` runs the very functions that are exported.
+include!("linear/merged.rs");
+include!("linear/batched.rs");
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Form {
@@ -20,7 +68,21 @@ enum Form {
     /// The matrix is an embedding's table.
     Tied,
     /// A frozen matrix, and a trained product of this rank beside it.
-    Lora(Size),
+    Lora(Lora),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Lora {
+    rank: Size,
+    scale: f64,
+    /// Whether `stock` adds the product to the matrix in each pass, as Burn's `apply_lora` does.
+    is_merged: bool,
+}
+
+impl Lora {
+    fn scaled<const D: usize>(self, narrow: Tensor<D>) -> Tensor<D> {
+        if self.scale == 1.0 { narrow } else { narrow * self.scale }
+    }
 }
 
 #[derive(Module, Debug)]
@@ -38,6 +100,9 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     // With a rank of 0 the source has no adapter, so it cannot follow that size.
     let unused = rank.filter(|rank| rank.value() == 0).map(|rank| keys.fix(rank));
     let rank = rank.filter(|_| unused.is_none());
+    let (scale, is_merged) =
+        (keys.positive(&["lora_scale"]).unwrap_or(1.0), keys.flag("lora_merged").unwrap_or(false));
+    let rank = rank.map(|rank| Lora { rank, scale, is_merged });
     layer.weights_of = keys.text(&["tied"]);
     let form = match (&layer.weights_of, rank) {
         (None, rank) => rank.map_or(Form::Own, Form::Lora),
@@ -50,7 +115,10 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
             Form::Tied
         }
     };
-    Arc::new(Dense { out: keys.need("out", out), bias: bias.unwrap_or(true), form })
+    let matmul = keys
+        .choice("matmul", &[("merged", Matmul::Merged), ("batched", Matmul::Batched)])
+        .unwrap_or(Matmul::ByShapes);
+    Arc::new(Dense { out: keys.need("out", out), bias: bias.unwrap_or(true), form, matmul })
 }
 
 impl Op for Dense {
@@ -61,7 +129,7 @@ impl Op for Dense {
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (Self { out, bias, form }, width) = (*self, *inputs[0].sizes.last()?);
+        let (Self { out, bias, form, .. }, width) = (*self, *inputs[0].sizes.last()?);
         let init = move |device: &Device| {
             LinearConfig::new(width.get(), out.get()).with_bias(bias).init(device)
         };
@@ -69,7 +137,7 @@ impl Op for Dense {
         Some(match form {
             Form::Own => WeightSpec::new(values(&[width, out]), init, pytorch),
             Form::Tied => super::embedding::table(out, width),
-            Form::Lora(rank) => {
+            Form::Lora(Lora { rank, scale, is_merged }) => {
                 let adapted = move |device: &Device| {
                     let factor = |from: Size, to: Size| {
                         LinearConfig::new(from.get(), to.get()).with_bias(false).init(device)
@@ -83,7 +151,7 @@ impl Op for Dense {
                 WeightSpec::new(
                     vec![width.get(), out.get(), 1],
                     adapted,
-                    format!("Adapted({pytorch}, {rank})"),
+                    format!("Adapted({pytorch}, {rank}, {scale:?}, {})", python_bool(is_merged)),
                 )
             }
         })
@@ -97,11 +165,19 @@ impl Op for Dense {
         vec![ranked!(call.input.len(), D => {
             let x: Tensor<D> = cast(call.floats());
             match self.form {
-                Form::Own => call.module::<Linear>().forward(x),
-                Form::Tied => linear(x, call.module::<Embedding>().weight.val().transpose(), None),
-                Form::Lora(_) => {
+                Form::Own => {
+                    let Linear { weight, bias } = call.module();
+                    self.matmul.apply(x, weight.val(), bias.as_ref().map(|bias| bias.val()))
+                }
+                Form::Tied => self.matmul.apply(x, call.module::<Embedding>().weight.val().transpose(), None),
+                Form::Lora(lora) if lora.is_merged => {
                     let Adapted { base, down, up } = call.module();
-                    base.forward(x.clone()) + up.forward(down.forward(x))
+                    let weight = base.weight.val() + down.weight.val().matmul(up.weight.val()) * lora.scale;
+                    self.matmul.apply(x, weight, base.bias.as_ref().map(|bias| bias.val()))
+                }
+                Form::Lora(lora) => {
+                    let Adapted { base, down, up } = call.module();
+                    base.forward(x.clone()) + up.forward(lora.scaled(down.forward(x)))
                 }
             }
         }).into()]
@@ -111,10 +187,10 @@ impl Op for Dense {
         match self.form {
             Form::Own => Lean::Projection(|weights| Projection::new(weights.get())),
             Form::Tied => Lean::Projection(|weights| Projection::tied(weights.get())),
-            Form::Lora(_) => Lean::piece("linear", |x, call| {
+            Form::Lora(lora) => Lean::piece("linear", move |x, call| {
                 let Adapted { base, down, up } = call.module();
                 burn_lean::linear(base, x.clone())
-                    + burn_lean::linear(up, burn_lean::linear(down, x))
+                    + burn_lean::linear(up, lora.scaled(burn_lean::linear(down, x)))
             }),
         }
     }
@@ -131,15 +207,24 @@ impl Op for Dense {
         let (width, out) = (call.input(0)[call.input(0).len() - 1], self.out);
         let bias = call.setter("bias", self.bias, true);
         match self.form {
-            Form::Own => call.layer("Linear", format!("{width}, {out}"), &[bias]),
-            Form::Tied => {
-                "burn::tensor::module::linear($0, $m.weight.val().transpose(), None)".to_owned()
-            }
-            Form::Lora(rank) => {
+            Form::Own => match call.layer("Linear", format!("{width}, {out}"), &[bias]) {
+                forward if self.matmul == Matmul::ByShapes => forward,
+                _ => self.matmul.rust(
+                    call,
+                    "$m.weight.val()",
+                    "$m.bias.as_ref().map(|bias| bias.val())",
+                ),
+            },
+            Form::Tied => self.matmul.rust(call, "$m.weight.val().transpose()", "None"),
+            Form::Lora(Lora { rank, scale, is_merged }) => {
                 call.helper(ADAPTED);
+                call.helper(if is_merged { MERGED } else { FACTORED });
                 let base = format!("burn::nn::LinearConfig::new({width}, {out}){bias}");
                 call.module("Adapted", format!("Adapted::new({base}, {rank}, device)"));
-                "$m.forward($0)".to_owned()
+                format!(
+                    "$m.{}($0, {scale:?})",
+                    if is_merged { "forward_merged" } else { "forward" }
+                )
             }
         }
     }
@@ -159,9 +244,21 @@ impl Adapted {
         let factor = |from, to| LinearConfig::new(from, to).with_bias(false).init(device);
         Self { base: base.init(device).no_grad(), down: factor(base.d_input, rank), up: factor(rank, base.d_output) }
     }
+}";
 
-    fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
-        self.base.forward(x.clone()) + self.up.forward(self.down.forward(x))
+const FACTORED: &str = "
+impl Adapted {
+    fn forward<const D: usize>(&self, x: Tensor<D>, scale: f64) -> Tensor<D> {
+        self.base.forward(x.clone()) + self.up.forward(self.down.forward(x) * scale)
+    }
+}";
+
+const MERGED: &str = "
+impl Adapted {
+    /// Composes the dense matrix, as Burn's `apply_lora` does.
+    fn forward_merged<const D: usize>(&self, x: Tensor<D>, scale: f64) -> Tensor<D> {
+        let weight = self.base.weight.val() + self.down.weight.val().matmul(self.up.weight.val()) * scale;
+        burn::tensor::module::linear(x, weight, self.base.bias.as_ref().map(|bias| bias.val()))
     }
 }";
 

@@ -28,15 +28,18 @@ impl Op for Fill {
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let mask = call.inputs.pop().expect("a mask");
-        vec![ranked!(call.output.len(), D => {
-            let dims = array::<_, D>(call.output);
-            let whole = |x: Tensor<D>| if x.dims() == dims { x } else { x.expand(dims) };
-            let (x, mask) = (whole(widened(call.floats())), mask.zeros::<D>().bool_not().expand(dims));
-            match self.value {
-                Some(value) => x.mask_fill(mask, value),
-                None => x.mask_where(mask, whole(widened(call.floats()))),
-            }
-        }).into()]
+        vec![
+            ranked!(call.output.len(), D => {
+                let dims = array::<_, D>(call.output);
+                let whole = |x: Tensor<D>| if x.dims() == dims { x } else { x.expand(dims) };
+                let (x, mask) = (whole(widened(call.floats())), mask.non_zeros::<D>().expand(dims));
+                match self.value {
+                    Some(value) => x.mask_fill(mask, value),
+                    None => x.mask_where(mask, whole(widened(call.floats()))),
+                }
+            })
+            .into(),
+        ]
     }
 
     fn pytorch(&self, call: &mut Python) -> String {

@@ -16,6 +16,7 @@ mod embedding;
 mod expand;
 mod flatten;
 mod flip;
+mod full;
 mod gather;
 mod global_avg_pool;
 mod group_norm;
@@ -38,7 +39,10 @@ mod rms_norm;
 mod rotary;
 mod scalar;
 mod slice;
+mod slice_assign;
 mod split;
+mod tile;
+mod unfused_attention;
 mod upsample;
 
 /// What every op's file needs.

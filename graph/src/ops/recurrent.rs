@@ -5,7 +5,6 @@
 
 use super::prelude::*;
 use burn::nn::{Gru, GruConfig, Lstm, LstmConfig, LstmState};
-use burn_repro_recorder as recorder;
 
 inventory::submit!(Kind { names: "lstm", parse: |layer| parse(true, layer) });
 inventory::submit!(Kind { names: "gru", parse: |layer| parse(false, layer) });
@@ -35,51 +34,28 @@ fn parse(is_lstm: bool, layer: &mut Layer) -> Arc<dyn Op> {
 }
 
 impl Recurrent {
-    fn run(&self, mut call: Call, may_leave_autodiff: bool) -> Vec<Any> {
-        let inputs = std::mem::take(&mut call.inputs).into_iter().map(Any::floats).collect();
-        let gru = |gru: &Gru, inputs: Vec<Floats>| {
-            let mut inputs = inputs.into_iter();
-            let x = cast(inputs.next().expect("it has an input"));
-            vec![cast(gru.forward(x, inputs.next().map(cast)))]
-        };
-        let lstm = |lstm: &Lstm, inputs: Vec<Floats>| {
-            let mut inputs = inputs.into_iter();
-            let x = cast(inputs.next().expect("it has an input"));
-            let state = inputs.next().zip(inputs.next());
-            let (y, last) = lstm
-                .forward(x, state.map(|(hidden, cell)| LstmState::new(cast(cell), cast(hidden))));
-            [cast(y)].into_iter().chain(self.gives_cell.then(|| cast(last.cell))).collect()
-        };
-        let outputs = match (self.is_lstm, may_leave_autodiff) {
-            (true, true) => outside_autodiff_if_untracked(call.module(), inputs, lstm),
-            (false, true) => outside_autodiff_if_untracked(call.module(), inputs, gru),
-            (true, false) => lstm(call.module(), inputs),
-            (false, false) => gru(call.module(), inputs),
-        };
-        outputs.into_iter().map(Any::Float).collect()
+    fn run(&self, mut call: Call, is_lean: bool) -> Vec<Any> {
+        let x = cast(call.floats());
+        let mut state =
+            std::mem::take(&mut call.inputs).into_iter().map(|part| cast(part.floats()));
+        if !self.is_lstm {
+            let (gru, hidden): (&Gru, _) = (call.module(), state.next());
+            return vec![
+                if is_lean {
+                    burn_lean::Lean(gru).forward(x, hidden)
+                } else {
+                    gru.forward(x, hidden)
+                }
+                .into(),
+            ];
+        }
+        let lstm: &Lstm = call.module();
+        let state =
+            state.next().zip(state.next()).map(|(hidden, cell)| LstmState::new(cell, hidden));
+        let (y, last) =
+            if is_lean { burn_lean::Lean(lstm).forward(x, state) } else { lstm.forward(x, state) };
+        [y.into()].into_iter().chain(self.gives_cell.then(|| last.cell.into())).collect()
     }
-}
-
-/// Burn records even the ops that need no gradient, at some 45 KiB for each time step. That would
-/// undo what freezing or recomputing the layer saves.
-fn outside_autodiff_if_untracked<M: Module>(
-    module: &M,
-    inputs: Vec<Floats>,
-    forward: impl Fn(&M, Vec<Floats>) -> Vec<Floats>,
-) -> Vec<Floats> {
-    let mut is_tracked = inputs.iter().any(Tensor::is_tracked);
-    let values = recorder::map_weights(module.clone(), |weight| {
-        is_tracked |= weight.is_tracked();
-        recorder::inner(weight)
-    });
-    if is_tracked || !inputs[0].device().is_autodiff() {
-        drop(values);
-        return forward(module, inputs);
-    }
-    let inputs = Vec::from_iter(inputs.into_iter().map(recorder::inner));
-    // As a layer of its own, it shows a prediction that these ops build no graph.
-    let outputs = burn_meter::layer("steps", inputs, |inputs| forward(&values, inputs));
-    outputs.into_iter().map(recorder::autodiff).collect()
 }
 
 impl Op for Recurrent {
@@ -118,7 +94,7 @@ impl Op for Recurrent {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(10).in_full()
+        Traits::keeping(6).in_full()
     }
 
     fn stock(&self, call: Call) -> Vec<Any> {
@@ -126,7 +102,7 @@ impl Op for Recurrent {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Ungraphed(Box::new(|call| self.run(call, true)))
+        Lean::Piece("Lean", Box::new(|call| self.run(call, true)))
     }
 
     fn pytorch(&self, call: &mut Python) -> String {

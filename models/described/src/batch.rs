@@ -1,6 +1,8 @@
 //! A step's inputs and targets, and the loss on them.
 
-use burn::nn::loss::{BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, MseLoss};
+use burn::nn::loss::{
+    BinaryCrossEntropyLossConfig, CrossEntropyLoss, CrossEntropyLossConfig, MseLoss,
+};
 use burn::prelude::*;
 use burn::tensor::{DType, Distribution};
 use burn_lean::branches::reshape;
@@ -13,6 +15,7 @@ pub struct Batch {
     pub inputs: Vec<Any>,
     targets: Option<Tensor<1>>,
     labels: Option<Tensor<1, Int>>,
+    classes: usize,
 }
 
 /// On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
@@ -63,12 +66,12 @@ impl Batch {
             Loss::Bce => (None, Some(session.labels("target", [len], 2))),
             Loss::Mean => (None, None),
         };
-        Self { shape, inputs, targets, labels }
+        Self { shape, inputs, targets, labels, classes }
     }
 
     /// Off the autodiff device.
     pub fn for_inference(self) -> Self {
-        let Self { shape, inputs, targets, labels } = self;
+        let Self { shape, inputs, targets, labels, classes } = self;
         let plain = |input| match input {
             Any::Float(values) => Any::Float(values_of(values)),
             Any::Int(tokens) => Any::Int(tokens.inner()),
@@ -79,11 +82,28 @@ impl Batch {
             inputs: inputs.into_iter().map(plain).collect(),
             targets: targets.map(values_of),
             labels: labels.map(Tensor::inner),
+            classes,
         }
     }
 
     pub fn labels(&self) -> Option<Tensor<1, Int>> {
         self.labels.clone()
+    }
+
+    fn stock_cross_entropy(&self, net: &Net, device: &Device) -> CrossEntropyLoss {
+        let labels = &net.labels;
+        CrossEntropyLossConfig::new()
+            .with_pad_tokens((!labels.ignored.is_empty()).then(|| labels.ignored.clone()))
+            .with_smoothing((labels.smoothing > 0.0).then_some(labels.smoothing))
+            .with_weights(labels.class_weights(self.classes))
+            .init(device)
+    }
+
+    pub fn lean_cross_entropy(&self, net: &Net, device: &Device) -> burn_lean::CrossEntropy {
+        match net.labels.is_plain() {
+            true => burn_lean::CrossEntropy::of_every_row(),
+            false => (&self.stock_cross_entropy(net, device)).into(),
+        }
     }
 
     pub fn loss(&self, net: &Net, uses_library: bool, output: Floats) -> Tensor<1> {
@@ -104,8 +124,8 @@ impl Batch {
                     let classes = output.shape()[net.class_axis];
                     let (logits, dims) = (output.movedim(net.class_axis, D - 1), [labels.dims()[0], classes]);
                     match uses_library {
-                        true => burn_lean::cross_entropy(cast(reshape(cast(logits), &dims)), labels),
-                        false => CrossEntropyLossConfig::new().init(&device).forward(logits.reshape(dims), labels),
+                        true => self.lean_cross_entropy(net, &device).forward(cast(reshape(cast(logits), &dims)), labels),
+                        false => self.stock_cross_entropy(net, &device).forward(logits.reshape(dims), labels),
                     }
                 }
                 _ if uses_library => burn_lean::mean(cast(output)),

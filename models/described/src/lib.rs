@@ -148,6 +148,7 @@ impl Model for Described {
             segments: recomputed(&net, job).segments,
             // PyTorch's chunked loss is the slower one, so it is only for where memory counts.
             fuses_head: training::fused_head(&net, job).is_some()
+                && net.labels.is_plain()
                 && job.knob(KEEP_PERCENT).is_none_or(|percent| percent < 100),
         };
         python::reference(&net, job.steps, &cure)

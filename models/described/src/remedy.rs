@@ -31,8 +31,9 @@ pub fn of(net: &Net, job: &Job, choice: &Choice) -> Remedy {
         });
     }
     match crate::training::fused_head(net, job) {
-        Some(head) => changes
-            .push(format!("fuse {head} with the loss: `burn_lean::Projection::cross_entropy`")),
+        Some(head) => changes.push(format!(
+            "fuse {head} with the loss: `burn_lean::CrossEntropy::forward_with_head`"
+        )),
         None if job.is_plain => {}
         None => {
             let item = match net.loss {

@@ -154,7 +154,8 @@ impl Loop<'_> {
             let Head { x, projection } =
                 self.forward.run_to_head(model, batch.shape, inputs, &on_stranded);
             shown = session.is_verifying().then(|| projection.clone().forward(x.clone()));
-            layer(name, x, |x| projection.cross_entropy(x, labels))
+            let criterion = batch.lean_cross_entropy(net, &x.device());
+            layer(name, x, |x| criterion.forward_with_head(projection, x, labels))
         } else {
             let output = self.forward.run(model, batch.shape, inputs, &on_stranded);
             shown = session.is_verifying().then(|| output.clone());

@@ -48,8 +48,12 @@ fn cut_the_end(search: &mut Search) -> Result<(), Stop> {
     cut(search, |best, count| {
         let shorter = best.with_net(|net| net.layers.truncate(net.layers.len() - count));
         // Cross entropy needs classes, which the new end may lack.
-        let plainer =
-            shorter.with_net(|net| net.top.retain(|key, _| key != "loss" && key != "class_axis"));
+        let plainer = shorter.with_net(|net| {
+            net.top.retain(|key, _| {
+                !["loss", "class_axis", "ignore_index", "label_smoothing", "class_weights"]
+                    .contains(&key)
+            })
+        });
         vec![shorter, plainer]
     })
 }
