@@ -23,10 +23,12 @@ THREADS = [
     "nas-15",
     "unet2d",
 ]
+# Recurrent layers, where the time goes to the steps of the sequence and not to matmuls.
+RECURRENT = ["runner/tests/nets/narrow-lstm.toml", "lstm-lm"]
 ZOO = ["gpt2", "vit-b-16", "resnet50", "mobilenet-v2"]
-# The step of pixelcnn3d takes milliseconds, so two samples would be noise. The stock steps of the
-# other two take up to a minute.
-STEPS = {"pixelcnn3d": 30, "split-regressor": 2, "giant-conv1d": 2}
+# The steps of pixelcnn3d and the narrow LSTM take milliseconds, so two samples would be noise. The
+# stock steps of the other two take up to a minute.
+STEPS = {"pixelcnn3d": 30, "split-regressor": 2, "giant-conv1d": 2, RECURRENT[0]: 30}
 DEFAULT_STEPS = 3
 WITHOUT_RECOMPUTATION = ["--variant", "lean", "--set", "keep_percent=100"]
 
@@ -48,7 +50,7 @@ class Comparison:
         lean = next(r for r in self.rows if (r["backend"], r["variant"]) == ("flex", "lean"))
         pytorch = self.fastest("pytorch")
         cells = [
-            f"`{self.scenario}`",
+            f"`{Path(self.scenario).stem}`",
             *(time_and_peak(row) for row in self.rows),
             pytorch["features"].removeprefix("blas="),
             f"**{step_ms(lean) / step_ms(pytorch):.2f}**",
@@ -103,7 +105,8 @@ def main() -> None:
     parser.add_argument("tool", help="the burn-repro binary")
     python = os.environ.get("BURN_REPRO_PYTHON", "python3")
     parser.add_argument("--pythons", nargs="+", default=[python], help="one for each build")
-    parser.add_argument("--only", nargs="+", default=THREADS + ZOO, help="names, threads or zoo")
+    everything = THREADS + RECURRENT + ZOO
+    parser.add_argument("--only", nargs="+", default=everything, help="names, threads or zoo")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--repeat", default="1")
     parser.add_argument("--results", type=Path, default=Path("results"))

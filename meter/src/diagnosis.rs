@@ -63,17 +63,30 @@ impl Line {
 }
 
 impl Kept {
-    fn advice(self) -> &'static str {
+    fn description(self) -> &'static str {
         match self {
             Self::Graph => {
-                "It is a kept graph: Burn frees one only in a backward pass that nothing of it outlives. Run what needs no gradient on `model.valid()`, and keep `tensor.inner()` in place of a tracked tensor."
+                "It is a kept graph: Burn frees one only in a backward pass that nothing of it outlives."
             }
-            Self::Tensors => {
-                "It is kept tensors, with no graph behind them. Bound the collection that holds them, or keep a number from `into_scalar()` in their place."
-            }
+            Self::Tensors => "It is kept tensors, with no graph behind them.",
             Self::NotTensors => "It is not tensors, but other memory of the program.",
+            Self::ThreadPools => "It is the buffer that the matrix kernels keep for each thread.",
+        }
+    }
+
+    /// Growth that has stopped is bounded already, but a graph is a waste even then.
+    fn advice(self, has_stopped: bool) -> Option<&'static str> {
+        match self {
+            Self::Graph => Some(
+                "Run what needs no gradient on `model.valid()`, and keep `tensor.inner()` in place of a tracked tensor.",
+            ),
+            _ if has_stopped => Some("It has reached its full size, so it is not a leak."),
+            Self::Tensors => Some(
+                "Bound the collection that holds them, or keep a number from `into_scalar()` in their place.",
+            ),
+            Self::NotTensors => None,
             Self::ThreadPools => {
-                "It is the buffer that the matrix kernels keep for each thread. Reuse a few threads in place of starting new ones that stay."
+                Some("Reuse a few threads in place of starting new ones that stay.")
             }
         }
     }
@@ -107,19 +120,23 @@ impl Growth {
         sentences.extend(self.limit.map(|(limit, steps)| {
             format!("At that rate it reaches {} in {} more steps.", bytes(limit), count(steps))
         }));
-        sentences.extend(self.kept.map(|kept| kept.advice().to_owned()));
+        sentences.extend(self.kept.map(|kept| {
+            let advice = kept.advice(self.until_step.is_some());
+            Vec::from_iter([kept.description()].into_iter().chain(advice)).join(" ")
+        }));
         sentences
     }
 }
 
 impl Diagnosis {
-    /// As plain lines for a terminal.
-    pub fn text(&self, title_of_lines: &str) -> Vec<String> {
+    /// As plain lines for a terminal. Given the peak, the source lines are followed by what they leave of it.
+    pub fn text(&self, title_of_lines: &str, peak: Option<u64>) -> Vec<String> {
+        const SHOWN: usize = 5;
         let listed = |lines: &[Line], unit: &str| {
             Vec::from_iter(
                 lines
                     .iter()
-                    .take(5)
+                    .take(SHOWN)
                     .map(|line| format!("{:>12}{unit}  {}", bytes(line.bytes), line.place())),
             )
         };
@@ -128,6 +145,11 @@ impl Diagnosis {
             text.extend(growth.sentences().into_iter().chain(listed(&growth.lines, " a step")));
         }
         text.extend((!self.lines.is_empty()).then(|| title_of_lines.to_owned()));
-        [text, listed(&self.lines, ""), self.gaps.clone()].concat()
+        text.extend(listed(&self.lines, ""));
+        let shown: u64 = self.lines.iter().take(SHOWN).map(|line| line.bytes).sum();
+        let rest =
+            peak.filter(|peak| shown > 0 && shown < peak - peak / 100).map(|peak| peak - shown);
+        text.extend(rest.map(|rest| format!("{:>12}  other lines", bytes(rest))));
+        [text, self.gaps.clone()].concat()
     }
 }

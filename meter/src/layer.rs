@@ -5,13 +5,14 @@ use burn::tensor::Tensor;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// What goes into or comes out of a [`layer`]: a tensor of floats, integers or booleans, or an
-/// array, vector or tuple of them.
+/// What goes into or comes out of a [`layer`]: a tensor of floats, integers or booleans, an `LstmState`,
+/// or an `Option`, array, vector or tuple of them.
 pub trait Tensors: sealed::Sealed {}
 impl<T: sealed::Sealed> Tensors for T {}
 
 mod sealed {
     use super::{Tensor, trace};
+    use burn::nn::LstmState;
     use burn::tensor::{Bool, Int};
 
     pub trait Sealed {
@@ -58,6 +59,18 @@ mod sealed {
     impl<T: Sealed, const N: usize> Sealed for [T; N] {
         fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
             self.map(|item| item.traced(call, found))
+        }
+    }
+
+    impl<T: Sealed> Sealed for Option<T> {
+        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
+            self.map(|item| item.traced(call, found))
+        }
+    }
+
+    impl<const D: usize> Sealed for LstmState<D> {
+        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
+            Self::new(self.cell.traced(call, found), self.hidden.traced(call, found))
         }
     }
 

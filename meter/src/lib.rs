@@ -29,6 +29,8 @@
 //! ```
 
 mod builder;
+#[cfg(feature = "capture")]
+mod capture;
 mod card;
 mod compiles;
 mod counters;
@@ -55,11 +57,13 @@ pub mod train;
 pub use builder::{Builder, StartError};
 #[doc(inline)]
 pub use burn_repro_results::{Phase, PhaseRow, Record, ResultsError, RunRow, Status, append, read};
+#[cfg(feature = "capture")]
+pub use capture::{CaptureError, Sizes, capture, recordable};
 pub use gauge::allocator::CountingAllocator;
 pub use layer::{Tensors, layer};
 pub use meter::Meter;
 
-// The three modules below are for the `burn-repro` binary, and not part of the stable interface.
+// The modules below are for the `burn-repro` binary, and not part of the stable interface.
 
 /// Measuring in one process and recording in another: a [`Meter`] with [`Options`](events::Options)
 /// emits events, and a [`Fold`](events::Fold) makes a [`Record`] of them.
@@ -91,4 +95,12 @@ pub mod rows {
     pub use crate::fold::median;
     pub use crate::privacy::scrub;
     pub use crate::text::{bytes, count};
+}
+
+/// The file that [`capture`] writes.
+#[cfg(feature = "capture")]
+#[doc(hidden)]
+pub mod captured {
+    pub use crate::capture::file::{Constant, ReadError, Run, Trace, Weight};
+    pub use crate::capture::record::needed_for;
 }

@@ -261,7 +261,7 @@ impl Meter {
         self.with_run(save).unwrap_or(Ok(()))
     }
 
-    /// The peak so far, any growth, and the source lines behind both. The text is for people, and
+    /// The peak so far by kind, any growth, and the source lines behind both. The text is for people, and
     /// its wording may change.
     pub fn summary(&self) -> String {
         self.with_run(Stored::summary).unwrap_or_default()

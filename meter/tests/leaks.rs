@@ -267,3 +267,58 @@ fn the_peak_has_lines_without_any_layer_and_a_composite_layer_its_parameters() {
         assert!(record.run.breakdown.contains(r#""params":40"#), "{}", record.run.breakdown);
     });
 }
+
+#[test]
+fn the_summary_accounts_for_the_peak_and_does_not_blame_a_derive() {
+    #[derive(Module, Debug)] // derive
+    struct Wide {
+        layer: Linear,
+    }
+    alone(|| {
+        let device = Device::flex().autodiff();
+        let meter = Meter::new(&device);
+        let mut model = meter.model(Wide { layer: LinearConfig::new(1024, 1024).init(&device) });
+        let mut optimizer = AdamWConfig::new().init();
+        // The last batch is the largest, so the peak comes after the earlier ones have come and gone.
+        for rows in [64, 2048, 300, 300, 300, 4096] {
+            model = meter.step(|| {
+                let x = Tensor::<2>::ones([rows, 1024], &device);
+                let loss =
+                    meter.phase(Phase::Forward, || model.layer.forward(x).tanh().square().mean());
+                let gradients = meter.phase(Phase::Backward, || {
+                    GradientsParams::from_grads(loss.backward(), &model)
+                });
+                meter.phase(Phase::Optimizer, || optimizer.step(1e-3, model, gradients))
+            });
+        }
+        let summary = meter.summary();
+        println!("{summary}");
+        let kinds = summary.lines().skip(1).take_while(|row| row.starts_with(' '));
+        let mib = |row: &str| {
+            row.split_once(" MiB").map_or(0.0, |(size, _)| size.trim().parse::<f64>().unwrap())
+        };
+        let peak = meter.record("net").run.peak_bytes.unwrap() as f64 / f64::from(1 << 20);
+        assert!((kinds.map(mib).sum::<f64>() - peak).abs() < 1.0);
+        assert!(
+            summary.contains("4.0 MiB  parameters") && summary.contains("8.0 MiB  optimizer state")
+        );
+        assert!(!summary.contains(&line("derive")));
+    });
+}
+
+#[test]
+fn a_collection_that_has_stopped_growing_needs_no_bound() {
+    alone(|| {
+        let device = Device::flex();
+        let (meter, mut buffer) = (Meter::new(&device), Vec::new());
+        for step in 1..=300 {
+            meter.step(|| {
+                buffer.push(Tensor::<2>::random([BATCH, WIDTH], Distribution::Default, &device));
+                buffer.truncate(100);
+            });
+            if step == 90 || step == 300 {
+                assert_eq!(meter.summary().contains("Bound"), step == 90, "{}", meter.summary());
+            }
+        }
+    });
+}

@@ -10,6 +10,6 @@ mod recorder;
 pub use autodiff::{Gradients, autodiff, inner, map_weights};
 pub use needs::{Access, Needs, Output, Storage};
 pub use recorder::{
-    KERNEL, READ, Recorder, clock, gpu_buffer_limit, is_capture, is_recording, note, read, record,
-    record_kernel,
+    KERNEL, READ, Recorder, answer_reads, clock, gpu_buffer_limit, id_of, is_capture, is_recording,
+    note, read, record, record_kernel,
 };

@@ -4,8 +4,8 @@ use crate::autodiff::{inner, plain};
 use crate::needs::Needs;
 use burn::backend::{BackendTensor, DispatchTensor as Raw};
 use burn::backend::{Capture, DispatchDevice, DispatchTensorKind as Kind, TensorMetadata};
-use burn::tensor::{DType, Device, Tensor};
-use burn_ir::{CustomOpIr, OperationIr, ScalarIr, TensorIr};
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_ir::{CustomOpIr, OperationIr, ScalarIr, TensorId, TensorIr};
 use burn_router::RouterClient;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -97,6 +97,26 @@ pub fn note(device: &Device, id: &'static str, scalars: &[u64], inputs: Vec<Raw>
 /// A number that is above the id of every tensor so far, and below the id of every later one.
 pub fn clock(device: &Device) -> u64 {
     client(device).create_empty_handle().value()
+}
+
+/// The id that a float tensor of a capture device has in the recording.
+pub fn id_of<const D: usize>(tensor: Tensor<D>) -> Option<TensorId> {
+    Some(inner(tensor).try_into_primitive::<Capture>().ok()?.id())
+}
+
+/// Makes reads of tensors that do not exist yet give zeros. Each is named by how far its id will be past the
+/// returned [`clock`]. The recording then shows them under the returned ids.
+pub fn answer_reads(device: &Device, tensors: &[(u64, TensorIr)]) -> (u64, Vec<TensorId>) {
+    let client = client(device);
+    let zeros = |(_, like): &(u64, TensorIr)| {
+        client.register_tensor_data(TensorData::full_dtype(like.shape.clone(), 0, like.dtype)).id()
+    };
+    let ids = Vec::from_iter(tensors.iter().map(zeros));
+    let start = clock(device);
+    for ((offset, _), id) in tensors.iter().zip(&ids) {
+        client.register_alias(TensorId::new(start + offset), *id);
+    }
+    (start, ids)
 }
 
 fn client(device: &Device) -> burn_router::Client<<Capture as Routed>::Channel> {

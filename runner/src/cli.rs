@@ -238,7 +238,7 @@ pub struct ExplainArgs {
 
 #[derive(Args)]
 pub struct ImportArgs {
-    /// torchvision:NAME, hf:NAME_OR_FOLDER, FILE.py:CALLABLE or FILE.pt2
+    /// torchvision:NAME, hf:NAME_OR_FOLDER, FILE.py:CALLABLE, FILE.pt2, or a FILE.trace from burn_meter::capture
     pub source: String,
     /// The scenario file to write
     #[arg(long, value_name = "FILE")]

@@ -68,6 +68,27 @@ fn giant_filter(mut model: Temporal, signal: Tensor<3>, loss: Tensor<1>, rate: f
     model = optimizer.step(rate, model, gradients); // a burn_lean::Optimizer
 }
 
+#[rustfmt::skip]
+fn clipped(mut model: Temporal, mut optimizer: burn_lean::Optimizer, micro_batches: Vec<Tensor<3>>, count: f64) {
+    let mut gradients = burn_lean::Gradients::default();
+    for batch in micro_batches {
+        gradients.accumulate(model.loss(batch) / count, &model);
+    }
+    gradients.clip_norm(1.0, &model);
+    model = optimizer.step(1e-3, model, gradients);
+}
+
+#[rustfmt::skip]
+fn captured(build_model: fn(&Device) -> Temporal) -> Fallible {
+    burn_meter::capture("model.trace", |device, sizes| {
+        let model = build_model(device);
+        let batch = Tensor::zeros([sizes.get("batch", 4), 80, sizes.get("frames", 256)], device);
+        let loss = model.loss(batch);
+        (model, loss)
+    })?;
+    Ok(())
+}
+
 type Population = Vec<(Temporal, burn_lean::Optimizer)>;
 
 #[rustfmt::skip]
@@ -108,7 +129,8 @@ fn each_snippet_of_the_docs_is_compiled() {
     let words = |text: &str| Vec::from_iter(text.split_whitespace()).join(" ");
     let compiled = words(concat!(
         include_str!("doc_snippets.rs"),
-        include_str!("../../meter/examples/learner.rs")
+        include_str!("../../meter/examples/learner.rs"),
+        include_str!("../../meter/examples/porting.rs")
     ));
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs");
     let pages =

@@ -111,10 +111,12 @@ fn frame(symbol: &backtrace::Symbol) -> Frame {
     let owner = match file.as_deref().zip(symbol.lineno()) {
         Some((file, line)) => match package_of(file) {
             Some(package) => package,
+            None if is_derived(&name) => "burn_core".to_owned(),
             None => return Frame::Line(format!("{}:{line}", within_package(file))),
         },
         None => match name.trim_start_matches(['<', '&']).split_once("::") {
             Some((owner, _)) if is_library(owner) => owner.to_owned(),
+            _ if is_derived(&name) => "burn_core".to_owned(),
             Some((owner, _)) if !owner.contains(' ') => {
                 return Frame::Function(name.replace("::{{closure}}", ""));
             }
@@ -127,6 +129,14 @@ fn frame(symbol: &backtrace::Symbol) -> Frame {
         _ if owner.starts_with("gemm") => Some(Maker::MatrixKernel),
         _ => None,
     })
+}
+
+/// Whether `#[derive(Module)]` wrote the function. Its line is the user's, but it only walks the fields.
+fn is_derived(function: &str) -> bool {
+    // Line tables alone give an inlined function its own name, without the trait's.
+    let own_name = function.split('<').next().unwrap_or_default();
+    function.contains(" as burn_core::module::")
+        || ["map", "visit", "fork", "valid"].contains(&own_name)
 }
 
 fn is_library(name: &str) -> bool {

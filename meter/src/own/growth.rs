@@ -56,6 +56,10 @@ impl History {
         }
     }
 
+    pub fn after_latest_step(&self) -> Option<u64> {
+        self.recent.back().map(|(_, live)| *live)
+    }
+
     pub fn growth(&self) -> Option<Growth> {
         let whole = find(&self.thinned)?;
         let recent = (self.halvings > 0 && whole.period.is_none())

@@ -6,6 +6,7 @@ pub(crate) mod crash;
 mod growth;
 mod run;
 mod storage;
+mod summary;
 
 pub(crate) use run::Identity;
 pub(crate) use storage::{Shared, Stored};

@@ -85,6 +85,10 @@ impl OwnRun {
         }
     }
 
+    pub fn held_between_steps(&self) -> Option<u64> {
+        self.history.after_latest_step()
+    }
+
     pub fn grows(&self) -> bool {
         self.history.growth().is_some()
     }

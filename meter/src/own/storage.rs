@@ -1,12 +1,11 @@
 //! Keeps an own loop's row up to date on disk, so that the process may end in any way.
 
 use super::run::{Identity, OwnRun};
+use super::summary::summary;
 use crate::counters::own;
-use crate::diagnosis::Diagnosis;
 use crate::event::Event;
 use crate::failure::Failure;
 use crate::gauge::Gauge;
-use crate::text::{bytes, count};
 use crate::{Record, ResultsError, Status};
 use burn_repro_results::Journal;
 use std::path::Path;
@@ -136,7 +135,7 @@ impl Stored {
         self.journal.iter().for_each(|journal| journal.draft(&record));
         let line = self.run.current_line().map_or_else(String::new, |line| format!(", at {line}"));
         let record = self.failed(Failure::new(Status::Oom, message + &line), gauge, true);
-        eprintln!("burn-meter: {}", summary(&record));
+        eprintln!("burn-meter: {}", summary(&record.run, None));
         if let Err(error) = self.store(&record) {
             eprintln!("burn-meter: the run could not be stored: {error}");
         }
@@ -174,20 +173,6 @@ impl Stored {
     }
 
     pub fn summary(&mut self) -> String {
-        summary(&self.record())
+        summary(&self.record().run, self.run.held_between_steps())
     }
-}
-
-fn summary(Record { run, .. }: &Record) -> String {
-    let peak = run.peak_bytes.map_or_else(|| "unknown".to_owned(), bytes);
-    let mut lines = Vec::from_iter(run.error.lines().map(str::to_owned));
-    lines.push(format!(
-        "The peak is {peak}, after {} steps.",
-        count(run.steps_done.unwrap_or(0).into())
-    ));
-    let title =
-        if run.status == Status::Oom { "Alive when memory ran out:" } else { "Alive at the peak:" };
-    lines.extend(serde_json::from_str::<Diagnosis>(&run.diagnosis).unwrap_or_default().text(title));
-    lines.extend(run.warnings.lines().map(|warning| format!("warning: {warning}")));
-    lines.join("\n")
 }

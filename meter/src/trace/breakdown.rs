@@ -61,8 +61,18 @@ impl Kinds {
             return;
         }
         let mut owed = -change as u64;
-        let others = Kind::ALL.iter().rev().filter(|kind| **kind != Kind::Workspace);
-        for kind in kinds.iter().chain(others).chain(&[Kind::Workspace]) {
+        use Kind::*;
+        let others = [
+            Other,
+            Gradients,
+            Activations,
+            EarlierGraphs,
+            Inputs,
+            OptimizerState,
+            Parameters,
+            Workspace,
+        ];
+        for kind in kinds.iter().chain(&others) {
             let taken = owed.min(self[*kind]);
             self[*kind] -= taken;
             owed -= taken;

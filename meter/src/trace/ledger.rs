@@ -53,6 +53,10 @@ pub struct Ledger {
     peak: Option<(Kinds, Moment, u64)>,
     /// The size of the optimizer's state, if the loop has declared it.
     state_bytes: Option<u64>,
+    /// What the gradients of all the weights that train would take.
+    gradient_bytes: u64,
+    /// What has come outside any phase since the last backward pass, as a loader's batch does.
+    loaded: u64,
     /// Where rows may be padded.
     is_gpu: bool,
     pages: Option<Pages>,
@@ -138,6 +142,9 @@ impl Ledger {
 
     fn book(&mut self, change: i128, mark: &Mark) {
         let held = &mut self.held;
+        if self.phase.is_none() {
+            self.loaded = self.loaded.saturating_add_signed(change as i64);
+        }
         match self.phase {
             _ if matches!(mark, Mark::Skipped { .. }) => held.adjust(change, &[EarlierGraphs]),
             _ if !self.open.is_empty() || self.recomputing > 0 => {
@@ -161,7 +168,17 @@ impl Ledger {
                 };
                 let freed = held[Activations].saturating_sub(activations.unwrap_or(u64::MAX));
                 held[Activations] -= freed;
-                held.adjust(change + i128::from(freed), &[Gradients, Activations, EarlierGraphs]);
+                let mut gained = change + i128::from(freed);
+                // A batch that the passes have consumed would otherwise hide as many bytes of gradients.
+                if *mark == Mark::PhaseEnd {
+                    let missing =
+                        i128::from(self.gradient_bytes) - i128::from(held[Gradients]) - gained;
+                    let loaded = std::mem::take(&mut self.loaded).min(held[Other] + held[Inputs]);
+                    let consumed = missing.clamp(0, loaded.into());
+                    held.adjust(-consumed, &[Other, Inputs]);
+                    gained += consumed;
+                }
+                held.adjust(gained, &[Gradients, Activations, EarlierGraphs]);
             }
             Some(Phase::Optimizer) => {
                 let is_first = *self.state_step.get_or_insert(self.step) == self.step;
@@ -279,7 +296,9 @@ impl Ledger {
             Mark::Backward { call } => {
                 self.unwinding = self.calls.get(call).map(|(row, _)| *row).or(self.unwinding)
             }
-            Mark::Weights { tensors, .. } => {
+            Mark::Weights { tensors, bytes } => {
+                let trainable: u64 = tensors.iter().map(|(_, count)| count).sum();
+                self.gradient_bytes = trainable.saturating_mul(size_of::<f32>() as u64).min(*bytes);
                 if self.state_step.take().is_some() {
                     self.state_bytes = None;
                 }
