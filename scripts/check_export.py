@@ -11,9 +11,6 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).parent / "survey"))
-from nets import random_net  # noqa: E402
-
 MIB = 1 << 20
 # As in the exported manifest.
 ALLOWED = ["approx_constant", "excessive_precision", "too_many_arguments"]
@@ -45,7 +42,8 @@ def scenarios(args: argparse.Namespace, tool: Path, folder: Path) -> Iterator[st
     seeds, left = itertools.count(args.first_seed), args.nets
     while left:
         path = folder / f"seed-{(seed := next(seeds))}.toml"
-        path.write_text(random_net(seed, int(10 ** Random(seed).uniform(5.2, 6.2))))
+        elements = int(10 ** Random(seed).uniform(5.2, 6.2))
+        path.write_text(call(tool, "random-net", str(seed), str(elements)))
         try:
             if json.loads(call(tool, "plan", path, "--json"))["peak_bytes"] < 500 * MIB:
                 left -= 1

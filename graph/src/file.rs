@@ -195,6 +195,7 @@ impl File {
             ("cross_entropy cross_entropy_loss", Loss::CrossEntropy),
             ("bce bce_loss bce_with_logits_loss", Loss::Bce),
             ("mean", Loss::Mean),
+            ("none", Loss::None),
         ];
         let rules = Rule::ALL.map(|rule| (rule.name(), Some(rule)));
         let rules = [&[("none", None)], &rules[..]].concat();
@@ -230,8 +231,16 @@ impl File {
             .map(|steps| steps as u32);
         let steps = steps.or_else(|| self.steps_among_sizes(settings));
         let modes = [("train", Mode::Train), ("forward", Mode::Forward), ("eval", Mode::Eval)];
-        let mode = loop_keys.choice("mode", &modes).unwrap_or(Mode::Train);
+        let mode = loop_keys.choice("mode", &modes).unwrap_or(if loss == Loss::None {
+            Mode::Eval
+        } else {
+            Mode::Train
+        });
         let keep = loop_keys.choice("keep", &keeps).unwrap_or(Keep::Nothing);
+        if loss == Loss::None && (mode == Mode::Train || keep == Keep::Losses) {
+            let cause = "with `loss = \"none\"` there is no loss to train on or to keep; name a loss, or change [loop]";
+            top.refuse("loss", cause.to_owned());
+        }
         let accumulate = loop_keys
             .read(&["accumulate"], "a number from 1 to 1000000", count)
             .unwrap_or(1) as usize;
@@ -295,6 +304,8 @@ impl File {
             class_axis,
             autocast,
             tracks_input,
+            shows_faults: loss == Loss::Mean
+                && self.top.get("problem").and_then(Value::as_str) == Some("mismatch"),
             named_sizes: Sizes::named(settings),
             fixed_sizes: sizes.fixed(),
             warnings,

@@ -10,7 +10,7 @@ use burn::tensor::{DType, Device};
 use burn_lean::Recompute;
 use burn_meter::layer;
 use burn_meter::ledger::{Mark, mark};
-use burn_repro_model::trainable;
+use burn_repro_model::{Watch, trainable};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -51,6 +51,7 @@ struct Walk {
     shapes: usize,
     /// That of the pass's first input.
     device: Device,
+    watch: Option<Watch>,
 }
 
 impl Forward {
@@ -64,8 +65,13 @@ impl Forward {
                 style,
                 shapes: 0,
                 device: Device::flex(),
+                watch: None,
             },
         }
+    }
+
+    pub fn watched(self, watch: Option<Watch>) -> Self {
+        Self { walk: Walk { watch, ..self.walk }, ..self }
     }
 
     /// `shapes` says which set of the graph's input shapes `inputs` have.
@@ -232,6 +238,13 @@ impl Walk {
             let outputs = layer(&node.name, inputs, |inputs| {
                 let (mut inputs, weights) =
                     (self.unsort(inputs, &read), node.weights.map(weights_at));
+                if let Some(watch) = &self.watch {
+                    for (at, input) in inputs.iter_mut().enumerate().take(node.inputs.len()) {
+                        if let Any::Float(x) = input {
+                            *x = watch.input(&node.name, at, x.clone());
+                        }
+                    }
+                }
                 if let Some(weights) = weights {
                     mark(|| Mark::LayerParams {
                         count: trainable(weights).iter().map(|(_, count)| count).sum(),
@@ -268,7 +281,11 @@ impl Walk {
                     _ => node.op.stock(call),
                 })
             });
-            let written = Vec::from_iter(graph.nodes[nodes.start - 1].outputs.clone());
+            let last = &graph.nodes[nodes.start - 1];
+            if let Some(watch) = self.watch.as_ref().filter(|_| !again) {
+                outputs.0.iter().enumerate().for_each(|(at, y)| watch.output(&last.name, at, y));
+            }
+            let written = Vec::from_iter(last.outputs.clone());
             if self.stranded.binary_search(&written[0]).is_ok() {
                 outputs.0.iter().cloned().for_each(on_stranded);
             }

@@ -34,7 +34,7 @@ pub use flat::{Flat, FlatLayer};
 pub use forward::{Forward, Head, Style};
 pub use graph::{Graph, Node, Value};
 pub use net::{Draw, Labels, Loss, Net};
-pub use op::Autocast;
+pub use op::{Autocast, op_names};
 pub use outline::{Content, Entry, Outline};
 pub use recomputation::{Choice, KEEP_PERCENTS, Recomputation};
 pub use size::{Names, Size, product};

@@ -12,6 +12,8 @@ pub enum Loss {
     CrossEntropy,
     Bce,
     Mean,
+    /// Inference that ends with the output.
+    None,
 }
 
 /// The settings of a cross entropy.
@@ -66,6 +68,8 @@ pub struct Net {
     pub autocast: Option<Precision>,
     /// Without any weight on the way to the loss, the input gets the gradient.
     pub tracks_input: bool,
+    /// The file is a reproducer of a wrong value and its loss is `mean`, so `stock` must not work around Burn's fault in that.
+    pub shows_faults: bool,
     pub warnings: Vec<String>,
     /// The sizes that formulas refer to, in the order of their bits.
     pub named_sizes: Vec<(String, u64)>,

@@ -44,6 +44,11 @@ pub struct Kind {
 
 inventory::collect!(Kind);
 
+/// Each op's own name, without its other spellings.
+pub fn op_names() -> impl Iterator<Item = &'static str> {
+    inventory::iter::<Kind>.into_iter().filter_map(|kind| kind.names.split(' ').next())
+}
+
 /// One entry of a file's `layers`, while its op reads it.
 pub struct Layer<'a> {
     pub keys: Keys<'a>,

@@ -6,4 +6,9 @@ pub trait Exchange {
     fn given(&self, name: &str, dims: &[usize], first: &dyn Fn() -> Vec<f32>) -> Vec<f32>;
 
     fn found(&self, name: &str, dims: &[usize], values: &[f32]);
+
+    /// The layers whose outputs and gradients are wanted too.
+    fn watched(&self) -> &[String] {
+        &[]
+    }
 }

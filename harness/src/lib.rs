@@ -16,6 +16,7 @@ pub mod testing;
 pub mod text;
 mod verdict;
 mod verifying;
+mod watch;
 mod weights;
 
 #[doc(hidden)]
@@ -33,6 +34,8 @@ pub use schedule::{Keep, Mode, Schedule};
 pub use session::Session;
 pub use settings::{MAX_ELEMENTS, Settings};
 pub use verdict::{Evidence, Outcome, Remedy, Table, Verdict};
+#[doc(hidden)]
+pub use watch::Watch;
 pub use weights::trainable;
 
 /// A memory problem: the network, its variants, its verdict and its PyTorch reference.
@@ -109,6 +112,11 @@ pub trait Model: Send + Sync {
     /// The PyTorch reference for one job, which a model may generate.
     fn pytorch_reference(&self, _job: &Job) -> String {
         self.twin().to_owned()
+    }
+
+    /// [`Model::pytorch_reference`] for a run that looks at single layers. Unless it names them, they are its modules.
+    fn pytorch_reference_by_layer(&self, job: &Job) -> String {
+        self.pytorch_reference(job)
     }
 
     /// Python source that defines `train(meter)`, where `export` is not to use the reference.

@@ -5,6 +5,7 @@ use crate::exchange::Exchange;
 use crate::job::{Job, Variant};
 use crate::optimizer::{self, Gradients, Optimizer, Rule};
 use crate::purpose::Purpose;
+use crate::watch::Watch;
 use crate::weights::{Weight, erase_rank, first_element, weights};
 use burn::module::Module;
 use burn::tensor::{Device, Distribution, Int, Tensor};
@@ -59,6 +60,12 @@ impl<'a> Session<'a> {
     /// Whether its results are being compared with those of another run.
     pub fn is_verifying(&self) -> bool {
         self.purpose.verifying().is_some()
+    }
+
+    /// What `verify` wants to see of single layers, if anything.
+    #[doc(hidden)]
+    pub fn watch(&self) -> Option<Watch> {
+        self.purpose.verifying()?.watch.clone()
     }
 
     /// Of rounds that leave nothing behind, those to run: a prediction needs only the largest.
@@ -242,6 +249,14 @@ impl<'a> Session<'a> {
         loss
     }
 
+    /// A forward pass with no loss. Its output, of any rank, is dropped.
+    pub fn infer(&self, output: impl FnOnce() -> Tensor<1>) {
+        let output = self.phase(Phase::Forward, output);
+        self.purpose.recording().inspect(|recording| recording.read(&output));
+        self.confirm(|| vec![output.clone()]);
+        self.abandon(output);
+    }
+
     pub fn backward(&self, loss: Tensor<1>, model: &impl Module) -> Gradients {
         self.backward_onto(None, loss, model)
     }
@@ -357,6 +372,7 @@ impl<'a> Session<'a> {
 
     /// Drops what the run built, in the teardown phase.
     pub fn finish(&self, rule: impl Into<Option<Rule>>, everything: impl Sized) {
+        self.purpose.verifying().inspect(|verifying| verifying.report_watched());
         self.phase(Phase::Teardown, || {
             self.purpose.recording().inspect(|recording| recording.reveal());
             drop(everything);

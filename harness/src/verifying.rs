@@ -2,6 +2,7 @@
 
 use crate::exchange::Exchange;
 use crate::optimizer::{self, Gradients, Optimizer};
+use crate::watch::Watch;
 use crate::weights::{self, weights};
 use burn::module::{Module, Param};
 use burn::optim::GradientsParams;
@@ -17,11 +18,17 @@ pub(crate) struct Verifying<'a> {
     exchange: &'a dyn Exchange,
     /// Tells apart the tensors of several models or steps.
     pub prefix: RefCell<String>,
+    pub watch: Option<Watch>,
 }
 
 impl<'a> Verifying<'a> {
     pub fn new(exchange: &'a dyn Exchange) -> Self {
-        Self { exchange, prefix: RefCell::default() }
+        let watch = Some(exchange.watched()).filter(|layers| !layers.is_empty()).map(Watch::new);
+        Self { exchange, prefix: RefCell::default(), watch }
+    }
+
+    pub fn report_watched(&self) {
+        self.watch.iter().for_each(|watch| watch.report(self.exchange));
     }
 
     pub fn share_input<const D: usize>(&self, kind: &str, name: &str, own: Tensor<D>) -> Tensor<D> {

@@ -147,9 +147,10 @@ impl Fold {
 
     pub fn finish(self) -> Record {
         let Record { mut run, mut phases, .. } = self.record;
-        let breakdown =
-            self.ledger.breakdown().and_then(|found| serde_json::to_string(&found.abridged()).ok());
-        run.breakdown = breakdown.unwrap_or_default();
+        if let Some(found) = self.ledger.breakdown() {
+            run.layers = crate::trace::pack(&found.layers);
+            run.breakdown = serde_json::to_string(&found.abridged()).unwrap_or_default();
+        }
         for row in &mut phases {
             row.run_id.clone_from(&run.run_id);
             [row.time_ms, row.cpu_ms] = [row.time_ms, row.cpu_ms].map(|ms| ms.map(to_microseconds));

@@ -84,6 +84,7 @@ pub mod ledger {
     pub use crate::card::{Card, CardUse, Occupancy};
     pub use crate::trace::{
         Breakdown, Buffer, Kind, LayerRow, Ledger, Level, Mark, Moment, Pages, Span, listen, mark,
+        unpack_layers,
     };
 }
 

@@ -14,6 +14,7 @@ import torch
 from events import emit, fail
 
 Reading = dict[str, float | None]
+MARK_EVENT = "burn_repro_mark"
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -64,7 +65,7 @@ def resident() -> tuple["int | None", "int | None"]:
 
 
 class Meter:
-    def __init__(self, device: torch.device, measures: str) -> None:
+    def __init__(self, device: torch.device, measures: str, is_traced: bool = False) -> None:
         self.device, self.is_probed, self.is_timed = (
             device,
             measures != "time",
@@ -77,6 +78,36 @@ class Meter:
             torch.cuda.empty_cache()
         self.step = 0
         self.live = 0
+        self.is_traced = is_traced
+        self.current_phase: str | None = None
+        # The profiler tells the memory at a mark only when its phase is over.
+        self.waiting_marks: list[dict[str, object]] = []
+        self.marked_at = time.perf_counter()
+        self.peak_at_marks = 0
+
+    def mark(self, kind: str, **fields: object) -> None:
+        """The border of a layer or a phase, with the memory and the time since the one before."""
+        if not self.is_traced:
+            return
+        mark = {"mark": kind, **fields}
+        if self.is_probed and not self.is_cuda and self.current_phase:
+            self.waiting_marks.append(mark)
+            with torch.autograd.profiler.record_function(MARK_EVENT):
+                return
+        self._synchronize()
+        time_ms = (time.perf_counter() - self.marked_at) * 1e3 if self.is_timed else None
+        peak = self.live
+        if self.is_cuda:
+            self.live = torch.cuda.memory_allocated(self.device)
+            peak = torch.cuda.max_memory_allocated(self.device)
+            self.peak_at_marks = max(self.peak_at_marks, peak)
+            torch.cuda.reset_peak_memory_stats(self.device)
+        self._emit_mark(mark, peak, time_ms)
+        self.marked_at = time.perf_counter()
+
+    def _emit_mark(self, mark: dict[str, object], peak: int, time_ms: "float | None") -> None:
+        level = {"live": self.live, "peak": peak, "pooled": 0, "time_ms": time_ms}
+        emit("mark", mark=mark, level=level)
 
     def announce(self, backend: str, dtype: str) -> None:
         # The first optimizer imports much of PyTorch, which belongs to no step.
@@ -114,11 +145,15 @@ class Meter:
         probe = self._allocator if self.is_cuda else self._profiled
         try:
             with probe(reading) if self.is_probed else nullcontext():
+                self.current_phase = phase
+                self.mark("phase_start", step=self.step, phase=phase)
                 started, cpu_before = time.perf_counter(), time.process_time()
                 yield
                 self._synchronize()
                 time_ms = (time.perf_counter() - started) * 1e3
                 reading["cpu_ms"] = (time.process_time() - cpu_before) * 1e3
+                self.mark("phase_end")
+                self.current_phase = None
         except Exception:
             emit("phase_cut", reading=reading)
             raise
@@ -133,11 +168,13 @@ class Meter:
     @contextmanager
     def _allocator(self, reading: Reading) -> Iterator[None]:
         torch.cuda.reset_peak_memory_stats(self.device)
+        self.peak_at_marks = 0
         try:
             yield
         finally:
             reading["live_bytes"] = torch.cuda.memory_allocated(self.device)
-            reading["peak_bytes"] = torch.cuda.max_memory_allocated(self.device)
+            peak = torch.cuda.max_memory_allocated(self.device)
+            reading["peak_bytes"] = max(peak, self.peak_at_marks)
             reading["reserved_bytes"] = torch.cuda.max_memory_reserved(self.device)
 
     @contextmanager
@@ -148,9 +185,15 @@ class Meter:
             with profile:
                 yield
         finally:
-            changes = (e for e in profile.kineto_results.events() if e.name() == "[memory]")
-            peak = self.live
-            for change in sorted(changes, key=lambda event: event.start_ns()):
-                self.live += change.nbytes()
-                peak = max(peak, self.live)
+            events = profile.kineto_results.events()
+            events = [event for event in events if event.name() in ("[memory]", MARK_EVENT)]
+            marks, self.waiting_marks = iter(self.waiting_marks), []
+            peak = since_mark = self.live
+            for event in sorted(events, key=lambda event: event.start_ns()):
+                if event.name() == MARK_EVENT:
+                    self._emit_mark(next(marks), since_mark, None)
+                    since_mark = self.live
+                else:
+                    self.live += event.nbytes()
+                    peak, since_mark = max(peak, self.live), max(since_mark, self.live)
             reading["live_bytes"], reading["peak_bytes"] = self.live, peak

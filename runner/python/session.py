@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from events import emit
 from exchange import Exchange
+from layers import Layers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -31,6 +32,7 @@ class Session:
         self.steps: int = job["steps"]
         self.is_lean = self.variant in ("lean", "compiled")
         self.exchange = Exchange(exchange["given"], exchange["found"]) if exchange else None
+        self.layers = Layers(meter, self.exchange, exchange["watched"] if exchange else [])
         self.dtype = dtype
         self.optimizers: dict[str, tuple[str, dict[str, float]]] = work["optimizers"]
         self.prefix = ""
@@ -81,11 +83,16 @@ class Session:
     def step(self) -> Iterator[None]:
         self.meter.step += 1
         yield
+        self.meter.mark("step_end")
         emit("step_ended", step=self.meter.step)
 
     def adopt(self, model: M) -> M:
         emit("params", count=sum(weight.numel() for weight in _trained(model)))
         model.to(self.device)
+        trained = [[path, w.numel()] for path, w in model.named_parameters() if w.requires_grad]
+        size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        self.meter.mark("weights", tensors=trained, bytes=size)
+        self.layers.name_modules(model)
         if self.exchange:
             self.exchange.share_weights(self.prefix, model)
             _fix_what_is_random(model)
@@ -98,7 +105,7 @@ class Session:
     def normal(self, name: str, *shape: int) -> Tensor:
         if self.exchange:
             return self.exchange.given(f"input.{self.prefix}{name}").to(self.device, self.dtype)
-        return torch.randn(shape, device=self.device)
+        return self._input(torch.randn(shape, device=self.device))
 
     def uniform(self, name: str, least: float, most: float, *shape: int) -> Tensor:
         values = self.normal(name, *shape)
@@ -109,7 +116,11 @@ class Session:
         if self.exchange:
             shared = self.exchange.given(f"labels.{self.prefix}{name}")
             return shared.to(self.device, torch.int64).reshape(shape)
-        return torch.randint(classes, shape, device=self.device)
+        return self._input(torch.randint(classes, shape, device=self.device))
+
+    def _input(self, tensor: Tensor) -> Tensor:
+        self.meter.mark("inputs", bytes=tensor.nbytes)
+        return tensor
 
     def fast_layout(self, images: Tensor) -> Tensor:
         """Makes lean channels-last, and with it the models that are adopted afterwards."""
@@ -154,6 +165,12 @@ class Session:
         """`forward`, in a loop whose results `verify` knows by their step."""
         self.prefix = f"step{self.meter.step}."
         return self.forward(loss)
+
+    def infer(self, forward: Callable[[], None]) -> None:
+        """A forward pass with no loss."""
+        self.prefix = f"step{self.meter.step}."
+        with self.phase("forward"):
+            forward()
 
     def abandon(self, losses: list[Tensor]) -> None:
         """Drops a loss that gets no backward pass."""

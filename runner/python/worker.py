@@ -1,13 +1,14 @@
-"""The PyTorch worker. It reads one order, trains, and ends as soon as its input closes."""
+"""The PyTorch worker. It trains what it is told to, and ends as soon as its input closes."""
 
 import contextlib
-import importlib
 import json
 import os
+import queue
 import sys
 import threading
 import time
 import traceback
+import types
 from typing import Any
 
 from events import emit, fail
@@ -15,20 +16,33 @@ from events import emit, fail
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc")
 
 
-def end_with_the_runner() -> None:
-    if sys.platform == "win32":
-        # There, a blocked read of standard input stalls every library that loads meanwhile.
-        import _winapi
-        import msvcrt
-
-        pipe = msvcrt.get_osfhandle(sys.stdin.fileno())
-        with contextlib.suppress(OSError):
-            while True:
-                _winapi.PeekNamedPipe(pipe)
-                time.sleep(0.1)
-    else:
-        os.read(sys.stdin.fileno(), 1)
+def read_orders(orders: "queue.Queue[dict[str, Any]]") -> None:
+    pending = b""
+    while received := wait_for_input():
+        *lines, pending = (pending + received).split(b"\n")
+        for line in lines:
+            orders.put(json.loads(line))
     os._exit(1)
+
+
+def wait_for_input() -> bytes:
+    """Nothing, once the runner has closed the pipe."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            # There, a blocked read of standard input stalls every library that loads meanwhile.
+            import _winapi
+            import msvcrt
+
+            while not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(sys.stdin.fileno()))[0]:
+                time.sleep(0.02)
+        return os.read(sys.stdin.fileno(), 1 << 20)
+    return b""
+
+
+def load(source: str) -> Any:
+    reference = sys.modules["reference"] = types.ModuleType("reference")
+    exec(compile(source, "reference.py", "exec"), reference.__dict__)
+    return reference
 
 
 def execute(order: dict[str, Any], threads: int) -> None:
@@ -39,26 +53,30 @@ def execute(order: dict[str, Any], threads: int) -> None:
 
     emit("loaded")
     device, work = open_device(order, threads), order["work"]
-    for round_ in work["rounds"] if work else [{"pass": "time"}]:
-        meter = Meter(device, round_["pass"])
+    reference = load(work["reference"] if work else "")
+    for round_ in work["rounds"] if work else [{"pass": "time", "is_traced": False}]:
+        meter = Meter(device, round_["pass"], round_["is_traced"])
         session = Session(work, meter, DTYPES[order["precision"]]) if work else None
         meter.announce(order["backend"], order["precision"])
         if session:
-            importlib.import_module("reference").train(session)
+            reference.train(session)
             meter.conclude()
 
 
 def main() -> None:
-    order = json.loads(sys.stdin.readline())
-    threading.Thread(target=end_with_the_runner, daemon=True).start()
+    orders: queue.Queue[dict[str, Any]] = queue.Queue()
+    threading.Thread(target=read_orders, args=(orders,), daemon=True).start()
     try:
-        execute(order, threads=int(sys.argv[1]))
+        while True:
+            order = orders.get()
+            execute(order, threads=int(sys.argv[1]))
+            emit("finished")
+            if not order["awaits_more"]:
+                os._exit(0)
     except Exception as error:
         summary = traceback.format_exception_only(type(error), error)[-1].strip().splitlines()[0]
         is_oom = isinstance(error, MemoryError) or any(s in summary for s in OUT_OF_MEMORY)
         fail("oom" if is_oom else "crashed", summary)
-    emit("finished")
-    os._exit(0)
 
 
 if __name__ == "__main__":

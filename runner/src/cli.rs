@@ -2,6 +2,7 @@
 
 use crate::engine::{Choice, Options};
 use anyhow::{Context, Result};
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -31,16 +32,23 @@ pub enum Command {
     Explain(ExplainArgs),
     /// Predict the peak without running; with --budget, find what fits
     Plan(PlanArgs),
-    /// Write a scenario file from a PyTorch model
+    /// Write a scenario file from a PyTorch or Burn model
     Import(ImportArgs),
     /// Write a scenario as a program that needs only Burn, or only PyTorch
     Export(ExportArgs),
     /// Write the smallest scenario that still shows a problem
     Shrink(ShrinkArgs),
+    /// Try random nets on backends, and write a small reproducer for each fault
+    Hunt(HuntArgs),
     /// Write a commented scenario file to start from
     New(NewArgs),
     /// Show which backends work here, and what to do about each that does not
     Doctor(DoctorArgs),
+    /// Print the script with which a shell completes commands and flags
+    Completions { shell: clap_complete::Shell },
+    /// Print one of the random nets that the surveys use
+    #[command(hide = true)]
+    RandomNet(RandomNetArgs),
     #[command(hide = true)]
     Worker,
 }
@@ -108,6 +116,13 @@ pub struct Logging {
     pub json: bool,
 }
 
+#[derive(Args, Clone, Copy)]
+pub struct Detail {
+    /// How many levels of modules a table of layers shows [default: it opens the modules that hold the most]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = RangedU64ValueParser::<usize>::new().range(1..=1000))]
+    pub depth: Option<usize>,
+}
+
 #[derive(Args)]
 pub struct ListArgs {
     /// Print JSON in place of text
@@ -132,6 +147,7 @@ pub struct RunArgs {
 }
 
 #[derive(Args)]
+#[command(mut_arg("depth", |arg| arg.requires("by_layer")))]
 pub struct CompareArgs {
     /// A built-in name or the path of a TOML file; with --from, a filter
     #[arg(required_unless_present = "from")]
@@ -157,6 +173,11 @@ pub struct CompareArgs {
     /// How much worse counts [default: 10%]
     #[arg(long, value_name = "PERCENT", requires = "baseline", allow_hyphen_values = true, value_parser = percent)]
     pub fail_above: Option<f64>,
+    /// Also show memory and time for each module, side by side
+    #[arg(long, conflicts_with = "burn")]
+    pub by_layer: bool,
+    #[command(flatten)]
+    pub detail: Detail,
     #[command(flatten)]
     pub workload: Workload,
     #[command(flatten)]
@@ -216,6 +237,8 @@ pub struct ReportArgs {
     /// Read these files or folders in place of --results
     #[arg(long, value_name = "CSV", num_args = 1..)]
     pub from: Vec<PathBuf>,
+    #[command(flatten)]
+    pub detail: Detail,
 }
 
 #[derive(Args)]
@@ -228,6 +251,8 @@ pub struct ExplainArgs {
     /// Also write a trace that Perfetto opens
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub detail: Detail,
     #[command(flatten)]
     pub workload: Workload,
     #[command(flatten)]
@@ -313,6 +338,38 @@ pub struct ShrinkArgs {
 }
 
 #[derive(Args)]
+#[command(mut_arg("timeout", |arg| arg.help("The longest that the whole hunt may take")))]
+pub struct HuntArgs {
+    /// Separated by commas. Each is held against stock on flex
+    #[arg(long, alias = "backend", value_delimiter = ',', default_value = "auto")]
+    pub backends: Vec<Choice>,
+    /// How many nets to try, those of an earlier hunt in the same folder included
+    #[arg(long, value_name = "N", default_value_t = 1000, allow_negative_numbers = true, value_parser = clap::value_parser!(u32).range(1..))]
+    pub nets: u32,
+    /// The seed of the first net
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    pub seed: u64,
+    /// The folder for the findings. A hunt that it holds already goes on
+    #[arg(long, value_name = "DIR", default_value = "findings")]
+    pub output: PathBuf,
+    #[command(flatten)]
+    pub machine: Machine,
+    /// Print JSON in place of a table
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct RandomNetArgs {
+    pub seed: u64,
+    /// About how many values its input has
+    pub elements: u32,
+    /// Only one convolution
+    #[arg(long)]
+    pub convolution: bool,
+}
+
+#[derive(Args)]
 pub struct PlanArgs {
     /// A built-in name or the path of a TOML file
     pub scenario: String,
@@ -334,6 +391,8 @@ pub struct PlanArgs {
     /// The longest that predicting may take [default: 20s, and 3m with --budget]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = duration)]
     pub timeout: Option<Duration>,
+    #[command(flatten)]
+    pub detail: Detail,
     #[command(flatten)]
     pub workload: Workload,
     /// Print JSON in place of tables

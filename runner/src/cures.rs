@@ -134,7 +134,7 @@ fn assignments(job: &Job) -> Vec<String> {
 }
 
 /// The fewest flags with which `run` runs this job.
-fn flags(scenario: &Scenario, job: &Job) -> String {
+pub fn flags(scenario: &Scenario, job: &Job) -> String {
     let from = |is_quick: bool| {
         let base = scenario.settings(is_quick, &[]).unwrap_or_default();
         let pairs = job.settings.0.iter().zip(assignments(job));

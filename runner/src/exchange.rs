@@ -16,6 +16,8 @@ pub struct ExchangeOrder {
     pub given: PathBuf,
     pub found: PathBuf,
     pub in_f64: bool,
+    /// The layers whose outputs and gradients are wanted too.
+    pub watched: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -97,6 +99,10 @@ impl Exchange for FolderExchange {
             _ => Err(error),
         });
         values.unwrap_or_else(|error| panic!("cannot share {name}: {error}"))
+    }
+
+    fn watched(&self) -> &[String] {
+        &self.0.watched
     }
 
     fn found(&self, name: &str, dims: &[usize], values: &[f32]) {

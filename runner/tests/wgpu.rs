@@ -57,3 +57,36 @@ fn lean_is_right_where_burn_has_a_known_fault() {
             .says("wgpu/lean");
     }
 }
+
+#[test]
+fn verify_names_the_layer_of_each_finding_and_whether_fusion_is_its_cause() {
+    let findings = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/findings");
+    for (name, layer, is_from_fusion) in [
+        ("gpu-gelu", "2:gelu", false),
+        ("gpu-strided-conv3d", "2:conv3d", false),
+        ("gpu-mean", "loss", false),
+        ("gpu-bilinear-backward", "2:upsample", false),
+    ] {
+        let sandbox = Sandbox::new();
+        std::fs::copy(findings.join(format!("{name}.toml")), sandbox.path("net.toml")).unwrap();
+        let check =
+            &sandbox.run("verify net.toml --backends wgpu --variant stock --json").exits(1).json()
+                [0];
+        assert!(
+            check["first_layer"] == layer && check["is_from_fusion"] == is_from_fusion,
+            "{check}"
+        );
+    }
+}
+
+#[test]
+fn an_unfused_run_launches_more_kernels_and_says_so_in_its_row() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "net.toml",
+        "input = [8, 8]\nlayers = [{ op = 'linear', out = 8 }, { op = 'mish' }]",
+    );
+    let rows = sandbox.run("compare net.toml --backends wgpu,wgpu:unfused --variant stock --repeat 1 --by-layer --json").exits(0).json();
+    let launches = |row: usize| rows[row]["layers"][1]["launches"].as_u64().unwrap();
+    assert!(rows[1]["backend"] == "wgpu:unfused" && launches(1) > 2 * launches(0), "{rows}");
+}

@@ -16,7 +16,6 @@ from typing import Any
 
 from cards import SHARES, cards
 from gpu_costs import gpu_costs
-from nets import random_conv
 from trial import MIB, Results, Trial
 
 
@@ -118,7 +117,7 @@ def speeds(trial: Trial) -> Results:
 
 def convolutions(trial: Trial) -> Results:
     elements = int(10 ** Random(trial.seed).uniform(5, 6.3))
-    (trial.folder / "net.toml").write_text(random_conv(trial.seed, elements))
+    trial.write(elements, "--convolution")
     yield from against_stock(trial, least_ms=2)
 
 

@@ -10,8 +10,6 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from nets import random_net
-
 MIB = 1 << 20
 # Each claim that a net was held to, and how it missed, or "" if it did not.
 Results = Iterator[tuple[str, str]]
@@ -30,8 +28,9 @@ class Trial:
     cards_gib: list[int] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
 
-    def write(self, elements: int) -> None:
-        (self.folder / "net.toml").write_text(random_net(self.seed, elements))
+    def write(self, elements: int, *flags: str) -> None:
+        words = ["random-net", str(self.seed), str(elements), *flags]
+        (self.folder / "net.toml").write_text(self.call(words).stdout)
 
     def write_large(self) -> None:
         self.write(int(10 ** Random(self.seed).uniform(5.6, 6.4)))

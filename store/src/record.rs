@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// The version of the results format that this crate writes. A new column raises it, and is marked with `since`.
-pub const SCHEMA: u32 = 2;
+pub const SCHEMA: u32 = 3;
 
 /// A part of a training step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -88,7 +88,7 @@ row! {
         scenario: String => required(),
         /// Which way of training it.
         variant: String => required(),
-        /// `flex`, `wgpu`, `cuda`, `pytorch` or `pytorch-cuda`.
+        /// Such as `flex`, `cuda`, `wgpu:unfused` or `pytorch`.
         backend: String => required(),
         /// The card or processor.
         device: String,
@@ -168,6 +168,8 @@ row! {
         warnings: String => since(2),
         /// For a loop of the user's own: growth, and the source lines that allocate, as JSON.
         diagnosis: String => since(2),
+        /// For a run that was measured by layer: each layer's figures, as JSON.
+        layers: String => since(3),
         /// Shared by the runs of one command. It comes last, so that a cut-off row shows.
         invocation_id: String => read_as(Kind::Id),
     }

@@ -12,8 +12,15 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// With `leaves_head`, the forward function gives the last layer's input and module in place of running that layer.
-pub fn layout(graph: &Graph, segments: &[Range<usize>], leaves_head: bool) -> Layout {
-    let mut writer = Writer { graph, last_uses: graph.last_uses(), fields: Vec::new() };
+/// With `names_layers`, each node goes through `layers`, under its entry of `NAMES`.
+pub fn layout(
+    graph: &Graph,
+    segments: &[Range<usize>],
+    leaves_head: bool,
+    names_layers: bool,
+) -> Layout {
+    let mut writer =
+        Writer { graph, last_uses: graph.last_uses(), fields: Vec::new(), names_layers };
     let all = Vec::from_iter((0..graph.weights.len()).map(|place| weights(graph, place)));
     writer.add_field("layers".to_owned(), format!("nn.ModuleList([{}])", all.join(", ")));
 
@@ -24,7 +31,13 @@ pub fn layout(graph: &Graph, segments: &[Range<usize>], leaves_head: bool) -> La
             (graph.border(segment, &writer.last_uses), format!("part{}", parts.len()));
         let arguments =
             String::from_iter(read.iter().map(|value| format!("{}, ", variable(*value))));
-        let code = format!("recomputed(self, self.{name}, {arguments}shapes)");
+        let mut code = format!("recomputed(self, self.{name}, {arguments}shapes)");
+        if names_layers {
+            let (first, last) = (segment.start, segment.end - 1);
+            code = format!(
+                "layers.segment(NAMES[{first}] + \" to \" + NAMES[{last}], lambda: {code})"
+            );
+        }
         lines.push(Line { outputs: variables(written.iter().copied()), code, repeat: None });
         lines.extend(writer.release(read.iter().copied(), segment.end));
         let own = writer.nodes(segment.clone());
@@ -59,6 +72,7 @@ struct Writer<'a> {
     graph: &'a Graph,
     last_uses: Vec<Option<usize>>,
     fields: Vec<(Field, Option<String>)>,
+    names_layers: bool,
 }
 
 impl Writer<'_> {
@@ -109,11 +123,20 @@ impl Writer<'_> {
             if let Some(member) = source.member.filter(|_| node.weights.is_none()) {
                 self.add_field(format!("random{at}"), member.init);
             }
-            let code = filled(&source.code, |token| match token {
+            let mut code = filled(&source.code, |token| match token {
+                Token::Input(input) if self.names_layers => Some(format!("given[{input}]")),
                 Token::Input(input) => Some(variable(node.inputs[input])),
                 Token::Module(_) => Some(module.clone()),
                 _ => None,
             });
+            if self.names_layers {
+                let inputs = String::from_iter(
+                    node.inputs.iter().map(|value| format!(", {}", variable(*value))),
+                );
+                let weights =
+                    node.weights.map_or_else(String::new, |_| format!(", weights={module}"));
+                code = format!("layers.run(NAMES[{at}], lambda *given: ({code}){inputs}{weights})");
+            }
             lines.push(Line { outputs: variables(node.outputs.clone()), code, repeat: None });
             lines.extend(
                 self.release(node.inputs.iter().copied().chain(node.outputs.clone()), at + 1),

@@ -31,16 +31,35 @@ pub struct Cure {
 }
 
 /// The net as `run` and `verify` train it. It defines `train(session)`.
-pub fn reference(net: &Net, steps: u32, cure: &Cure) -> String {
-    let layout = flat::layout(&net.graph, &cure.segments, cure.fuses_head);
-    let template = template(net, steps, &layout, cure, &Session);
-    modules::helpers_for(&template) + &Constants::none().fill(&template)
+///
+/// Naming the layers costs a little time, so it is only for the runs that look at them.
+pub fn reference(net: &Net, steps: u32, cure: &Cure, names_layers: bool) -> String {
+    let layout = flat::layout(&net.graph, &cure.segments, cure.fuses_head, names_layers);
+    let mut training = training(net, steps, &layout, cure, &Session);
+    let mut names = String::new();
+    if names_layers {
+        training.code.prepare +=
+            "global layers\nlayers = session.layers\nlayers.are_named = True\n";
+        let (x, name) = match cure.fuses_head {
+            true => ("features", format!("NAMES[{}]", net.graph.nodes.len() - 1)),
+            false => ("output", "\"loss\"".to_owned()),
+        };
+        if let Some(loss) = training.code.loss.strip_prefix("loss = ") {
+            training.code.loss = format!("loss = layers.run({name}, lambda {x}: {loss}, {x})");
+        }
+        // As bytes, so that no name can be taken for code.
+        let name =
+            |node: &burn_repro_graph::Node| format!("bytes({:?}).decode(), ", node.name.as_bytes());
+        names = format!("NAMES = [{}]\n\n\n", String::from_iter(net.graph.nodes.iter().map(name)));
+    }
+    let template = template(&layout, &training);
+    modules::helpers_for(&template) + &names + &Constants::none().fill(&template)
 }
 
 /// `stock`, with a module for each block and constants for the sizes. It defines `train(meter)`.
 pub fn export(net: &Net, steps: u32) -> String {
     let layout = modules::by_blocks(net);
-    let template = template(net, steps, &layout, &Cure::default(), &Plain);
+    let template = template(&layout, &training(net, steps, &layout, &Cure::default(), &Plain));
     let constants = Constants::new(net, layout.fixed_sizes, &[&template]);
     let declared =
         String::from_iter(constants.all().map(|(name, value)| format!("{name} = {value}\n")));
@@ -48,10 +67,8 @@ pub fn export(net: &Net, steps: u32) -> String {
     modules::helpers_for(&template) + &declared + &constants.fill(&template)
 }
 
-fn template(net: &Net, steps: u32, layout: &Layout, cure: &Cure, runtime: &dyn Runtime) -> String {
-    let modules = layout.modules.iter().map(modules::print);
-    Vec::from_iter(modules.chain([training(net, steps, layout, cure, runtime).print()]))
-        .join("\n\n")
+fn template(layout: &Layout, training: &Training) -> String {
+    Vec::from_iter(layout.modules.iter().map(modules::print).chain([training.print()])).join("\n\n")
 }
 
 fn dtype(precision: Precision) -> &'static str {
@@ -111,7 +128,7 @@ fn training<'a>(
             if cure.compiles { "\nmodel.compile()" } else { "" }
         ),
         forward,
-        loss: format!("loss = {loss}"),
+        loss: if net.loss == Loss::None { String::new() } else { format!("loss = {loss}") },
     };
     Training {
         runtime,
@@ -157,7 +174,7 @@ fn target(net: &Net, runtime: &dyn Runtime) -> Option<String> {
     let shape = spread(&graph.shape_template(graph.output));
     let outputs = || graph.types.iter().map(|types| &types[graph.output].sizes);
     Some(match net.loss {
-        Loss::Mean => return None,
+        Loss::Mean | Loss::None => return None,
         Loss::Mse => runtime.normal("target", &shape),
         Loss::Bce => runtime.integers("target", "2", &shape) + ".to(torch.get_default_dtype())",
         Loss::CrossEntropy => {
@@ -172,6 +189,7 @@ fn target(net: &Net, runtime: &dyn Runtime) -> Option<String> {
 
 fn loss(net: &Net) -> String {
     match net.loss {
+        Loss::None => String::new(),
         Loss::Mean => "output.mean()".to_owned(),
         Loss::Mse => "F.mse_loss(output, target)".to_owned(),
         Loss::Bce => "F.binary_cross_entropy_with_logits(output, target)".to_owned(),

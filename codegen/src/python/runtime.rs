@@ -26,6 +26,8 @@ pub trait Runtime {
     fn output(&self, call: &str) -> String;
     /// `body` binds `loss`. The output must not outlive it.
     fn forward(&self, body: &str) -> String;
+    /// The same for a `body` that ends with `output`.
+    fn infer(&self, body: &str) -> String;
     fn backward(&self) -> &'static str;
     /// Drops the loss, where there is no backward pass.
     fn abandon(&self) -> &'static str;
@@ -103,6 +105,10 @@ impl Runtime for Session {
             + "losses = [session.step_forward(forward)]"
     }
 
+    fn infer(&self, body: &str) -> String {
+        under("def forward() -> None:", body) + "session.infer(forward)"
+    }
+
     fn backward(&self) -> &'static str {
         "session.backward(losses)"
     }
@@ -168,6 +174,10 @@ impl Runtime for Plain {
 
     fn forward(&self, body: &str) -> String {
         format!("{body}print(f\"loss={{loss.item()}}\")\ndel output")
+    }
+
+    fn infer(&self, body: &str) -> String {
+        format!("{}\ndel output", body.trim_end())
     }
 
     fn backward(&self) -> &'static str {

@@ -78,6 +78,7 @@ impl Training<'_> {
             }
             Statement::Forward => self.forward(),
             Statement::Backward => runtime.backward().to_owned(),
+            Statement::Abandon if code.loss.is_empty() => String::new(),
             Statement::Abandon => runtime.abandon().to_owned(),
             Statement::Update => runtime.update(schedule.optimizer.is_some()).to_owned(),
         }
@@ -94,6 +95,10 @@ impl Training<'_> {
             Keep::Outputs => format!("kept.append(output{detached})\n"),
             Keep::Losses => format!("kept.append(loss{detached})\n"),
         };
-        self.runtime.forward(&body)
+        if self.code.loss.is_empty() {
+            self.runtime.infer(&body)
+        } else {
+            self.runtime.forward(&body)
+        }
     }
 }

@@ -53,7 +53,11 @@ pub fn program(mut net: Net, steps: u32, checks_gradients: bool) -> Program {
             if is_updated { "mut " } else { "" }
         ),
         forward,
-        loss: format!("{cast}{criterion}let loss = {loss};"),
+        loss: if net.loss == Loss::None {
+            String::new()
+        } else {
+            format!("{cast}{criterion}let loss = {loss};")
+        },
     };
     let declared = String::from_iter(
         constants.all().map(|(name, value)| format!("pub const {name}: usize = {value};\n")),
@@ -118,14 +122,15 @@ fn loss(net: &Net) -> (Option<Drawn>, String, String) {
     let rank = graph.types[0][graph.output].dims.len();
     // On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
     let has_flat_axis = outputs().any(|output| output.dims.iter().skip(2).any(|size| *size == 1));
-    let mean = if has_flat_axis { ".reshape([-1]).mean()" } else { ".mean()" };
+    let mean = if has_flat_axis && !net.shows_faults { ".reshape([-1]).mean()" } else { ".mean()" };
     let labels = |count: String, classes: String| {
         Some(("Tensor<1, Int>".to_owned(), Program::uniform(count, "0.0", classes)))
     };
     let criterion =
         |config: &str| format!("let criterion = burn::nn::loss::{config}.init(device);\n");
     match net.loss {
-        Loss::Mean => (None, String::new(), format!("output{mean}")),
+        // Without a loss, only the check of a mismatch takes the mean.
+        Loss::Mean | Loss::None => (None, String::new(), format!("output{mean}")),
         Loss::Mse => (
             Some(drawn(Draw::Normal, &graph.shape_template(graph.output), rank)),
             String::new(),

@@ -5,6 +5,7 @@ use crate::training::{Statement, describe};
 use burn_repro_model::{Keep, LEARNING_RATE, Mode, Training};
 
 const PRINT_LOSS: &str = r#"println!("loss={}", loss.clone().into_scalar::<f32>());"#;
+const PRINT_SHAPE: &str = r#"println!("output={:?}", output.dims());"#;
 const GRADIENTS: &str = "burn::optim::GradientsParams::from_grads(loss.backward(), &model)";
 
 /// Defines `fn train(device: &Device, meter: &mut Meter)`.
@@ -62,7 +63,7 @@ impl Printer<'_> {
                 &code.forward,
                 when(schedule.keep == Keep::Outputs, "kept.push(output.clone());"),
                 &code.loss,
-                PRINT_LOSS,
+                if code.loss.is_empty() { PRINT_SHAPE } else { PRINT_LOSS },
                 when(schedule.keep == Keep::Losses, "kept.push(loss.clone());"),
             ]),
             Statement::Backward if schedule.accumulate > 1 => {

@@ -24,6 +24,15 @@ pub fn fork(x: DynTensor) -> [DynTensor; 2] {
     [(); 2].map(|()| any_rank(both.remove(0)))
 }
 
+/// The same values. In the backward pass, `see` is shown their gradient.
+pub fn watch(x: DynTensor, see: impl FnOnce(DynTensor) + Send + 'static) -> DynTensor {
+    let (x, source) = graph::split(x);
+    graph::attach(vec![source], x, |gradient| {
+        see(gradient.clone());
+        vec![Some(gradient.into_dispatch())]
+    })
+}
+
 /// Whether the ops of this module run their CPU kernels on this tensor.
 pub fn has_cpu_kernel(x: &DynTensor) -> bool {
     select(&Kernels::cpu_only("adding, splitting or joining tensors"), x) == Implementation::Cpu

@@ -38,8 +38,9 @@ impl Gpu {
     }
 
     pub fn describe(&self, host: Platform) -> Platform {
+        let is_unfused = burn::runtime_config().fusion().beam_search.max_explorations == Some(0);
         Platform {
-            backend: backend_name(self.device.runtime()).to_owned(),
+            backend: self.backend_name().to_owned() + if is_unfused { ":unfused" } else { "" },
             card: Some(self.memory()),
             device: self.name.clone(),
             driver: self.driver().unwrap_or_default(),
@@ -49,13 +50,28 @@ impl Gpu {
         }
     }
 
+    /// Vulkan and Metal are wgpu with another compiler, which the device names.
+    fn backend_name(&self) -> &'static str {
+        #[cfg(feature = "wgpu")]
+        if let cubecl::Device::Wgpu(device) = &self.device {
+            use burn::backend::wgpu::WgpuBackend;
+            match device.backend {
+                WgpuBackend::Vulkan => return "vulkan",
+                WgpuBackend::Metal => return "metal",
+                _ => {}
+            }
+        }
+        backend_name(self.device.runtime())
+    }
+
     fn memory(&self) -> Card {
         let client = self.client();
         let limits = &client.properties().memory;
         Card {
             bytes: limits.max_memory().unwrap_or(Card::ASSUMED_WGPU.bytes),
             measured_context: self.context_bytes(),
-            adapter_buffer_limit: (!self.is_cuda()).then_some(limits.max_page_size),
+            adapter_buffer_limit: (self.device.runtime() == RuntimeId::Wgpu)
+                .then_some(limits.max_page_size),
         }
     }
 

@@ -23,6 +23,8 @@ struct Marks {
     lap_peak: u64,
     reserved: u64,
     launches: u64,
+    /// `launches` at the latest lap.
+    lap_launches: u64,
     tuning: Option<u64>,
     /// The largest buffer that first appeared in tuning.
     tuned_buffer: u64,
@@ -144,13 +146,16 @@ impl Gauge for PoolGauge {
     fn open(&self) {
         let marks = &mut *self.sample();
         (marks.peak, marks.lap_peak) = (marks.latest.in_use, marks.latest.in_use);
-        (marks.reserved, marks.launches, marks.in_phase) = (marks.latest.reserved, 0, true);
+        (marks.reserved, marks.in_phase) = (marks.latest.reserved, true);
+        (marks.launches, marks.lap_launches) = (0, 0);
     }
 
     fn lap(&self) -> Level {
         let mut marks = self.sample();
-        let Pools { in_use: live, page, largest_buffer, .. } = marks.latest;
+        let (Pools { in_use: live, page, largest_buffer, .. }, launches) =
+            (marks.latest, marks.launches);
         Level {
+            launches: Some(launches - std::mem::replace(&mut marks.lap_launches, launches)),
             live,
             peak: std::mem::replace(&mut marks.lap_peak, live),
             is_gpu: true,

@@ -113,12 +113,41 @@ pub struct LayerRow {
     pub name: String,
     pub output_shapes: Vec<Vec<usize>>,
     pub params: u64,
-    /// What its forward pass added to the live bytes: its output and what it saved, less what it freed.
+    /// What it leaves alive at the end of the forward pass. Bytes that are freed count against the latest layers to add any.
     pub kept_bytes: u64,
     /// The most that it held beyond both its start and its end, forward or backward.
     pub scratch_bytes: u64,
     pub forward_ms: Option<f64>,
     pub backward_ms: Option<f64>,
+    /// On a GPU: its kernels in both passes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launches: Option<u64>,
+}
+
+impl LayerRow {
+    /// Several layers as one. Its scratch is the most of any of them, and its output the last one's.
+    pub fn sum(name: String, layers: &[&Self]) -> Self {
+        let total = |of: fn(&Self) -> Option<u64>| {
+            layers.iter().filter_map(|layer| of(layer)).reduce(u64::saturating_add)
+        };
+        let time = |of: fn(&Self) -> Option<f64>| {
+            let sum = layers.iter().filter_map(|layer| of(layer)).reduce(|sum, time| sum + time);
+            sum.map(|ms| (ms * 1e3).round() / 1e3)
+        };
+        Self {
+            name,
+            output_shapes: layers
+                .last()
+                .map(|layer| layer.output_shapes.clone())
+                .unwrap_or_default(),
+            params: total(|layer| Some(layer.params)).unwrap_or(0),
+            kept_bytes: total(|layer| Some(layer.kept_bytes)).unwrap_or(0),
+            scratch_bytes: layers.iter().map(|layer| layer.scratch_bytes).max().unwrap_or(0),
+            forward_ms: time(|layer| layer.forward_ms),
+            backward_ms: time(|layer| layer.backward_ms),
+            launches: total(|layer| layer.launches),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -36,6 +36,8 @@ pub struct Ledger {
     recomputing: usize,
     /// For each call in this step: its row, and what its forward phase had kept before its output.
     calls: HashMap<u64, (usize, u64)>,
+    /// What the current phase has added and not freed, in its order, with the rows of the layers that added it.
+    made: Vec<(Option<usize>, u64)>,
     /// Activations when the current phase began; in the backward pass, those of other graphs.
     base: u64,
     /// What each forward phase that still awaits its backward pass has kept.
@@ -94,15 +96,19 @@ impl Ledger {
         if let Some(row) = self.open.last().copied().or(self.unwinding) {
             let (row, is_forward) = (&mut self.rows[row].0, self.unwinding.is_none());
             row.scratch_bytes = row.scratch_bytes.max(scratch);
-            row.kept_bytes = if is_forward {
-                row.kept_bytes.saturating_add_signed(change as i64)
-            } else {
-                row.kept_bytes
-            };
+            if is_forward && change > 0 {
+                row.kept_bytes = row.kept_bytes.saturating_add(change as u64);
+            }
+            if let Some(launches) = level.launches {
+                *row.launches.get_or_insert(0) += launches;
+            }
             if let Some(time) = level.time_ms {
                 *if is_forward { &mut row.forward_ms } else { &mut row.backward_ms }
                     .get_or_insert(0.0) += time;
             }
+        }
+        if self.phase != Some(Phase::Backward) {
+            self.follow_kept(change);
         }
         if self.phase.is_some() {
             let time_ms = level.time_ms.unwrap_or(1.0);
@@ -110,6 +116,22 @@ impl Ledger {
             self.now_ms += time_ms;
         }
         self.follow(mark);
+    }
+
+    /// What a forward pass frees is taken to be what it made last, so that the layers' bytes add up to its own.
+    fn follow_kept(&mut self, change: i128) {
+        if change > 0 {
+            self.made.push((self.open.last().copied(), change as u64));
+        }
+        let mut freed = (-change).max(0) as u64;
+        while let Some((row, bytes)) = self.made.pop_if(|_| freed > 0) {
+            let taken = freed.min(bytes);
+            freed -= taken;
+            if let Some((row, _)) = row.map(|row| &mut self.rows[row]) {
+                row.kept_bytes = row.kept_bytes.saturating_sub(taken);
+            }
+            self.made.extend((taken < bytes).then_some((row, bytes - taken)));
+        }
     }
 
     /// Memory ran out with `live` bytes in use. That moment then stands in for the peak.
@@ -253,6 +275,7 @@ impl Ledger {
                 (self.step, self.phase, self.declared) =
                     (step + self.skipped_steps, Some(*phase), [None; 2]);
                 self.held_at_start = self.held;
+                self.made.clear();
                 let own_graph =
                     if *phase == Phase::Backward { self.graphs.pop_front() } else { Some(0) };
                 self.base = own_graph.map_or(0, |kept| self.held[Activations].saturating_sub(kept));
@@ -264,10 +287,12 @@ impl Ledger {
                 );
                 (self.unwinding, self.recomputing) = (None, 0);
                 self.open.clear();
+                self.made.clear();
             }
             Mark::StepEnd => {
                 self.held[EarlierGraphs] += std::mem::take(&mut self.held[Activations]);
                 self.graphs.clear();
+                self.made.clear();
                 self.calls.clear();
             }
             // A recomputed layer counts toward the layer that recomputes it.

@@ -3,10 +3,13 @@
 mod backward;
 mod breakdown;
 mod ledger;
+mod packed;
 
 pub(crate) use backward::on_backward;
 pub use breakdown::{Breakdown, Buffer, Kind, Kinds, LayerRow, Moment, Pages};
 pub use ledger::{Ledger, Span};
+pub(crate) use packed::pack;
+pub use packed::unpack_layers;
 
 use crate::Phase;
 use serde::{Deserialize, Serialize};
@@ -89,6 +92,9 @@ pub struct Level {
     pub is_largest_from_tuning: bool,
     /// Since the previous mark.
     pub time_ms: Option<f64>,
+    /// On a GPU: the kernels since the previous mark.
+    #[serde(default)]
+    pub launches: Option<u64>,
 }
 
 pub(crate) type Sink = Box<dyn FnMut(Mark)>;

@@ -19,8 +19,12 @@ pub struct Batch {
 }
 
 /// On a GPU, Burn's `mean` is wrong for a channels-last tensor with a spatial axis of size 1.
-fn mean<const D: usize>(x: Tensor<D>) -> Tensor<1> {
-    if x.dims().iter().skip(2).any(|size| *size == 1) { x.reshape([-1]).mean() } else { x.mean() }
+fn mean<const D: usize>(x: Tensor<D>, avoids_fault: bool) -> Tensor<1> {
+    if avoids_fault && x.dims().iter().skip(2).any(|size| *size == 1) {
+        x.reshape([-1]).mean()
+    } else {
+        x.mean()
+    }
 }
 
 fn integers(session: &Session, name: &str, dims: &[usize], below: usize) -> Any {
@@ -64,7 +68,7 @@ impl Batch {
             }
             Loss::CrossEntropy => (None, Some(session.labels("target", [len / classes], classes))),
             Loss::Bce => (None, Some(session.labels("target", [len], 2))),
-            Loss::Mean => (None, None),
+            Loss::Mean | Loss::None => (None, None),
         };
         Self { shape, inputs, targets, labels, classes }
     }
@@ -106,7 +110,7 @@ impl Batch {
         }
     }
 
-    pub fn loss(&self, net: &Net, uses_library: bool, output: Floats) -> Tensor<1> {
+    pub fn loss(&self, net: &Net, is_lean: bool, uses_library: bool, output: Floats) -> Tensor<1> {
         let output = if net.autocast.is_some() && output.dtype().size() == 2 {
             output.cast(DType::F32)
         } else {
@@ -118,7 +122,7 @@ impl Batch {
             match (net.loss, self.targets.clone(), self.labels.clone()) {
                 (_, Some(targets), _) if uses_library => burn_lean::mse(output, cast(targets)),
                 (Loss::Bce, _, Some(labels)) if uses_library => burn_lean::binary_cross_entropy(reshape(cast(output), &labels.dims()), labels),
-                (_, Some(targets), _) => mean(MseLoss::new().forward_no_reduction(output, cast(targets))),
+                (_, Some(targets), _) => mean(MseLoss::new().forward_no_reduction(output, cast(targets)), true),
                 (Loss::Bce, _, Some(labels)) => BinaryCrossEntropyLossConfig::new().with_logits(true).init(&device).forward(output.reshape([-1]), labels),
                 (_, _, Some(labels)) => {
                     let classes = output.shape()[net.class_axis];
@@ -129,7 +133,7 @@ impl Batch {
                     }
                 }
                 _ if uses_library => burn_lean::mean(cast(output)),
-                _ => mean(output),
+                _ => mean(output, is_lean || !net.shows_faults),
             }
         })
     }

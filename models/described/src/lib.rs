@@ -55,6 +55,21 @@ impl Described {
         Ok(net)
     }
 
+    fn reference(&self, job: &Job, names_layers: bool) -> String {
+        let net = self.resolve(&job.settings).expect("the sizes were checked");
+        let compiles = job.variant == Variant::COMPILED.name;
+        let cure = python::Cure {
+            is_lean: job.is_lean() || compiles,
+            compiles,
+            segments: recomputed(&net, job).segments,
+            // PyTorch's chunked loss is the slower one, so it is only for where memory counts.
+            fuses_head: training::fused_head(&net, job).is_some()
+                && net.labels.is_plain()
+                && job.knob(KEEP_PERCENT).is_none_or(|percent| percent < 100),
+        };
+        python::reference(&net, job.steps, &cure, names_layers)
+    }
+
     /// The first number of the input, where it is written as one.
     pub fn batch(&self) -> Option<u64> {
         self.file.batch()
@@ -140,18 +155,11 @@ impl Model for Described {
     }
 
     fn pytorch_reference(&self, job: &Job) -> String {
-        let net = self.resolve(&job.settings).expect("the sizes were checked");
-        let compiles = job.variant == Variant::COMPILED.name;
-        let cure = python::Cure {
-            is_lean: job.is_lean() || compiles,
-            compiles,
-            segments: recomputed(&net, job).segments,
-            // PyTorch's chunked loss is the slower one, so it is only for where memory counts.
-            fuses_head: training::fused_head(&net, job).is_some()
-                && net.labels.is_plain()
-                && job.knob(KEEP_PERCENT).is_none_or(|percent| percent < 100),
-        };
-        python::reference(&net, job.steps, &cure)
+        self.reference(job, false)
+    }
+
+    fn pytorch_reference_by_layer(&self, job: &Job) -> String {
+        self.reference(job, true)
     }
 
     fn pytorch_export(&self, job: &Job) -> Option<String> {

@@ -40,7 +40,7 @@ pub fn of(net: &Net, job: &Job, choice: &Choice) -> Remedy {
                 Loss::CrossEntropy => Some("cross_entropy"),
                 Loss::Mse => Some("mse"),
                 Loss::Bce => Some("binary_cross_entropy"),
-                Loss::Mean => None,
+                Loss::Mean | Loss::None => None,
             };
             changes.extend(item.map(|item| format!("take the loss with `burn_lean::{item}`")));
         }

@@ -46,7 +46,8 @@ pub fn run(session: &Session, net: Net) {
         // Its rounding would hide a wrong gradient, as the masks would.
         autocast: net.autocast.filter(|_| has_dropout).map(|half| FloatDType::from(half).into()),
     };
-    let forward = Forward::new(net.graph.clone(), style, &crate::recomputed(&net, job).segments);
+    let forward = Forward::new(net.graph.clone(), style, &crate::recomputed(&net, job).segments)
+        .watched(session.watch());
     let is_tracked = net.mode == Mode::Train || (net.mode == Mode::Forward && !is_lean);
     let is_inference = net.mode == Mode::Eval || !(is_tracked || net.graph.differs_in_training());
     Loop { session, net, forward, is_tracked, is_inference }.run();
@@ -133,6 +134,7 @@ impl Loop<'_> {
         }
     }
 
+    /// The loss, or the output of a net that has none.
     fn loss(&self, model: &Network, batch: &Batch, kept: &mut Vec<Floats>) -> Tensor<1> {
         let (session, net, job) = (self.session, &self.net, self.session.job);
         let mut inputs = batch.inputs.clone();
@@ -150,12 +152,15 @@ impl Loop<'_> {
                 || if job.is_lean() { values_of(tensor.clone()) } else { tensor.clone() };
             kept.extend((net.keep == what).then(|| session.kept(detached())));
         };
+        let watch = session.watch();
+        let watched =
+            |name: &str, x: Floats| watch.iter().fold(x, |x, watch| watch.input(name, 0, x));
         let loss = if let Some((name, labels)) = fused_head(net, job).zip(batch.labels()) {
             let Head { x, projection } =
                 self.forward.run_to_head(model, batch.shape, inputs, &on_stranded);
             shown = session.is_verifying().then(|| projection.clone().forward(x.clone()));
             let criterion = batch.lean_cross_entropy(net, &x.device());
-            layer(name, x, |x| criterion.forward_with_head(projection, x, labels))
+            layer(name, x, |x| criterion.forward_with_head(projection, watched(name, x), labels))
         } else {
             let output = self.forward.run(model, batch.shape, inputs, &on_stranded);
             shown = session.is_verifying().then(|| output.clone());
@@ -164,7 +169,12 @@ impl Loop<'_> {
             let has_known_fault =
                 net.loss == Loss::Mse && burn_lean::has_gpu_kernels(&output.device());
             let uses_library = job.is_lean() && (!job.is_plain || has_known_fault);
-            layer("loss", output, |output| batch.loss(net, uses_library, output))
+            match net.loss {
+                Loss::None => output,
+                _ => layer("loss", output, |output| {
+                    batch.loss(net, job.is_lean(), uses_library, watched("loss", output))
+                }),
+            }
         };
         // After the loss, since reading it would change what a GPU fuses.
         if let Some(output) = shown {
@@ -187,6 +197,9 @@ impl Loop<'_> {
         let (session, net) = (self.session, &self.net);
         let mut total: Option<Gradients> = None;
         session.rounds(net.accumulate, &[net.accumulate - 1], &|_| 1.0, |_| {
+            if net.loss == Loss::None {
+                return session.infer(|| self.loss(&model, batch, kept));
+            }
             let loss = session.forward(|| self.loss(&model, batch, kept));
             match net.mode {
                 Mode::Train if net.accumulate == 1 => {

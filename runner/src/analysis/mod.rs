@@ -1,5 +1,6 @@
 //! Conclusions drawn from records alone.
 
+pub mod by_layer;
 pub mod causes;
 pub mod growth;
 pub mod modules;

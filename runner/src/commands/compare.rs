@@ -1,5 +1,5 @@
 use crate::Exit;
-use crate::analysis::{regression, summary};
+use crate::analysis::{by_layer, regression, summary};
 use crate::cli::CompareArgs;
 use crate::engine::{Choice, Engine};
 use crate::invocation::Invocation;
@@ -48,8 +48,23 @@ pub fn compare(args: &CompareArgs) -> Result<Exit> {
         remarks.extend(found.lines);
     }
 
+    let depth = args.detail.depth;
+    let comparisons =
+        if args.by_layer { by_layer::comparisons(&summaries, &records, depth) } else { Vec::new() };
+    if args.by_layer && !args.from.is_empty() && comparisons.is_empty() {
+        bail!(
+            "none of these runs was measured by layer; `compare --by-layer` and `explain` store that"
+        );
+    }
+
     if args.logging.json {
         let mut rows = views::json_rows(&records);
+        for (row, record) in rows.iter_mut().zip(&records).filter(|_| args.by_layer) {
+            row["layers"] = views::breakdown::layers_json(
+                &burn_meter::ledger::unpack_layers(&record.run.layers),
+                depth,
+            );
+        }
         for row in &unavailable {
             let mut row = views::json_row(row);
             row["status"] = "unavailable".into();
@@ -59,6 +74,7 @@ pub fn compare(args: &CompareArgs) -> Result<Exit> {
         remarks.iter().for_each(tell);
     } else {
         document.list(remarks);
+        comparisons.iter().for_each(|comparison| views::by_layer::show(&mut document, comparison));
         print(document.to_terminal());
     }
     Ok(exit)
@@ -96,7 +112,12 @@ fn measure(
     }
     // Interleaved, so that a change in the machine's speed hits every row alike.
     for _ in 0..args.repeat {
-        pairs.iter().for_each(|(backend, job)| invocation.run(scenario, job, *backend));
+        for (backend, job) in &pairs {
+            match args.by_layer {
+                true => drop(invocation.trace(scenario, job, *backend)),
+                false => invocation.run(scenario, job, *backend),
+            }
+        }
     }
     Ok(Gathered { records: invocation.records, unavailable, exit: invocation.exit })
 }

@@ -18,7 +18,7 @@ pub fn doctor(args: &DoctorArgs) -> Exit {
         host.cpu
     ));
     let backends = match args.backend {
-        None => Backend::all().collect(),
+        None => Backend::all().filter(|backend| !backend.is_unfused()).collect(),
         Some(Choice::Auto) => vec![Backend::Cuda, Backend::Flex],
         Some(Choice::Named(backend)) => vec![backend],
     };

@@ -1,9 +1,11 @@
 //! One module per command. Each checks all of its input before it runs anything.
 
 mod compare;
+mod completions;
 mod doctor;
 mod explain;
 mod export;
+mod hunt;
 mod import;
 mod list;
 mod new;
@@ -36,6 +38,9 @@ pub fn dispatch(command: Command) -> Result<Exit> {
         Command::Import(args) => import::import(&args),
         Command::Export(args) => export::export(&args),
         Command::Shrink(args) => shrink::shrink(&args),
+        Command::Hunt(args) => hunt::hunt(&args),
+        Command::RandomNet(args) => Ok(hunt::random_net(&args)),
+        Command::Completions { shell } => Ok(completions::completions(shell)),
         Command::New(args) => new::new(&args),
         Command::Doctor(args) => Ok(doctor::doctor(&args)),
         Command::Worker => crate::worker::burn::serve(),

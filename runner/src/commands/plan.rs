@@ -73,7 +73,8 @@ pub fn plan(args: &PlanArgs) -> Result<Exit> {
     let budget =
         budget.map(|(goal, within)| Budget { scenario: &args.scenario, backend, goal, within });
     if args.json {
-        let mut object = breakdown::json(&predicted, &causes::find(&predicted, None));
+        let mut object =
+            breakdown::json(&predicted, &causes::find(&predicted, None), args.detail.depth);
         let about = json!({
             "scenario": scenario.name,
             "variant": job.variant,
@@ -98,7 +99,7 @@ pub fn plan(args: &PlanArgs) -> Result<Exit> {
     let name = format!("{} {backend}/{}", scenario.name, job.variant);
     document.heading(views::heading(&name, &job.settings.to_string(), dtype));
     if budget.is_none() {
-        document.table(breakdown::by_layer(&predicted));
+        document.table(breakdown::by_layer(&predicted, args.detail.depth));
     }
     breakdown::by_kind(&mut document, &predicted, None);
     if let Some(need) = &smallest {

@@ -29,7 +29,7 @@ pub fn report(args: &ReportArgs) -> Result<Exit> {
             views::cures::show(document, &outlook, &run.scenario, run, measured);
         }
     };
-    let document = views::report::document(chosen, &history, &advise, &program);
+    let document = views::report::document(chosen, &history, &advise, &program, args.detail.depth);
     if let Some(path) = &args.html {
         Rewritable::check(path, "--html", Document::html_opening())?.write(&document.to_html())?;
         tell(format_args!("Wrote {}", path.display()));

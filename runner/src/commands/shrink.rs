@@ -29,7 +29,7 @@ pub fn shrink(args: &ShrinkArgs) -> Result<Exit> {
             return Ok(Exit::Failed);
         }
     }
-    let mut search = Search::new(judge, start, &args.output)?;
+    let mut search = Search::new(judge, start, Some(&args.output))?;
     let stop = shrink::run(&mut search).err();
     stop.iter().for_each(|stop| tell(format_args!("The search ended early: {stop}.")));
 

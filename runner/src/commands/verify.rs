@@ -1,14 +1,12 @@
 use crate::Exit;
-use crate::cli::{VerifyArgs, Workload};
-use crate::engine::Purpose;
+use crate::cli::VerifyArgs;
 use crate::jobs;
-use crate::verify::{Candidate, NoReference, Verification};
+use crate::verifier::Verifier;
+use crate::verify::{Candidate, NoReference, Verification, layers};
 use crate::views::{self, print};
 use anyhow::{Context, Result, bail};
-use burn_meter::{RunRow, events::Failure};
-use burn_repro_model::{Job, Precision, Variant};
+use burn_repro_model::{Precision, Variant};
 use burn_repro_scenarios::Scenario;
-use std::cell::Cell;
 
 /// A narrow ReLU can be dead from the start.
 const MOST_RESEEDS: u32 = 8;
@@ -60,27 +58,8 @@ pub fn verify(args: &VerifyArgs) -> Result<Exit> {
         writable.with_context(|| format!("--dump {}", folder.display()))?;
     }
 
-    // Later steps would start from weights that rounding has already driven apart.
-    let workload = Workload { steps: Some(1), ..args.workload.clone() };
-    let seed = Cell::new(workload.seed);
-    let execute = |candidate: Candidate, exchange| {
-        let job = Job {
-            is_plain: candidate.is_plain,
-            seed: seed.get(),
-            ..jobs::of_variant(&scenario, candidate.variant, &settings, &workload)
-        };
-        let run = engine
-            .measure(
-                &scenario,
-                &job,
-                candidate.backend,
-                Purpose { exchange: Some(exchange), ..Default::default() },
-                RunRow::default(),
-            )
-            .finish()
-            .run;
-        Failure::of(&run).map_or(Ok(()), Err)
-    };
+    let verifier = Verifier::new(&engine, &scenario, &settings, args.workload.seed);
+    let (seed, execute) = (&verifier.seed, |candidate, order| verifier.execute(candidate, order));
     let mut started = Verification::start(&execute);
     for _ in 0..MOST_RESEEDS {
         if started.as_ref().is_err_and(NoReference::is_all_zero) {
@@ -98,14 +77,24 @@ pub fn verify(args: &VerifyArgs) -> Result<Exit> {
         Ok(checks) => checks,
         Err(cause) => {
             views::progress::tell(format_args!("verify failed: {cause:#}"));
+            verifier
+                .crash(Candidate::REFERENCE)
+                .iter()
+                .for_each(|origin| views::progress::tell(views::checks::origin(origin)));
             return Ok(Exit::Failed);
         }
     };
+    let checks = Vec::from_iter(checks.into_iter().map(|check| verifier.follow_up(check)));
     if args.json {
         views::print_json(&checks);
     } else {
         let heading = views::heading(&scenario.name, &settings.to_string(), Precision::F32);
-        print(views::checks::document(&heading, &checks).to_terminal());
+        let layers = layers::of_file(&scenario, &settings).unwrap_or_default();
+        print(views::checks::document(&heading, &checks, &layers).to_terminal());
     }
-    Ok(if checks.iter().all(|check| check.passed) { Exit::Measured } else { Exit::Failed })
+    Ok(if checks.iter().all(|followed| followed.check.passed) {
+        Exit::Measured
+    } else {
+        Exit::Failed
+    })
 }

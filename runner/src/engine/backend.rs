@@ -14,6 +14,14 @@ pub enum Backend {
     Flex,
     Cuda,
     Wgpu,
+    Vulkan,
+    Metal,
+    Rocm,
+    CudaUnfused,
+    WgpuUnfused,
+    VulkanUnfused,
+    MetalUnfused,
+    RocmUnfused,
     Pytorch,
     PytorchCuda,
 }
@@ -30,19 +38,27 @@ pub enum Kind {
     PytorchGpu,
 }
 
-/// Each backend with its name in flags and rows. That of a GPU backend of Burn is also its Cargo feature.
-const TABLE: [(Backend, &str, Kind); 5] = [
+const CUDA: Kind = Kind::BurnGpu { card: Card::ASSUMED_CUDA, is_built: cfg!(feature = "cuda") };
+const WGPU: Kind = Kind::BurnGpu { card: Card::ASSUMED_WGPU, is_built: cfg!(feature = "wgpu") };
+const VULKAN: Kind = Kind::BurnGpu { card: Card::ASSUMED_WGPU, is_built: cfg!(feature = "vulkan") };
+const METAL: Kind = Kind::BurnGpu { card: Card::ASSUMED_WGPU, is_built: cfg!(feature = "metal") };
+const ROCM: Kind = Kind::BurnGpu { card: Card::ASSUMED_CUDA, is_built: cfg!(feature = "rocm") };
+/// What ends the name of a GPU backend that runs with Burn's fusion switched off.
+const UNFUSED: &str = ":unfused";
+
+/// Each backend with its name in flags and rows. That of a GPU backend of Burn starts with its Cargo feature.
+const TABLE: [(Backend, &str, Kind); 13] = [
     (Backend::Flex, "flex", Kind::BurnCpu),
-    (
-        Backend::Cuda,
-        "cuda",
-        Kind::BurnGpu { card: Card::ASSUMED_CUDA, is_built: cfg!(feature = "cuda") },
-    ),
-    (
-        Backend::Wgpu,
-        "wgpu",
-        Kind::BurnGpu { card: Card::ASSUMED_WGPU, is_built: cfg!(feature = "wgpu") },
-    ),
+    (Backend::Cuda, "cuda", CUDA),
+    (Backend::Wgpu, "wgpu", WGPU),
+    (Backend::Vulkan, "vulkan", VULKAN),
+    (Backend::Metal, "metal", METAL),
+    (Backend::Rocm, "rocm", ROCM),
+    (Backend::CudaUnfused, "cuda:unfused", CUDA),
+    (Backend::WgpuUnfused, "wgpu:unfused", WGPU),
+    (Backend::VulkanUnfused, "vulkan:unfused", VULKAN),
+    (Backend::MetalUnfused, "metal:unfused", METAL),
+    (Backend::RocmUnfused, "rocm:unfused", ROCM),
     (Backend::Pytorch, "pytorch", Kind::PytorchCpu),
     (Backend::PytorchCuda, "pytorch-cuda", Kind::PytorchGpu),
 ];
@@ -87,6 +103,25 @@ impl Backend {
         self.entry().2
     }
 
+    pub fn is_unfused(self) -> bool {
+        self.name().ends_with(UNFUSED)
+    }
+
+    /// The same backend as the build has it, whether this one switches fusion off or not.
+    pub fn base(self) -> Self {
+        self.name().trim_end_matches(UNFUSED).parse().unwrap_or(self)
+    }
+
+    /// The same backend with fusion switched off, if this one fuses.
+    pub fn unfused(self) -> Option<Self> {
+        format!("{self}{UNFUSED}").parse().ok().filter(|_| cfg!(feature = "fusion"))
+    }
+
+    /// Wgpu's shaders have no `f64`.
+    pub fn has_f64(self) -> bool {
+        !matches!(self.base(), Self::Wgpu | Self::Vulkan | Self::Metal)
+    }
+
     /// The kind of a stored row's backend. `None` for a backend that this version does not know.
     pub fn kind_of(run: &RunRow) -> Option<Kind> {
         run.backend.parse().ok().map(Self::kind)
@@ -108,9 +143,24 @@ impl Backend {
         [cfg!(feature = "fusion"), cfg!(feature = "autotune")].map(|is_on| is_on || !has_gpu)
     }
 
+    /// The Cargo features of an exported program: Burn's defaults on a GPU, unless this build has chosen otherwise.
+    pub fn features(self) -> Vec<String> {
+        let [has_fusion, is_tuned] = Self::fusion_and_autotune();
+        let all = [
+            (self.base().name(), true),
+            ("fusion", has_fusion && !self.is_unfused()),
+            ("autotune", is_tuned),
+        ];
+        all.into_iter()
+            .filter(|(_, is_on)| *is_on && self.is_cubecl())
+            .map(|(name, _)| name.to_owned())
+            .collect()
+    }
+
     /// What `plan` predicts for, or `None` where it has no rules. `described` is the card, if a device has described one.
     pub fn target(self, described: Option<Card>) -> Option<Target> {
-        let [is_fused, is_tuned] = Self::fusion_and_autotune();
+        let [has_fusion, is_tuned] = Self::fusion_and_autotune();
+        let is_fused = has_fusion && !self.is_unfused();
         match self.kind() {
             Kind::BurnCpu => Some(Target::Flex),
             Kind::BurnGpu { card, .. } => {
@@ -123,7 +173,7 @@ impl Backend {
     /// What can be told without opening a device.
     pub fn check_built(self, device: Option<usize>) -> Result<(), Unavailable> {
         match (self.kind(), device) {
-            (Kind::BurnGpu { is_built: false, .. }, _) => Err(Unavailable::NotBuilt(self)),
+            (Kind::BurnGpu { is_built: false, .. }, _) => Err(Unavailable::NotBuilt(self.base())),
             (Kind::BurnCpu | Kind::PytorchCpu, Some(index @ 1..)) => {
                 Err(Unavailable::OneCpu(index))
             }

@@ -31,14 +31,20 @@ impl Engine {
         Purpose { exchange, is_traced, skips_kernels }: Purpose,
         row: RunRow,
     ) -> Fold {
-        let reference = if backend.is_pytorch() {
-            scenario.model.pytorch_reference(job)
-        } else {
-            String::new()
+        let is_by_layer =
+            is_traced || exchange.as_ref().is_some_and(|order| !order.watched.is_empty());
+        let reference = match backend.is_pytorch() {
+            true if is_by_layer => scenario.model.pytorch_reference_by_layer(job),
+            true => scenario.model.pytorch_reference(job),
+            false => String::new(),
         };
-        let deadline = Deadline::after(self.options.timeout);
-        let worker =
-            Worker { python: self.options.python.as_deref(), reference: &reference, deadline };
+        let worker = Worker {
+            python: self.options.python.as_deref(),
+            deadline: Deadline::after(self.options.timeout),
+            waiting: Some(&*self.waiting).filter(|_| {
+                exchange.is_some() && (self.reuses_all_workers || backend == Backend::Pytorch)
+            }),
+        };
         let precision = match &exchange {
             Some(exchange) if exchange.in_f64 => Precision::F64,
             // Half precision would hide a wrong gradient in its rounding.
@@ -50,6 +56,7 @@ impl Engine {
             let work = Work {
                 scenario_source: scenario.source.clone(),
                 job: job.clone(),
+                reference: reference.clone(),
                 optimizers: python::optimizers(),
                 rounds: rounds.to_vec(),
                 exchange: exchange.clone(),
@@ -76,18 +83,22 @@ impl Engine {
         match backend.kind() {
             Kind::BurnCpu => execute(&[both]).remove(0),
             _ if skips_kernels => execute(&[memory]).remove(0),
-            _ if exchange.is_some() => execute(&[timed]).remove(0),
+            _ if exchange.is_some() => execute(&[Round { is_traced, ..timed }]).remove(0),
             Kind::PytorchCpu => {
                 // The profiler's memory would count toward the timed process.
                 let mut fold = execute(&[memory]).remove(0);
                 if fold.status() == Status::Ok {
-                    let timed = execute(&[timed]).remove(0);
-                    fold.adopt_times(&timed, ..);
-                    fold.adopt_outcome(&timed);
+                    let later = execute(&[timed, by_layer][..1 + usize::from(is_traced)]);
+                    fold.adopt_times(&later[0], ..);
+                    later.iter().for_each(|later| fold.adopt_outcome(later));
+                    later.get(1).inspect(|by_layer| fold.ledger.adopt_times(&by_layer.ledger));
                 }
                 fold
             }
-            Kind::PytorchGpu => warm_after_cold(execute(&[both, both])),
+            Kind::PytorchGpu => {
+                let whole = Round { is_traced: false, ..both };
+                warm_after_cold(execute(&[whole, whole, both][..2 + usize::from(is_traced)]))
+            }
             // Timing layers waits for the device after each, which would distort the steps' times.
             _ if is_traced => timed_after_probed(execute(&[both, timed, by_layer])),
             _ => timed_after_probed(execute(&[both, timed])),
@@ -106,10 +117,12 @@ fn timed_after_probed(mut folds: Vec<Fold>) -> Fold {
     fold
 }
 
-/// cuDNN tries its algorithms in the first round, so the second has the model's own memory.
+/// cuDNN tries its algorithms in the first round, so the second has the model's own memory. A third is by layer.
 fn warm_after_cold(mut folds: Vec<Fold>) -> Fold {
     let cold = folds.remove(0);
+    let by_layer = folds.split_off(folds.len().min(1)).pop();
     let Some(mut warm) = folds.pop() else { return cold };
+    warm.ledger = by_layer.map(|fold| fold.ledger).unwrap_or_default();
     warm.adopt_times(&cold, ..2);
     warm.adopt_tuning(&cold);
     warm

@@ -55,6 +55,8 @@ pub struct Engine {
     progress: &'static dyn Progress,
     /// What each backend's device has told of its memory. Opening one takes a second.
     cards: Rc<RefCell<HashMap<Backend, Option<Card>>>>,
+    waiting: Rc<worker::Waiting>,
+    reuses_all_workers: bool,
 }
 
 /// A backend that works.
@@ -72,7 +74,19 @@ pub struct BackendError {
 
 impl Engine {
     pub fn new(options: Options, progress: &'static dyn Progress) -> Self {
-        Self { options, progress, cards: Rc::default() }
+        Self {
+            options,
+            progress,
+            cards: Rc::default(),
+            waiting: Rc::default(),
+            reuses_all_workers: false,
+        }
+    }
+
+    /// Runs that only compare values share a worker on PyTorch's CPU backend, which is slow to start. With this they do on
+    /// every backend. A GPU's worker keeps its memory between runs, so it is for small nets.
+    pub fn reusing_workers(self) -> Self {
+        Self { waiting: Rc::default(), reuses_all_workers: true, ..self }
     }
 
     /// The card that the backend's device describes, if it has one that works.
@@ -94,7 +108,16 @@ impl Engine {
         let host_available =
             burn_meter::events::available_memory().map(|bytes| bytes - (bytes / 32).min(512 << 20));
         let Options { device, memory_limit, .. } = self.options;
-        Order { backend, precision, device, memory_limit, host_available, work, question: None }
+        Order {
+            backend,
+            precision,
+            device,
+            memory_limit,
+            host_available,
+            work,
+            question: None,
+            awaits_more: false,
+        }
     }
 
     /// Opens the backend in a worker, or says why that fails and what to do.
@@ -102,7 +125,7 @@ impl Engine {
         backend.check_built(self.options.device)?;
         let worker = Worker {
             python: self.options.python.as_deref(),
-            reference: "",
+            waiting: None,
             deadline: Deadline::after(PROBE_TIMEOUT),
         };
         let mut outcome = Err("its worker reported nothing".to_owned());

@@ -22,12 +22,24 @@ pub struct Order {
     /// With neither this nor a question, the worker only checks that the backend works.
     pub work: Option<Work>,
     pub question: Option<Question>,
+    /// The worker stays for further orders on the same device.
+    pub awaits_more: bool,
+}
+
+impl Order {
+    /// That has to be chosen before the device is opened.
+    pub fn uses_driver_pool(&self) -> bool {
+        self.backend.base() == Backend::Cuda
+            && self.work.as_ref().is_some_and(|work| work.job.is_lean())
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Work {
     pub scenario_source: String,
     pub job: Job,
+    /// For PyTorch: the source of the model's reference.
+    pub reference: String,
     /// For PyTorch: [`optimizers`](super::python::optimizers).
     pub optimizers: serde_json::Value,
     /// The job is trained once for each, in one process, so that all run the same tuned kernels.

@@ -128,7 +128,7 @@ impl Predictor<'_> {
             device: None,
             ..order
         };
-        let worker = Worker { python: None, reference: "", deadline: Deadline::after(timeout) };
+        let worker = Worker { python: None, waiting: None, deadline: Deadline::after(timeout) };
         let show_stage = engine.progress.of_wait(stage);
         let mut answer = Err(PredictionError::Failed("its worker reported nothing".to_owned()));
         worker.run(&order, &mut |event| match event {

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use tempfile::TempDir;
 
-const HARNESS: [(&str, &str); 5] = [
+const HARNESS: [(&str, &str); 6] = [
     ("worker.py", include_str!("../../python/worker.py")),
     ("card.py", include_str!("../../python/card.py")),
     ("session.py", include_str!("../../python/session.py")),
     ("meter.py", include_str!("../../python/meter.py")),
+    ("layers.py", include_str!("../../python/layers.py")),
     ("events.py", include_str!("../../python/events.py")),
 ];
 const EXCHANGE: (&str, &str) = ("exchange.py", include_str!("../../python/exchange.py"));
@@ -42,9 +43,8 @@ fn unpacked(interpreter: Option<&Path>, files: &[(&str, &str)]) -> Unpacked {
     Ok((command, folder))
 }
 
-pub fn worker(interpreter: Option<&Path>, reference: &str) -> Unpacked {
-    let (mut command, folder) =
-        unpacked(interpreter, &[&HARNESS[..], &[EXCHANGE, ("reference.py", reference)]].concat())?;
+pub fn worker(interpreter: Option<&Path>) -> Unpacked {
+    let (mut command, folder) = unpacked(interpreter, &[&HARNESS[..], &[EXCHANGE]].concat())?;
     let threads =
         burn_meter::events::Platform::of(&burn::tensor::Device::flex()).threads.unwrap_or(1);
     command.arg(threads.to_string());

@@ -11,4 +11,4 @@ mod search;
 pub use draft::Draft;
 pub use judge::Judge;
 pub use passes::run;
-pub use search::{Search, Stop};
+pub use search::{Search, Stop, parsed};

@@ -26,10 +26,13 @@ pub struct Search<'a> {
     pub best: Draft,
     /// Parameters and layers, where they are known without running.
     pub size_of_net: Option<(u64, usize)>,
+    /// An op that every draft must have, since the fault is known to be in it.
+    pub kept_op: Option<String>,
     /// Each draft that has been the best, the latest last.
     history: Vec<Draft>,
     tried: HashSet<String>,
-    output: &'a Path,
+    /// Where each new best is written and announced, if anywhere.
+    output: Option<&'a Path>,
 }
 
 /// The scenario of a draft's text, if it is a valid one.
@@ -43,11 +46,12 @@ impl<'a> Search<'a> {
     pub const STAMP: Stamp = Stamp("Shrunk");
 
     /// `start` is known to show the condition.
-    pub fn new(judge: Judge<'a>, start: Draft, output: &'a Path) -> Result<Self, Stop> {
+    pub fn new(judge: Judge<'a>, start: Draft, output: Option<&'a Path>) -> Result<Self, Stop> {
         let mut search = Self {
             judge,
             best: start.clone(),
             size_of_net: None,
+            kept_op: None,
             history: Vec::new(),
             tried: HashSet::new(),
             output,
@@ -61,7 +65,6 @@ impl<'a> Search<'a> {
 
     fn adopt(&mut self, draft: Draft) -> Result<(), Stop> {
         let text = draft.text();
-        Self::STAMP.write(self.output, &text).map_err(Stop::Unwritable)?;
         let (scenario, settings) = parsed(&text).map_err(Stop::Unwritable)?;
         self.size_of_net = scenario.model.param_count(&settings);
         let size = self.size_of_net.map_or_else(
@@ -70,7 +73,10 @@ impl<'a> Search<'a> {
                 format!("{} layers, {} parameters", count(layers as u64), count(params))
             },
         );
-        tell(format_args!("trial {}: {size}", self.judge.trials));
+        if let Some(output) = self.output {
+            Self::STAMP.write(output, &text).map_err(Stop::Unwritable)?;
+            tell(format_args!("trial {}: {size}", self.judge.trials));
+        }
         // Anew, so that it knows the shapes that it has now.
         self.best = Draft::new(&scenario, &settings).map_err(Stop::Unwritable)?;
         self.history.push(draft);
@@ -82,7 +88,9 @@ impl<'a> Search<'a> {
         self.judge.check_time().map_err(Stop::Stopped)?;
         let text = draft.text();
         let is_new = self.tried.insert(text.clone()) && text != self.best.text();
-        let Some((scenario, settings)) = is_new.then(|| parsed(&text).ok()).flatten() else {
+        let has_op = self.kept_op.iter().all(|op| text.contains(&format!("op = {op:?}")));
+        let Some((scenario, settings)) = (is_new && has_op).then(|| parsed(&text).ok()).flatten()
+        else {
             return Ok(false);
         };
         let holds = self.judge.holds(&scenario, &settings).map_err(Stop::Stopped)?.is_ok();

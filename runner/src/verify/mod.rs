@@ -7,6 +7,8 @@
 //! measure, and a backend that has `f64` is held to [`F64_TOLERANCE`] there as well.
 
 mod errors;
+pub mod layers;
+pub mod locate;
 #[cfg(test)]
 mod tests;
 
@@ -46,6 +48,20 @@ pub struct Candidate {
 
 impl Candidate {
     pub const REFERENCE: Self = Self { backend: Backend::Flex, variant: "stock", is_plain: false };
+
+    fn is_tf32(self) -> bool {
+        self.backend.base() == Backend::Cuda
+    }
+
+    fn nudge(self) -> f32 {
+        if self.is_tf32() { TF32_NUDGE } else { NUDGE }
+    }
+}
+
+impl std::fmt::Display for Candidate {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}/{}", self.backend, self.variant)
+    }
 }
 
 /// The tensor that comes nearest to its limit, or goes furthest past it.
@@ -69,7 +85,7 @@ impl Worst {
         all.max_by(|a, b| (a.error / a.limit).total_cmp(&(b.error / b.limit)))
     }
 
-    fn holds(&self) -> bool {
+    pub fn holds(&self) -> bool {
         self.error <= self.limit
     }
 }
@@ -105,6 +121,12 @@ pub struct Check {
     pub optimizer: Option<Worst>,
     /// Why a run gave no tensors.
     pub error: Option<String>,
+}
+
+impl Check {
+    pub fn candidate(&self) -> Candidate {
+        Candidate { backend: self.backend, variant: self.variant, is_plain: self.is_plain }
+    }
 }
 
 /// Runs a candidate for one step, or says why that failed.
@@ -145,7 +167,12 @@ fn run(
     found: Store,
     in_f64: bool,
 ) -> io::Result<Store> {
-    let order = ExchangeOrder { given: given.0.clone(), found: found.0.clone(), in_f64 };
+    let order = ExchangeOrder {
+        given: given.0.clone(),
+        found: found.0.clone(),
+        in_f64,
+        watched: Vec::new(),
+    };
     execute(candidate, order).map(|()| found).map_err(io::Error::other)
 }
 
@@ -184,6 +211,26 @@ impl<'a> Verification<'a> {
         Ok(telling.map(|(_, error)| *error).fold(0.0, f64::max))
     }
 
+    pub fn check_one(&mut self, candidate: Candidate, dump: Option<&Path>) -> Check {
+        let Candidate { backend, variant, is_plain } = candidate;
+        let mut check = Check {
+            backend,
+            variant,
+            is_plain,
+            passed: false,
+            method: Method::F32,
+            tensors: 0,
+            worst: None,
+            worst_in_f64: None,
+            optimizer: None,
+            error: None,
+        };
+        if let Err(error) = self.check(candidate, dump, &mut check) {
+            (check.passed, check.error) = (false, Some(error.to_string()));
+        }
+        check
+    }
+
     pub fn check_all(
         mut self,
         candidates: &[Candidate],
@@ -195,26 +242,8 @@ impl<'a> Verification<'a> {
                 .and_then(|()| self.reference.store().dump(&folder.join("flex-stock.safetensors")));
             anyhow::Context::context(dumped, "--dump")?;
         }
-        let check = |&candidate: &Candidate| {
-            let Candidate { backend, variant, is_plain } = candidate;
-            let mut check = Check {
-                backend,
-                variant,
-                is_plain,
-                passed: false,
-                method: Method::F32,
-                tensors: 0,
-                worst: None,
-                worst_in_f64: None,
-                optimizer: None,
-                error: None,
-            };
-            if let Err(error) = self.check(candidate, dump, &mut check) {
-                (check.passed, check.error) = (false, Some(error.to_string()));
-            }
-            check
-        };
-        let mut checks: Vec<Check> = candidates.iter().map(check).collect();
+        let mut checks: Vec<Check> =
+            candidates.iter().map(|candidate| self.check_one(*candidate, dump)).collect();
         // A variant's forms make one check: the first that failed, or else the last.
         checks.dedup_by(|later, kept| {
             let is_same = (later.backend, later.variant) == (kept.backend, kept.variant);
@@ -244,9 +273,11 @@ impl<'a> Verification<'a> {
     ) -> io::Result<()> {
         let found = self.run(candidate, &self.given, "candidate", false)?;
         if let Some(folder) = dump {
-            found.dump(
-                &folder.join(format!("{}-{}.safetensors", candidate.backend, candidate.variant)),
-            )?;
+            found.dump(&folder.join(format!(
+                "{}-{}.safetensors",
+                candidate.backend.name().replace(':', "-"),
+                candidate.variant
+            )))?;
         }
         let (updates, mut errors) = split_updates(self.reference.errors(&found)?);
         check.tensors = errors.len();
@@ -256,8 +287,8 @@ impl<'a> Verification<'a> {
             Worst::of(errors, |_| TOLERANCE)
                 .is_some_and(|worst| !worst.holds() && worst.error.is_finite())
         };
-        let is_tf32 = candidate.backend == Backend::Cuda;
-        let nudge = if is_tf32 { TF32_NUDGE } else { NUDGE };
+        let is_tf32 = candidate.is_tf32();
+        let nudge = candidate.nudge();
         for draw in 0..REDRAWS {
             // TF32 misses the tolerance on every draw, and each run on CUDA compiles and tunes afresh.
             if !is_in_doubt(&errors)
@@ -288,6 +319,12 @@ impl<'a> Verification<'a> {
 
     /// Holds the errors against how far rounding alone moves the reference.
     fn against_noise(&mut self, errors: &Errors, nudge: f32) -> io::Result<Option<Worst>> {
+        let limits = self.noise_limits(errors, nudge)?;
+        Ok(Worst::of(errors, |name| limits[name]))
+    }
+
+    /// For each of these tensors, the most that rounding explains.
+    fn noise_limits(&mut self, errors: &Errors, nudge: f32) -> io::Result<Errors> {
         let rounding = self.own_rounding()?;
         let noises = (0..REDRAWS).map(|draw| Ok(self.redrawn_reference(nudge, draw)?.1.clone()));
         let noises = noises.collect::<io::Result<Vec<Errors>>>()?;
@@ -303,7 +340,7 @@ impl<'a> Verification<'a> {
             let floor = FLOOR_MULTIPLE * median(moves).unwrap_or(0.0);
             TOLERANCE.max(floor).max(cancelled).max(last_digit)
         };
-        Ok(Worst::of(errors, limit))
+        Ok(errors.keys().map(|name| (name.clone(), limit(name))).collect())
     }
 
     /// The candidate's errors on a nudged copy of the weights and inputs.
@@ -362,7 +399,7 @@ impl<'a> Verification<'a> {
     fn in_f64(&self, candidate: Candidate) -> io::Result<Option<Errors>> {
         // CUDA has it, and needs it most: TF32 makes its noise floor high enough to hide a mistake.
         let Some(reference) =
-            self.reference_in_f64.as_ref().filter(|_| candidate.backend != Backend::Wgpu)
+            self.reference_in_f64.as_ref().filter(|_| candidate.backend.has_f64())
         else {
             return Ok(None);
         };

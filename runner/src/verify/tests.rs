@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::exchange::FolderExchange;
+use crate::shrink::parsed;
 use burn::nn::{BatchNormConfig, LinearConfig};
 use burn::prelude::*;
 use burn_meter::Meter;
@@ -109,4 +110,95 @@ fn a_mistake_below_the_noise_of_tf32_is_found() {
     let [right, wrong] = [0.0, 1e-3].map(through_tf32);
     assert!(right.passed && right.method == Method::NoiseFloorAndF64, "{right:?}");
     assert!(!wrong.passed && wrong.worst.unwrap().holds());
+}
+
+/// Twelve residual blocks of five layers. `planted` is the place and the faulty form of one.
+fn deep_net(seed: u64, planted: Option<(usize, &str)>) -> String {
+    const FUNCTIONS: [&str; 4] = [
+        "op = 'relu'",
+        "op = 'leaky_relu', slope = 0.1",
+        "op = 'elu', alpha = 1.0",
+        "op = 'mul', value = 1.0",
+    ];
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let layer = |at: usize| {
+        let own = match at % 5 {
+            0 => "op = 'linear', out = 16".to_owned(),
+            1 => "op = 'layer_norm', eps = 1e-5".to_owned(),
+            2 => FUNCTIONS[rng.usize(..4)].to_owned(),
+            3 => "op = 'identity'".to_owned(),
+            _ => format!(
+                "op = 'add', with = '{}'",
+                at.checked_sub(5).map_or("input".into(), |earlier| format!("l{earlier}"))
+            ),
+        };
+        format!(
+            "{{ {}, name = 'l{at}' }},\n",
+            planted.filter(|(place, _)| *place == at).map_or(&*own, |(_, faulty)| faulty)
+        )
+    };
+    format!("input = [32, 16]\nlayers = [\n{}]", String::from_iter((0..60).map(layer)))
+}
+
+/// The candidate runs the net that `faulty` gives for the watched layers.
+fn origin_of(right: &str, faulty: impl Fn(&[String]) -> String) -> (String, locate::Sign) {
+    let _guard = exclusive();
+    let candidate = Candidate { variant: "checkpointing", ..Candidate::REFERENCE };
+    let execute = |own: Candidate, order: ExchangeOrder| {
+        if order.in_f64 {
+            return Err(Failure::new(Status::Oom, "a process keeps one float type"));
+        }
+        let (scenario, settings) =
+            parsed(&if own == candidate { faulty(&order.watched) } else { right.to_owned() })
+                .unwrap();
+        let (job, meter, exchange) = (
+            Job::new("stock", settings, 1, 0),
+            Meter::times_only(&Device::flex()),
+            FolderExchange(order),
+        );
+        scenario.model.train(&Session::new(&job, Device::flex(), &meter, Some(&exchange)));
+        Ok(())
+    };
+    let (check, (scenario, settings)) =
+        (Verification::start(&execute).unwrap().check_one(candidate, None), parsed(right).unwrap());
+    assert!(!check.passed);
+    let layers = layers::of_file(&scenario, &settings).unwrap();
+    let origin =
+        locate::locate(&execute, candidate, &check.worst.unwrap(), &layers, true).unwrap().unwrap();
+    (origin.layer.name, origin.sign)
+}
+
+#[test]
+fn a_fault_in_one_of_sixty_layers_is_named_in_either_pass() {
+    for seed in 0..20 {
+        let mut rng = fastrand::Rng::with_seed(seed + 100);
+        let (block, right) = (5 * rng.usize(..12), deep_net(seed, None));
+        let forward = [
+            (1, "op = 'layer_norm', eps = 3e-3"),
+            (2, "op = 'leaky_relu', slope = 0.11"),
+            (3, "op = 'mul', value = 1.003"),
+        ];
+        let (offset, faulty) = forward[rng.usize(..3)];
+        for (at, faulty, sign) in [
+            (block + offset, faulty, locate::Sign::Output),
+            (block + 3, "op = 'detach'", locate::Sign::InputGradient),
+        ] {
+            assert_eq!(
+                origin_of(&right, |_| deep_net(seed, Some((at, faulty)))),
+                (format!("l{at}"), sign),
+                "seed {seed}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_fault_that_watching_hides_is_found_by_halving() {
+    let faulty = |watched: &[String]| {
+        deep_net(0, (!watched.contains(&"l37".into())).then_some((38, "op = 'mul', value = 1.1")))
+    };
+    assert_eq!(
+        origin_of(&deep_net(0, None), faulty),
+        ("l37".to_owned(), locate::Sign::HiddenByWatching)
+    );
 }

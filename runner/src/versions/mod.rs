@@ -16,13 +16,6 @@ use burn_repro_scenarios::Scenario;
 use std::process::Command;
 use std::time::Duration;
 
-/// Burn's defaults on a GPU, unless this build has chosen otherwise.
-fn features(backend: Backend) -> Vec<String> {
-    let extras = ["fusion", "autotune"].into_iter().zip(Backend::fusion_and_autotune());
-    let extras = extras.filter(|(_, is_on)| *is_on).map(|(name, _)| name.to_owned());
-    [backend.to_string()].into_iter().chain(extras).filter(|_| backend.is_cubecl()).collect()
-}
-
 /// Stores a row for each run, and one for each version that cannot be built.
 pub fn measure(args: &CompareArgs, scenario: &Scenario, invocation: &mut Invocation) -> Result<()> {
     let job = jobs::stock(scenario, &args.workload)?;
@@ -47,7 +40,7 @@ pub fn measure(args: &CompareArgs, scenario: &Scenario, invocation: &mut Invocat
             }
             seen.push((backend, version));
             let (features, program) =
-                (features(backend), folder.path().join(format!("program{}", seen.len())));
+                (backend.features(), folder.path().join(format!("program{}", seen.len())));
             let Built { name, outcome } = build::build(&project, version, &features, &program)?;
             let blank = |invocation: &Invocation| {
                 let mut row = invocation.blank_row(scenario, &job, backend);

@@ -2,14 +2,17 @@
 
 use super::{card, card::moment, cell, document::Document};
 use crate::analysis::causes::Cause;
-use burn_meter::ledger::{Breakdown, Kind};
+use crate::analysis::modules::{Group, folded};
+use burn_meter::ledger::{Breakdown, Kind, LayerRow, unpack_layers};
 use burn_meter::{Record, Status};
 use burn_repro_model::Table;
 use burn_repro_model::text::{bytes, count, milliseconds};
 
 /// The breakdown that is stored with a run.
 pub fn stored(record: &Record) -> Option<Breakdown> {
-    serde_json::from_str(&record.run.breakdown).ok()
+    let abridged: Breakdown = serde_json::from_str(&record.run.breakdown).ok()?;
+    let all = Some(unpack_layers(&record.run.layers)).filter(|all| !all.is_empty());
+    Some(Breakdown { layers: all.unwrap_or(abridged.layers), ..abridged })
 }
 
 /// `record` is the run that was measured; without one, this is a prediction.
@@ -46,11 +49,12 @@ pub fn by_kind(document: &mut Document, breakdown: &Breakdown, record: Option<&R
 }
 
 /// The layers' rows, with those of one module added up if there are too many for a screen.
-pub fn by_layer(breakdown: &Breakdown) -> Table {
-    let folded = crate::analysis::modules::folded(&breakdown.layers);
-    let breakdown = &Breakdown { layers: folded, ..Default::default() };
-    let mut table =
-        Table::new(&["layer", "output", "params", "kept", "scratch", "forward", "backward"]);
+pub fn by_layer(breakdown: &Breakdown, depth: Option<usize>) -> Table {
+    let breakdown =
+        &Breakdown { layers: folded(&breakdown.layers, depth, Group::label), ..Default::default() };
+    let mut table = Table::new(&[
+        "layer", "output", "params", "kept", "scratch", "forward", "backward", "launches",
+    ]);
     let is_container = |at: usize| {
         breakdown
             .layers
@@ -74,6 +78,7 @@ pub fn by_layer(breakdown: &Breakdown) -> Table {
             bytes(layer.scratch_bytes),
         ];
         cells.extend([layer.forward_ms, layer.backward_ms].map(|time| cell(time, milliseconds)));
+        cells.push(cell(layer.launches, count));
         table.rows.push(cells);
     }
     table
@@ -97,13 +102,33 @@ pub fn causes(document: &mut Document, causes: &[Cause]) {
     }
 }
 
+/// Without the advice, which is about Burn's code.
+pub fn causes_on_pytorch(document: &mut Document, causes: &[Cause]) {
+    for (at, cause) in causes.iter().enumerate() {
+        document.paragraph(format!(
+            "{}: {}. {}",
+            if at == 0 { "Cause" } else { "Also" },
+            cause.name,
+            cause.evidence
+        ));
+    }
+}
+
+/// Every layer, or with `--depth` the modules down to that.
+pub fn layers_json(layers: &[LayerRow], depth: Option<usize>) -> serde_json::Value {
+    serde_json::json!(
+        depth
+            .map_or_else(|| layers.to_vec(), |_| folded(layers, depth, |group| group.name.clone()))
+    )
+}
+
 /// The keys that `explain` and `plan` share.
-pub fn json(breakdown: &Breakdown, causes: &[Cause]) -> serde_json::Value {
+pub fn json(breakdown: &Breakdown, causes: &[Cause], depth: Option<usize>) -> serde_json::Value {
     serde_json::json!({
         "peak_bytes": breakdown.by_kind.total(),
         "peak_at": breakdown.at,
         "by_kind": breakdown.by_kind,
-        "layers": breakdown.layers,
+        "layers": layers_json(&breakdown.layers, depth),
         "causes": Vec::from_iter(causes.iter().map(|cause| cause.name)),
     })
 }

@@ -1,11 +1,13 @@
 //! What to do about a peak: each cure with its saving, its cost and its command.
 
 use super::document::Document;
+use crate::analysis::grouped;
 use crate::cures::{Cure, Outlook};
 use crate::engine::PredictionError;
 use crate::shell;
 use burn_meter::RunRow;
 use burn_meter::ledger::Breakdown;
+use burn_repro_model::Table;
 use burn_repro_model::text::{bytes, milliseconds, percent};
 use std::collections::HashSet;
 
@@ -21,6 +23,57 @@ fn extra_ms(cure: &Cure, measured: &Breakdown) -> Option<f64> {
     time.or(twice.is_empty().then_some(0.0))
 }
 
+/// One table of the cures, and each change once.
+fn exact(
+    document: &mut Document,
+    outlook: &Outlook,
+    scenario: &str,
+    run: &RunRow,
+    measured: &Breakdown,
+) {
+    let (cures, mut table) =
+        (&outlook.cures, Table::new(&["cure", "expected peak", "saves", "recomputing adds"]));
+    for (number, cure) in (1..).zip(cures) {
+        let cost = match extra_ms(cure, measured) {
+            _ if cure.recomputed.is_empty() => "nothing".to_owned(),
+            Some(time) => format!("about {}", milliseconds(time)),
+            None => "those layers' forward time".to_owned(),
+        };
+        let saving = format!(
+            "{} ({})",
+            bytes(cure.saving_bytes),
+            percent(cure.saving_bytes, outlook.peak_bytes)
+        );
+        table.rows.push(vec![format!("Cure {number}"), bytes(cure.peak_bytes), saving, cost]);
+    }
+    let step = run
+        .step_ms
+        .map_or_else(String::new, |step| format!(" A step takes {} now.", milliseconds(step)));
+    document.paragraph(format!("A cure lowers the peak and gives the same gradients.{step}"));
+    document.table(table);
+    let changes = cures
+        .iter()
+        .zip(1..)
+        .flat_map(|(cure, number)| cure.changes.iter().map(move |change| (change, number)));
+    let line = |uses: Vec<(&String, u32)>| match Vec::from_iter(
+        uses.iter().map(|(_, number)| number.to_string()),
+    ) {
+        numbers if numbers.len() == cures.len() => uses[0].0.clone(),
+        numbers => format!("in cure {}: {}", numbers.join(" and "), uses[0].0),
+    };
+    let mut changes = grouped(changes, |(change, _)| *change);
+    changes.sort_by_key(|uses| uses.len() < cures.len());
+    document.list(changes.into_iter().map(line).collect());
+    let command =
+        |cure: &Cure| shell::run(scenario, &format!("--backend {} {}", run.backend, cure.flags));
+    document.paragraph(if cures.len() > 1 {
+        "These run the cures, in their order:"
+    } else {
+        "This runs it:"
+    });
+    document.code("sh", Vec::from_iter(cures.iter().map(command)).join("\n"));
+}
+
 /// `scenario` is its name or path, for the commands.
 pub fn show(
     document: &mut Document,
@@ -33,27 +86,8 @@ pub fn show(
         Ok(outlook) => outlook,
         Err(cause) => return document.paragraph(format!("No cure was predicted: {cause}.")),
     };
-    for (number, cure) in (1..).zip(&outlook.cures) {
-        let of_step = run
-            .step_ms
-            .map_or_else(String::new, |step| format!(" to a step of {}", milliseconds(step)));
-        let cost = match extra_ms(cure, measured) {
-            _ if cure.recomputed.is_empty() => {
-                "No layer runs twice, so it adds no work.".to_owned()
-            }
-            Some(time) => format!("Recomputing adds about {}{of_step}.", milliseconds(time)),
-            None => "Recomputing adds those layers' forward time, which this run did not measure."
-                .to_owned(),
-        };
-        document.paragraph(format!(
-            "Cure {number} saves {} ({}), with the same gradients. Expect a peak of {}. {cost}",
-            bytes(cure.saving_bytes),
-            percent(cure.saving_bytes, outlook.peak_bytes),
-            bytes(cure.peak_bytes),
-        ));
-        document.list(cure.changes.clone());
-        document
-            .code("sh", shell::run(scenario, &format!("--backend {} {}", run.backend, cure.flags)));
+    if !outlook.cures.is_empty() {
+        exact(document, outlook, scenario, run, measured);
     }
     if outlook.cures.is_empty() {
         let others = match outlook.compromises.is_empty() {

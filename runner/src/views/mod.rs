@@ -3,6 +3,7 @@
 
 pub mod breakdown;
 pub mod budget;
+pub mod by_layer;
 pub mod card;
 mod charts;
 pub mod checks;
@@ -43,7 +44,11 @@ pub fn print_json(value: &impl serde::Serialize) {
 }
 
 pub fn json_row(run: &RunRow) -> Value {
-    serde_json::to_value(run).unwrap_or_default()
+    let mut row = serde_json::to_value(run).unwrap_or_default();
+    if !run.layers.is_empty() {
+        row["layers"] = serde_json::json!(burn_meter::ledger::unpack_layers(&run.layers));
+    }
+    row
 }
 
 pub fn json_rows(records: &[Record]) -> Vec<Value> {

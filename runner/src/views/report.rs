@@ -1,7 +1,7 @@
 //! Runs written up under the headings of Burn's issue template.
 
 use super::document::Document;
-use super::{breakdown, charts, comparison, diagnosis, ending, runs, sweep};
+use super::{breakdown, by_layer, charts, comparison, diagnosis, ending, runs, sweep};
 use crate::analysis::growth::{self, Series};
 use crate::analysis::summary::{self, Summary, label};
 use crate::analysis::{self, first_and_later_launches, grouped, scenario_of};
@@ -27,6 +27,7 @@ pub fn document(
     history: &[Record],
     advise: Advise,
     export: Export,
+    depth: Option<usize>,
 ) -> Document {
     records.iter_mut().for_each(|record| anonymise(&mut record.run));
     let by_scenario = grouped(records.clone(), |record| record.run.scenario.clone());
@@ -38,11 +39,23 @@ pub fn document(
     let summaries = summary::summarise(&records);
     let mut document = Document::default();
 
+    document.heading("Summary");
+    document.list(summary_lines(&summaries));
+    if series.iter().all(Vec::is_empty) {
+        charts::side_by_side(&summaries).into_iter().for_each(|picture| document.picture(picture));
+        comparison::tables(&mut document, &summaries, &[], None);
+        document.list(summary::warnings(&summaries));
+        let compared = analysis::by_layer::comparisons(&summaries, &records, depth);
+        let compared = compared.iter().filter(|comparison| comparison.sides.len() > 1);
+        compared
+            .take(MOST_DETAILED_RUNS)
+            .for_each(|comparison| by_layer::show(&mut document, comparison));
+    }
     document.heading("Describe the bug");
     by_scenario
         .iter()
         .zip(&series)
-        .for_each(|(runs, series)| describe(&mut document, runs, series, history, advise));
+        .for_each(|(runs, series)| describe(&mut document, runs, series, history, advise, depth));
     if by_scenario.len() > series.len() {
         document.paragraph(format!(
             "{} more scenarios are only in the tables.",
@@ -55,14 +68,42 @@ pub fn document(
     document.heading("Expected behavior");
     document.list(expectations(&records, &summaries));
     document.heading("Additional context");
-    if series.iter().all(Vec::is_empty) {
-        comparison::tables(&mut document, &summaries, &[], None);
-        document.list(summary::warnings(&summaries));
-        charts::side_by_side(&summaries).into_iter().for_each(|picture| document.picture(picture));
-    }
     environment(&mut document, &records);
     phases(&mut document, &records);
     document
+}
+
+/// For each scenario and size: what failed, and the lowest and the highest peak.
+fn summary_lines(summaries: &[Summary]) -> Vec<String> {
+    let line = |rows: Vec<&Summary>| {
+        let figures = |(peak, row): (u64, &Summary)| {
+            let step = row.step().filter(|step| !step.was_busy);
+            let time = step.map_or_else(String::new, |step| {
+                format!(" and takes {} a step", milliseconds(step.median))
+            });
+            format!("{} peaks at {}{time}", label(row.first()), bytes(peak))
+        };
+        let mut peaks = Vec::from_iter(
+            rows.iter().filter_map(|row| Some((row.bytes(|run| run.peak_bytes)?, *row))),
+        );
+        peaks.sort_by_key(|(peak, _)| *peak);
+        let ends = [peaks.pop(), peaks.first().copied()].into_iter().flatten().map(figures);
+        let failed = rows
+            .iter()
+            .filter_map(|row| row.failure())
+            .map(|run| format!("{} ends as {}", label(run), ending(run)));
+        let first = rows[0].first();
+        format!(
+            "{}: {}.",
+            super::titled(&first.scenario, first),
+            Vec::from_iter(failed.take(3).chain(ends)).join("; ")
+        )
+    };
+    grouped(summaries, |row| (&row.first().scenario, &row.first().settings))
+        .into_iter()
+        .take(MOST_DETAILED_RUNS)
+        .map(line)
+        .collect()
 }
 
 /// Rows may come from any version or machine, so this trusts nothing that wrote them.
@@ -134,6 +175,7 @@ fn describe(
     series: &[Series],
     history: &[Record],
     advise: Advise,
+    depth: Option<usize>,
 ) {
     let (name, scenario) = (&records[0].run.scenario, scenario_of(&records[0].run));
     let title = scenario.as_ref().map(|scenario| &scenario.title).filter(|title| !title.is_empty());
@@ -163,10 +205,20 @@ fn describe(
     let detailed = records
         .iter()
         .map(|record| (record, breakdown::stored(record), analysis::diagnosis(&record.run)));
-    for (record, found, diagnosed) in detailed
-        .filter(|(_, found, diagnosed)| found.is_some() || diagnosed.is_some())
-        .take(MOST_DETAILED_RUNS)
-    {
+    let detailed = detailed.filter(|(_, found, diagnosed)| found.is_some() || diagnosed.is_some());
+    // The repeats of one job hold the same.
+    let job = |run: &RunRow| {
+        (
+            label(run),
+            run.settings.clone(),
+            run.status.to_string(),
+            analysis::is_own_loop(run).then(|| run.run_id.clone()),
+        )
+    };
+    let jobs = grouped(detailed, |(record, ..)| job(&record.run))
+        .into_iter()
+        .map(|mut repeats| repeats.remove(0));
+    for (record, found, diagnosed) in jobs.take(MOST_DETAILED_RUNS) {
         document.subheading(format!("What {} holds", label(&record.run)));
         diagnosed.iter().for_each(|diagnosed| diagnosis::show(document, &record.run, diagnosed));
         let Some(found) = found else { continue };
@@ -175,10 +227,12 @@ fn describe(
             &format!("{name} {}: memory by kind", label(&record.run)),
             &found,
         ));
-        breakdown::causes(document, &crate::analysis::causes::find(&found, Some(record)));
+        let is_pytorch = record.run.backend.parse().is_ok_and(Backend::is_pytorch);
+        let show = if is_pytorch { breakdown::causes_on_pytorch } else { breakdown::causes };
+        show(document, &crate::analysis::causes::find(&found, Some(record)));
         advise(document, &record.run, &found);
         if !found.layers.is_empty() {
-            document.folded("By layer".into(), breakdown::by_layer(&found));
+            document.folded("By layer".into(), breakdown::by_layer(&found, depth));
         }
     }
     document.list(series.iter().flat_map(Series::findings).collect());
@@ -212,10 +266,12 @@ fn program(document: &mut Document, records: &[Record], export: Export) {
         ));
     }
     let features = run.features.split(' ').filter(|name| {
-        *name == run.backend
+        Some(*name) == run.backend.split(':').next()
             || ["fusion", "autotune"].contains(name) && Backend::kind_of(run) != Some(Kind::BurnCpu)
     });
-    let features = Vec::from_iter(features).join(",");
+    let is_unfused = run.backend.parse().is_ok_and(Backend::is_unfused);
+    let features =
+        Vec::from_iter(features.filter(|name| !(is_unfused && *name == "fusion"))).join(",");
     document.paragraph(format!("This is stock of {name} as a program that needs only Burn. Its last line has the peak and the time."));
     document.files("The program".into(), files);
     document.code(

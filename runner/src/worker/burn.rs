@@ -11,36 +11,42 @@ use burn_meter::events::{Event, Failure, Options, Platform};
 use burn_meter::{Meter, Status};
 use burn_repro_model::{Exchange, Session};
 use burn_repro_scenarios::Scenario;
-use std::io::Read;
 
 pub fn serve() -> ! {
-    let mut line = String::new();
-    let order =
-        std::io::stdin().read_line(&mut line).ok().and_then(|_| serde_json::from_str(&line).ok());
-    let Some(order) = order else {
+    let read_order = || {
+        let mut line = String::new();
+        std::io::stdin()
+            .read_line(&mut line)
+            .ok()
+            .and_then(|_| serde_json::from_str::<Order>(&line).ok())
+    };
+    let Some(first) = read_order() else {
         fail(Failure::new(Status::Crashed, "this command is for the runner's own use"))
     };
 
-    describe_failures(&order);
-    let lifeline = std::thread::Builder::new().stack_size(1 << 20).spawn(|| {
-        let _ = std::io::stdin().read(&mut [0]);
+    describe_failures(&first);
+    let (sender, later) = std::sync::mpsc::channel();
+    let lifeline = std::thread::Builder::new().stack_size(1 << 20).spawn(move || {
+        std::iter::from_fn(read_order).for_each(|order| drop(sender.send(order)));
         fail(Failure::new(Status::Interrupted, "the runner stopped it"))
     });
-    if let Err(cause) = lifeline.map_err(anyhow::Error::from).and_then(|_| execute(order)) {
-        fail(Failure::new(Status::Crashed, format!("{cause:#}")));
-    }
-    report::finish()
+    let mut device = None;
+    let serve_all = |_| {
+        [first].into_iter().chain(later).try_for_each(|order| {
+            let awaits_more = order.awaits_more;
+            execute(order, &mut device).map(|()| report::finish(awaits_more))
+        })
+    };
+    let cause = lifeline.map_err(anyhow::Error::from).and_then(serve_all).err();
+    fail(Failure::new(
+        Status::Crashed,
+        format!("{:#}", cause.unwrap_or(anyhow!("the runner stopped it"))),
+    ))
 }
 
-fn execute(order: Order) -> Result<()> {
-    if let Some(question) = &order.question {
-        let on_stage = |text| write(&Event::Stage { text });
-        write(&Event::Answer { json: question::answer(question, &on_stage)? });
-        return Ok(());
-    }
-    let warning = check_driver(order.backend)?;
-    if order.backend == Backend::Cuda && order.work.as_ref().is_some_and(|work| work.job.is_lean())
-    {
+fn open(order: &Order) -> Result<Device> {
+    let warning = check_driver(order.backend.base())?;
+    if order.uses_driver_pool() {
         burn_lean::allocator::use_driver_pool();
     }
     let mut device = device::open(order.backend, order.device)?;
@@ -49,6 +55,19 @@ fn execute(order: Order) -> Result<()> {
     }
     device.configure(FloatDType::from(order.precision))?;
     warning.into_iter().for_each(|text| write(&Event::Warning { text }));
+    Ok(device)
+}
+
+/// `opened` is the device of this worker's earlier orders.
+fn execute(order: Order, opened: &mut Option<Device>) -> Result<()> {
+    if let Some(question) = &order.question {
+        let on_stage = |text| write(&Event::Stage { text });
+        write(&Event::Answer { json: question::answer(question, &on_stage)? });
+        return Ok(());
+    }
+    opened.iter().for_each(release_graphs);
+    let device = opened.take().map_or_else(|| open(&order), Ok)?;
+    *opened = Some(device.clone());
     let Some(work) = order.work else { return probe(&device) };
     let scenario = Scenario::parse("", &work.scenario_source)?;
     let exchange = work.exchange.map(FolderExchange);
@@ -61,7 +80,7 @@ fn execute(order: Order) -> Result<()> {
     let is_tuned = order.backend.is_cubecl() && cfg!(feature = "autotune");
     let reason_not_to_tune = scenario.model.defeats_autotune(&work.job).filter(|_| is_tuned);
 
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    #[cfg(any(feature = "cuda", feature = "wgpu", feature = "rocm"))]
     let _skipping = work.skips_kernels.then(burn::cubecl::dry_run::DryRun::new);
     for (done, Round { pass, is_traced }) in work.rounds.into_iter().enumerate() {
         if done > 0 {

@@ -1,4 +1,4 @@
-//! Predictions are made in a worker, so that one that is slow or too large costs only itquestion.
+//! Predictions are made in a worker, so that one that is slow or too large costs only itself.
 
 use crate::engine::order::{Question, Topic};
 use crate::{cures, planning};

@@ -56,6 +56,15 @@ impl Drop for Watch {
 pub fn listen(event: &Event) {
     match event {
         Event::Failed(failure) => fail(failure.clone()),
+        // A kernel's panic shows only when its result is read. A run that looks for a crash's layer must end within it.
+        Event::Mark { .. }
+            if ORDER
+                .get()
+                .and_then(|order| order.work.as_ref())
+                .is_some_and(|work| work.exchange.is_some()) =>
+        {
+            take_survived_panic().into_iter().for_each(|panic| fail(panic));
+        }
         Event::PhaseStarted { .. } => IN_PHASE.store(true, SeqCst),
         Event::PhaseEnded { .. } => IN_PHASE.store(false, SeqCst),
         _ => {}
@@ -79,7 +88,7 @@ fn out_of_memory(exhausted: Exhausted) {
 fn with_its_cause(failure: Failure) -> Failure {
     #[cfg(feature = "cuda")]
     if failure.status == Status::Crashed
-        && ORDER.get().is_some_and(|order| order.backend == crate::engine::Backend::Cuda)
+        && ORDER.get().is_some_and(|order| order.backend.base() == crate::engine::Backend::Cuda)
         && super::cuda::check_driver().is_ok()
         && let Some(advice) = super::cuda::toolkit_advice()
         && advice != failure.error
@@ -115,13 +124,16 @@ pub fn take_survived_panic() -> Option<Failure> {
     locked(&DEVICE_PANIC).take()
 }
 
-pub fn finish() -> ! {
+/// Ends an order, and the process unless it `awaits_more`.
+pub fn finish(awaits_more: bool) {
     if let Some(Failure { error, .. }) = take_survived_panic() {
         let text = format!("CubeCL went on after a panic, perhaps without a kernel: {error}");
         write(&Event::Warning { text });
     }
     write(&Event::Finished);
-    exit(0)
+    if !awaits_more {
+        exit(0)
+    }
 }
 
 /// Skips exit handlers, in which a GPU driver can wait for its threads for ever.

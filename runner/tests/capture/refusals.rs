@@ -50,7 +50,10 @@ fn a_detach_is_kept_or_else_reported() {
     sandbox.run("import model.trace --output whole.toml --check").exits(0);
     capture(&sandbox, |x| x.clone() * x.detach().tanh()).unwrap();
     sandbox.run("import model.trace --output part.toml").exits(0).says("gradients differ");
-    sandbox.run("import model.trace --output part.toml --check").exits(1).says("FAILED");
+    sandbox
+        .run("import model.trace --output part.toml --check")
+        .exits(1)
+        .says("gradient of router.");
 }
 
 #[test]

@@ -60,7 +60,8 @@ fn finish(
             print(
                 views::checks::document(
                     &format!("{output} against {}", args.source),
-                    std::slice::from_ref(check),
+                    &[check.clone().into()],
+                    &crate::verify::layers::of_file(&scenario, &settings).unwrap_or_default(),
                 )
                 .to_terminal(),
             );

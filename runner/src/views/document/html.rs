@@ -14,10 +14,27 @@ table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1re
 th, td { border-bottom: 1px solid #d0d7de; padding: .25rem .7rem; text-align: left }
 .figure { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
 pre { background: #f6f8fa; padding: .8rem; white-space: pre-wrap }
+code { background: #f6f8fa; padding: .1rem .25rem; font-size: 90% }
 svg { max-width: 100%; height: auto; display: block; margin: 1rem 0 }
 </style>
 <body>
 "#;
+
+/// Longer code is folded.
+const MOST_OPEN_LINES: usize = 12;
+
+/// Escaped, with what stands between two backticks as code.
+fn prose(text: &str) -> String {
+    let (pieces, mut html) = (Vec::from_iter(text.split('`').map(escaped)), String::new());
+    for (at, piece) in pieces.iter().enumerate() {
+        html += &match at % 2 {
+            0 => piece.to_string(),
+            _ if at + 1 == pieces.len() => format!("`{piece}"),
+            _ => format!("<code>{piece}</code>"),
+        };
+    }
+    html
+}
 
 impl Document {
     /// How every page starts, up to and with its title.
@@ -29,10 +46,10 @@ impl Document {
         let render = |block: &Block| match block {
             Block::Heading(text) => format!("<h2>{}</h2>", escaped(text)),
             Block::Subheading(text) => format!("<h3>{}</h3>", escaped(text)),
-            Block::Paragraph(text) => format!("<p>{}</p>", escaped(text)),
+            Block::Paragraph(text) => format!("<p>{}</p>", prose(text)),
             Block::List(items) => format!(
                 "<ul>{}</ul>",
-                items.iter().map(|item| format!("<li>{}</li>", escaped(item))).collect::<String>()
+                items.iter().map(|item| format!("<li>{}</li>", prose(item))).collect::<String>()
             ),
             Block::Table(content) => table(content),
             Block::Folded(title, content) => format!(
@@ -40,6 +57,13 @@ impl Document {
                 escaped(title),
                 table(content)
             ),
+            Block::Code { text, .. } if text.lines().count() > MOST_OPEN_LINES => {
+                format!(
+                    "<details><summary>{} lines</summary><pre>{}</pre></details>",
+                    text.lines().count(),
+                    escaped(text)
+                )
+            }
             Block::Code { text, .. } => format!("<pre>{}</pre>", escaped(text)),
             Block::Files(title, files) => {
                 let files = files

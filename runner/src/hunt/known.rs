@@ -1,0 +1,73 @@
+//! The faults that `docs/burn-findings.md` lists, and how each shows.
+
+use super::fault::Fault;
+use crate::condition::Condition;
+use crate::engine::Backend;
+use crate::verify::locate::Sign;
+
+pub struct Known {
+    /// Its file in `docs/findings`, without the extension.
+    pub name: &'static str,
+    pub is_shown_by: fn(&Fault) -> bool,
+}
+
+fn is_wrong(fault: &Fault, ops: &[&str], sign: Sign) -> bool {
+    fault.condition == Condition::Mismatch && ops.contains(&fault.op()) && fault.sign == Some(sign)
+}
+
+fn is_gpu_stock(fault: &Fault) -> bool {
+    fault.subjects[0].backend.is_cubecl() && fault.subjects[0].variant == "stock"
+}
+
+pub const ALL: &[Known] = &[
+    Known {
+        name: "grouped-conv1d",
+        is_shown_by: |fault| {
+            fault.subjects[0].backend == Backend::Flex
+                && is_wrong(fault, &["conv1d"], Sign::WeightGradient)
+                && fault.exceeds_one("groups")
+                && fault.exceeds_one("stride")
+        },
+    },
+    Known {
+        name: "gpu-gelu",
+        is_shown_by: |fault| is_gpu_stock(fault) && is_wrong(fault, &["gelu"], Sign::InputGradient),
+    },
+    Known {
+        name: "gpu-strided-conv3d",
+        is_shown_by: |fault| {
+            is_gpu_stock(fault)
+                && is_wrong(fault, &["conv3d"], Sign::InputGradient)
+                && fault.exceeds_one("stride")
+        },
+    },
+    Known {
+        name: "gpu-bilinear-backward",
+        is_shown_by: |fault| {
+            is_gpu_stock(fault) && fault.error.contains("interpolation backward is not supported")
+        },
+    },
+    Known {
+        name: "gpu-mean",
+        is_shown_by: |fault| {
+            is_gpu_stock(fault)
+                && is_wrong(fault, &["mean"], Sign::Output)
+                && fault.layer.as_ref().is_some_and(|layer| layer.name == "loss")
+        },
+    },
+    Known {
+        name: "gpu-one-channel",
+        is_shown_by: |fault| is_gpu_stock(fault) && is_wrong(fault, &["mse"], Sign::Output),
+    },
+];
+
+#[test]
+fn each_has_its_file() {
+    for Known { name, .. } in ALL {
+        assert!(
+            include_str!("../../../docs/burn-findings.md")
+                .contains(&format!("(findings/{name}.toml)")),
+            "{name}"
+        );
+    }
+}
