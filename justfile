@@ -50,7 +50,7 @@ explain *args:
 plan *args:
     @{{ tool }} plan "$@"
 
-# A scenario file from a PyTorch model: just import torchvision:resnet18 --output resnet18.toml
+# A scenario file from a PyTorch or Burn model: just import torchvision:resnet18 --output resnet18.toml
 import *args:
     @{{ tool }} import "$@"
 
@@ -61,6 +61,10 @@ export *args:
 # The smallest net that keeps a problem: just shrink my-net.toml --while mismatch --output small.toml
 shrink *args:
     @{{ tool }} shrink "$@"
+
+# Faults of backends in random nets: just hunt --backends flex,wgpu
+hunt *args:
+    @{{ tool }} hunt "$@"
 
 # A commented scenario file to start from: just new my-net
 new *args:
