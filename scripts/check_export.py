@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import json
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,33 +10,17 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from exported import Miss, Workspace, call
+
 MIB = 1 << 20
-# As in the exported manifest.
-ALLOWED = ["approx_constant", "excessive_precision", "too_many_arguments"]
-
-
-class Miss(Exception):
-    pass
-
-
-def call(*words: str | Path) -> str:
-    done = subprocess.run(words, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise Miss(f"`{Path(words[0]).name}` failed:\n{done.stdout[-1500:]}{done.stderr[:3000]}")
-    return done.stdout
-
-
-def built() -> tuple[Path, Path]:
-    """The tool, and Burn's library."""
-    lines = call("cargo", "build", "--release", "--message-format=json").splitlines()
-    files = {
-        m["target"]["name"]: m["filenames"] for m in map(json.loads, lines) if "filenames" in m
-    }
-    return Path(files["burn-repro"][0]), Path(files["burn"][0])
 
 
 def scenarios(args: argparse.Namespace, tool: Path, folder: Path) -> Iterator[str]:
-    listed = [entry["name"] for entry in json.loads(call(tool, "list", "--json"))]
+    entries = json.loads(call(tool, "list", "--json"))
+    # Only scenario files have a `lean` to export, and only they have the variant `compiled`.
+    listed = [
+        e["name"] for e in entries if args.variant == "stock" or "compiled" in str(e["variants"])
+    ]
     yield from listed if args.only is None else args.only
     seeds, left = itertools.count(args.first_seed), args.nets
     while left:
@@ -52,14 +35,9 @@ def scenarios(args: argparse.Namespace, tool: Path, folder: Path) -> Iterator[st
             continue
 
 
-def on_burn(tool: Path, burn: Path, given: list[str], folder: Path) -> str:
-    call(tool, "export", *given, "--output", folder / "project")
-    main = folder / "project/src/main.rs"
-    call("rustfmt", "--edition=2024", "--check", main)
-    lints = ["-Dwarnings", *(f"-Aclippy::{name}" for name in ALLOWED)]
-    against = [f"--extern=burn={burn}", f"-Ldependency={burn.parent}"]
-    call("clippy-driver", "--edition=2024", main, *against, *lints, "-o", folder / "program")
-    return call(folder / "program")
+def on_burn(workspace: Workspace, given: list[str], folder: Path) -> str:
+    call(workspace.tool, "export", *given, "--output", folder / "project")
+    return call(workspace.compile(folder / "project"))
 
 
 def on_pytorch(tool: Path, given: list[str], folder: Path) -> str:
@@ -85,18 +63,22 @@ def main() -> int:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--full", action="store_true", help="built-in scenarios at full size")
     parser.add_argument("--to", choices=["burn", "pytorch"], default="burn")
-    args, (tool, burn), misses, tried = parser.parse_args(), built(), 0, 0
+    parser.add_argument("--variant", choices=["stock", "lean"], default="stock")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    args, workspace, misses, tried = parser.parse_args(), Workspace.built(), 0, 0
+    tool = workspace.tool
     with tempfile.TemporaryDirectory() as name:
         folder, is_burn = Path(name), args.to == "burn"
         for scenario in scenarios(args, tool, folder):
             is_file = scenario.endswith(".toml")
             given = [scenario] + ([] if is_file else ["--steps=2"] if args.full else ["--quick"])
-            flags = ["--variant=stock", "--json", f"--results={folder}/results"]
+            given += [f"--variant={args.variant}", *(f"--set={one}" for one in args.set)]
+            flags = ["--json", f"--results={folder}/results"]
             flags.append(f"--backend={'flex' if is_burn else 'pytorch'}")
             try:
                 row = json.loads(call(tool, "run", *given, *flags))[-1]
                 ran = (
-                    on_burn(tool, burn, given, folder)
+                    on_burn(workspace, given, folder)
                     if is_burn
                     else on_pytorch(tool, given, folder)
                 )

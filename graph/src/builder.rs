@@ -7,6 +7,7 @@ use crate::keys::{Keys, Mistake};
 use crate::net::{Draw, Loss};
 use crate::op::{Kind, Layer};
 use crate::outline::{Content, Entry, Outline, Part};
+use crate::saved::Saved;
 use crate::size::Size;
 use crate::types::{Element, Type, show};
 use burn_repro_model::text;
@@ -17,7 +18,8 @@ const MAX_LAYERS: usize = 10_000;
 const INPUT: Value = 0;
 const TENSOR_KEYS: [&str; 7] = ["with", "mask", "hide", "filter", "bias", "to", "like"];
 /// They say where a layer stands, and not what it computes.
-const PLACE_KEYS: [&str; 7] = ["name", "names", "from", "repeat", "shared", "weights", "tied"];
+const PLACE_KEYS: [&str; 9] =
+    ["name", "names", "from", "repeat", "shared", "weights", "tied", "tensors", "inputs_first"];
 
 static KINDS: LazyLock<Vec<(&str, &Kind)>> = LazyLock::new(|| {
     let mut kinds: Vec<_> = inventory::iter::<Kind>().map(|kind| (kind.names, kind)).collect();
@@ -211,6 +213,7 @@ impl Builder {
         // A batch norm has taken `frozen` for its statistics.
         let is_frozen = keys.flag("trainable").map(|is| !is).or(keys.flag("frozen"));
         let is_outside_autocast = keys.flag("autocast") == Some(false);
+        let saved = Saved::read(&mut keys);
         keys.finish().map_err(|(_, cause)| cause)?;
         if self.graph.nodes.len() + repeat > MAX_LAYERS {
             return Err(format!("a net may have at most {MAX_LAYERS} layers after repeats").into());
@@ -247,6 +250,7 @@ impl Builder {
                 like: like.clone(),
                 weights,
                 is_outside_autocast,
+                saved: saved.clone(),
                 ..node
             })?;
             (outputs, latest) = (node.outputs.clone(), node.weights);

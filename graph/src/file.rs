@@ -2,11 +2,13 @@
 
 use crate::blocks::{Block, Expansion, Layers};
 use crate::builder::Builder;
+use crate::checkpoint::Checkpoint;
 use crate::data;
 use crate::error::Error;
 use crate::flat::Flat;
 use crate::keys::{Keys, MAX_NUMBER, Mistake, evaluated, whole_number};
 use crate::net::{Draw, Labels, Loss, Net};
+use crate::op::Tuning;
 use crate::size::{Size, Sizes};
 use crate::types::{checked, show};
 use burn_repro_model::{Keep, Mode, Precision, Rule, Settings};
@@ -19,7 +21,7 @@ const MAX_INPUTS: usize = 1000;
 /// Read by the scenario around the network.
 const SCENARIO_KEYS: [&str; 7] =
     ["title", "reported", "problem", "against", "sizes", "quick", "limits"];
-const TOP_KEYS: [&str; 12] = [
+const TOP_KEYS: [&str; 14] = [
     "input",
     "layers",
     "loss",
@@ -32,6 +34,8 @@ const TOP_KEYS: [&str; 12] = [
     "class_weights",
     "input_below",
     "frozen",
+    "lora",
+    "quantize",
 ];
 const HABIT_KEYS: [&str; 7] =
     ["steps", "mode", "keep", "inputs", "accumulate", "rebuild", "cleanup"];
@@ -90,6 +94,15 @@ fn read_labels(top: &mut Keys, loss: Loss) -> Labels {
         top.refuse("loss", cause.to_owned());
     }
     labels
+}
+
+fn read_tuning(top: &mut Keys, settings: &Settings) -> Tuning {
+    let rank = top.read(&["lora"], "a rank, or 0 for none", |keys, value| keys.formula(value, 0));
+    let bits = top.choice("quantize", &[("none", None), ("8bit", Some(8)), ("4bit", Some(4))]);
+    Tuning {
+        rank: settings.lora().map(Size::from).or(rank).filter(|rank| rank.value() > 0),
+        bits: settings.quantize().or(bits).flatten(),
+    }
 }
 
 impl File {
@@ -167,7 +180,9 @@ impl File {
         let sizes = &Sizes::of(settings);
         let (mut top, mut loop_keys) =
             (Keys::new(&self.top, sizes), Keys::new(&self.loop_keys, sizes));
-        for key in SCENARIO_KEYS.into_iter().chain(["layers", "loop", "blocks", "data"]) {
+        for key in
+            SCENARIO_KEYS.into_iter().chain(["layers", "loop", "blocks", "data", "checkpoint"])
+        {
             top.take(&[key]);
         }
         let shape = |keys: &Keys, value: &Value| keys.formulas(value, 1);
@@ -211,6 +226,7 @@ impl File {
         let loss = top.choice("loss", &losses).unwrap_or(Loss::Mse);
         let labels = read_labels(&mut top, loss);
         let optimizer = top.choice("optimizer", &rules).unwrap_or(Some(Rule::Adam));
+        let optimizer = settings.optimizer().or(optimizer);
         let dtype = top.choice("dtype", &dtypes).unwrap_or_default();
         let autocast = top.choice("autocast", &dtypes).filter(|half| *half != Precision::F32);
         if autocast.is_some() && dtype != Precision::F32 {
@@ -222,7 +238,17 @@ impl File {
         // Weights that are set to half precision leave nothing to mix.
         let dtype = settings.dtype().unwrap_or(dtype);
         let autocast = autocast.filter(|_| dtype == Precision::F32);
-        let (below, is_frozen) = (top.size(&["input_below"]), top.flag("frozen").unwrap_or(false));
+        let tuning = read_tuning(&mut top, settings);
+        if autocast.is_some() && tuning.bits.is_some() {
+            top.refuse(
+                "autocast",
+                "`autocast` keeps the weights in f32, so use `dtype` with `quantize`".to_owned(),
+            );
+        }
+        let (below, is_frozen) = (
+            top.size(&["input_below"]),
+            top.flag("frozen").unwrap_or(false) || tuning.rank.is_some(),
+        );
         let class_axis = top.read(&["class_axis"], "1, or -1 for the last axis", |keys, value| {
             keys.integer(value, -1).filter(|axis| axis.abs() == 1)
         });
@@ -252,8 +278,14 @@ impl File {
         let data = data::read(self.top.get("data"), sizes)?;
         let mut builder = Builder::new(self.shapes(inputs, sizes)?, below, data, is_frozen)?;
         Expansion::run(&self.blocks, &self.layers, sizes, &mut builder)?;
-        let (graph, outline, inputs) =
+        let (mut graph, outline, inputs) =
             builder.finish(loss).map_err(|mistake| self.at_key(mistake))?;
+        if tuning != Tuning::default() {
+            graph.tune(tuning)?;
+        }
+        if matches!(dtype, Precision::F16 | Precision::Bf16) {
+            graph.check_constants()?;
+        }
         let is_stated = class_axis.is_some();
         let class_axis = if class_axis == Some(-1) {
             (graph.types[0][graph.output].dims.len() - 1).max(1)
@@ -283,6 +315,10 @@ impl File {
             ));
         }
         warnings.extend(autocast.map(|half| format!("mixed precision is inexact: matmuls compute in {half}, and `verify` checks the net in f32")));
+        warnings.extend(tuning.bits.map(|bits| format!("quantization is inexact: frozen matrices have {bits} bits, and `verify` checks the net without it")));
+        warnings.extend((optimizer == Some(Rule::AdamW8Bit)).then(|| {
+            "8-bit AdamW is inexact, and only `lean` on Burn has it; the other variants and `verify` use AdamW".to_owned()
+        }));
         let (tracks_input, graph) = (!graph.output_has_weights(), Arc::new(graph));
         if tracks_input && inputs[0] != Draw::Normal && mode == Mode::Train {
             return Err("nothing on the way to the loss can train; unfreeze a layer, or set `mode = \"eval\"` under [loop]".into());
@@ -309,6 +345,8 @@ impl File {
             named_sizes: Sizes::named(settings),
             fixed_sizes: sizes.fixed(),
             warnings,
+            tuning,
+            checkpoint: Checkpoint::read(self.top.get("checkpoint"), sizes)?.into(),
         })
     }
 
@@ -317,17 +355,21 @@ impl File {
         let sizes = &Sizes::of(settings);
         let mut top = self.top.clone();
         top.retain(|key, _| {
-            !["layers", "loop", "sizes", "quick", "limits", "against"].contains(&key)
+            !["layers", "loop", "sizes", "quick", "limits", "against", "checkpoint"].contains(&key)
         });
+        for (_, assignment) in settings.assignments().filter(|(key, _)| key.starts_with(':')) {
+            top.extend(
+                assignment.split_once('=').map(|(key, value)| (key.to_owned(), value.into())),
+            );
+        }
         if let Some(dtype) = settings.dtype() {
-            top.insert("dtype".into(), dtype.to_string().into());
             top.retain(|key, _| key != "autocast" || dtype == Precision::F32);
         }
-        if let Some(data) = top.get_mut("data") {
-            *data = evaluated(data, sizes);
-        }
-        if let Some(bound) = top.get_mut("input_below") {
-            *bound = evaluated(bound, sizes);
+        for (_, value) in top
+            .iter_mut()
+            .filter(|(key, _)| ["data", "input_below", "lora"].contains(&key.as_str()))
+        {
+            *value = evaluated(value, sizes);
         }
         Ok(Flat::new(
             &self.resolve(settings)?,

@@ -1,10 +1,11 @@
 //! Runs a graph's nodes on Burn, and lets go of each tensor after its last reader.
 
 use crate::autocast;
-use crate::fusion::{self, Fusion};
+use crate::fusion::{Fusion, Group};
 use crate::graph::{Graph, Node, Value};
 use crate::op::{Call, Lean};
-use crate::tensor::{Any, Floats, Sorted, sort, unsort};
+use crate::segments::Segment;
+use crate::tensor::{Any, Floats, Sorted, cast, sort, unsort};
 use crate::weights::{Network, Weights};
 use burn::tensor::{DType, Device};
 use burn_lean::Recompute;
@@ -23,6 +24,8 @@ type WeightsAt<'a> = &'a dyn Fn(usize) -> &'a Weights;
 pub struct Style {
     /// `None` uses Burn's ops throughout.
     pub lean: Option<burn_lean::Conv>,
+    /// Of the graph's [`substitutes`](Graph::substitutes), how many get their lean forms.
+    pub substitutes: usize,
     /// Whether an op with a known fault in Burn gets the library's form even so.
     pub avoids_faults: bool,
     pub has_dropout: bool,
@@ -32,7 +35,7 @@ pub struct Style {
 
 pub struct Forward {
     walk: Walk,
-    stretches: Vec<(Range<usize>, bool)>,
+    segments: Vec<Segment>,
 }
 
 /// A net's last layer, which has not run yet, and its input.
@@ -46,6 +49,8 @@ struct Walk {
     graph: Arc<Graph>,
     last_uses: Arc<[Option<usize>]>,
     stranded: Arc<[Value]>,
+    /// For each node, whether the style leaves it out of `lean`.
+    is_left_out: Arc<[bool]>,
     style: Style,
     /// Which set of the graph's input shapes this pass has.
     shapes: usize,
@@ -55,10 +60,15 @@ struct Walk {
 }
 
 impl Forward {
-    pub fn new(graph: Arc<Graph>, style: Style, recomputed: &[Range<usize>]) -> Self {
+    pub fn new(graph: Arc<Graph>, style: Style, segments: Vec<Segment>) -> Self {
+        let mut is_left_out = vec![false; graph.nodes.len()];
+        for at in graph.substitutes().into_values().skip(style.substitutes).flatten() {
+            is_left_out[at] = true;
+        }
         Self {
-            stretches: graph.stretches(recomputed),
+            segments,
             walk: Walk {
+                is_left_out: is_left_out.into(),
                 last_uses: graph.last_uses().into(),
                 stranded: graph.stranded().iter().map(|(value, _)| *value).collect(),
                 graph,
@@ -118,18 +128,14 @@ impl Forward {
             Walk { shapes, device: inputs[0].device(), ..self.walk.clone() },
             (0..).zip(inputs).collect(),
         );
-        for (nodes, is_recomputed) in &self.stretches {
-            match is_recomputed {
-                true => walk.recomputed(model, nodes.clone(), &mut values),
-                false => walk.nodes(
-                    &|at| &model.layers[at],
-                    nodes.start..nodes.end.min(end),
-                    false,
-                    &mut values,
-                    on_stranded,
-                ),
-            }
-        }
+        walk.through(
+            &|at| &model.layers[at],
+            0..end,
+            &self.segments,
+            false,
+            &mut values,
+            on_stranded,
+        );
         values.remove(&wanted).expect("it is kept for its reader").floats()
     }
 }
@@ -168,14 +174,43 @@ impl Walk {
         values.extend(all.filter(|(value, _)| self.last_uses[*value].is_some()));
     }
 
-    fn recomputed(&self, model: &Network, nodes: Range<usize>, values: &mut Values) {
+    /// Runs `nodes`, of which the `segments` are recomputed.
+    fn through(
+        &self,
+        weights_at: WeightsAt,
+        nodes: Range<usize>,
+        segments: &[Segment],
+        again: bool,
+        values: &mut Values,
+        on_stranded: &dyn Fn(Floats),
+    ) {
+        for (own, segment) in Segment::stretches(segments, nodes.clone()) {
+            match segment {
+                Some(segment) => self.recomputed(weights_at, segment.clone(), values),
+                None => self.nodes(
+                    weights_at,
+                    own.clone(),
+                    again && own.end == nodes.end,
+                    values,
+                    on_stranded,
+                ),
+            }
+        }
+    }
+
+    fn recomputed(
+        &self,
+        weights_at: WeightsAt,
+        Segment { nodes, inner, chunk }: Segment,
+        values: &mut Values,
+    ) {
         let (own, [read, written]) =
             (&self.graph.nodes[nodes.clone()], self.graph.border(&nodes, &self.last_uses));
         let name = format!("{} to {}", own[0].name, own[own.len() - 1].name);
         let mut places: Vec<usize> = own.iter().filter_map(|node| node.weights).collect();
         places.sort_unstable();
         places.dedup();
-        let weights: Vec<Weights> = places.iter().map(|at| model.layers[*at].clone()).collect();
+        let weights: Vec<Weights> = places.iter().map(|at| weights_at(*at).clone()).collect();
         let inputs = self.take(values, &read, nodes.end);
         let may_draw_from_burn = |node: &Node| {
             let is_burns =
@@ -191,17 +226,29 @@ impl Walk {
         let segment = move |weights: &Vec<Weights>, inputs: Sorted| {
             let mut values = Values::new();
             walk.put(&mut values, &read, inputs);
-            walk.nodes(
+            walk.through(
                 &|at| &weights[places.partition_point(|place| *place < at)],
                 nodes.clone(),
-                has_run.swap(true, Relaxed),
+                &inner,
+                has_run.swap(true, Relaxed) && chunk.is_none(),
                 &mut values,
                 &drop,
             );
             walk.take(&mut values, &outputs, usize::MAX)
         };
-        let outputs = layer(name, inputs, |inputs| {
-            recompute.checkpoint(&weights, inputs, segment).expect("a segment captures no weights")
+        let outputs = layer(name, inputs, |mut inputs| {
+            let outputs = match chunk {
+                None => recompute.checkpoint(&weights, inputs, segment),
+                Some(tokens) => {
+                    let of_chunk = move |weights: &Vec<Weights>, x| {
+                        cast(segment(weights, sort([Any::from(x)])).0.remove(0))
+                    };
+                    recompute
+                        .chunked_tokens(&weights, cast(inputs.0.remove(0)), tokens, of_chunk)
+                        .map(|y| sort([y.into()]))
+                }
+            };
+            outputs.expect("a segment captures no weights")
         });
         self.put(values, &written, outputs);
     }
@@ -221,15 +268,15 @@ impl Walk {
         let fuses_gates = style.autocast.is_none() && burn_lean::has_gpu_kernels(&self.device);
         while let Some(node) = graph.nodes[nodes.clone()].first() {
             let is_faulty = style.avoids_faults && node.op.traits().has_known_fault;
-            let lean = style.lean.or(is_faulty.then(burn_lean::Conv::new));
-            let mut fusion = lean.and_then(|_| Fusion::find(graph, nodes.clone(), &self.last_uses));
-            if fuses_gates {
-                fusion = fusion.map(|own| own.with_gate(graph, nodes.clone(), &self.last_uses));
-            }
-            let folded = lean
-                .filter(|_| !fuses_gates)
-                .and_then(|_| fusion::folded(graph, nodes.clone(), &self.last_uses));
-            nodes.start += fusion.as_ref().map_or(1 + folded.iter().len(), |fusion| fusion.nodes);
+            let lean = style
+                .lean
+                .filter(|_| !self.is_left_out[nodes.start])
+                .or(is_faulty.then(burn_lean::Conv::new));
+            let group = lean.map(|_| {
+                Group::find(graph, nodes.clone(), &self.last_uses, [fuses_gates, !fuses_gates])
+            });
+            let Group { fusion, folded, nodes: count } = group.unwrap_or(Group::SINGLE);
+            nodes.start += count;
             let read = Vec::from_iter(
                 node.inputs.iter().copied().chain(fusion.as_ref().and_then(Fusion::further_input)),
             );
@@ -355,7 +402,7 @@ mod tests {
         for (op, inputs) in [(constant, vec![]), (compare, vec![0, 1, 2]), (mask, vec![4, 3])] {
             graph.push(Node::new(Arc::new(op), inputs, "sketch".into())).unwrap();
         }
-        let (graph, segments) = (Arc::new(graph), std::slice::from_ref(&(0..2)));
+        let (graph, segments) = (Arc::new(graph), vec![(0..2).into()]);
 
         let x = Tensor::<1>::from_floats([3.0, 4.0], &device).require_grad();
         let inputs = vec![
@@ -364,7 +411,13 @@ mod tests {
         ];
         let forward = Forward::new(
             graph.clone(),
-            Style { lean: None, avoids_faults: false, has_dropout: true, autocast: None },
+            Style {
+                lean: None,
+                substitutes: 0,
+                avoids_faults: false,
+                has_dropout: true,
+                autocast: None,
+            },
             segments,
         );
         let gradients = forward.run(&graph.network(&device), 0, inputs, &drop).sum().backward();

@@ -19,6 +19,43 @@ pub struct Fusion<'a> {
     activation: Option<Activation>,
 }
 
+/// The nodes that `lean` runs as one op.
+pub struct Group<'a> {
+    pub fusion: Option<Fusion<'a>>,
+    /// The activation that a linear layer applies.
+    pub folded: Option<Activation>,
+    pub nodes: usize,
+}
+
+impl<'a> Group<'a> {
+    pub const SINGLE: Self = Self { fusion: None, folded: None, nodes: 1 };
+
+    /// From the start of `nodes`. The flags allow gates, and activations that are folded into a matmul.
+    pub fn find(
+        graph: &'a Graph,
+        nodes: Range<usize>,
+        last_uses: &[Option<usize>],
+        [gates, folds]: [bool; 2],
+    ) -> Self {
+        let fusion = |nodes: Range<usize>| {
+            let found = Fusion::find(graph, nodes.clone(), last_uses)?;
+            Some(if gates { found.with_gate(graph, nodes, last_uses) } else { found })
+        };
+        let is_gate_next =
+            || fusion(nodes.start + 1..nodes.end).is_some_and(|next| next.gated.is_some());
+        let folded = folds
+            .then(|| folded(graph, nodes.clone(), last_uses))
+            .flatten()
+            .filter(|_| !is_gate_next());
+        let fusion = fusion(nodes.clone());
+        Self {
+            nodes: fusion.as_ref().map_or(1 + folded.iter().len(), |fusion| fusion.nodes),
+            fusion,
+            folded,
+        }
+    }
+}
+
 /// The other input, if `node` takes `value` and another of the same shape.
 fn other_input(graph: &Graph, node: &Node, value: Value) -> Option<Value> {
     let [first, second] = node.inputs[..] else { return None };
@@ -28,11 +65,7 @@ fn other_input(graph: &Graph, node: &Node, value: Value) -> Option<Value> {
 }
 
 /// The activation after the first of `nodes`, if that is a linear layer whose result nothing else reads.
-pub fn folded(
-    graph: &Graph,
-    nodes: Range<usize>,
-    last_uses: &[Option<usize>],
-) -> Option<Activation> {
+fn folded(graph: &Graph, nodes: Range<usize>, last_uses: &[Option<usize>]) -> Option<Activation> {
     let [linear, next, ..] = &graph.nodes[nodes.clone()] else { return None };
     let result = linear.outputs.start;
     let is_own = next.inputs == [result] && last_uses[result] == Some(nodes.start + 1);
@@ -84,12 +117,7 @@ impl<'a> Fusion<'a> {
     }
 
     /// Adds the multiplication that follows a lone activation, as in SwiGLU. `nodes` start with the activation.
-    pub fn with_gate(
-        self,
-        graph: &Graph,
-        nodes: Range<usize>,
-        last_uses: &[Option<usize>],
-    ) -> Self {
+    fn with_gate(self, graph: &Graph, nodes: Range<usize>, last_uses: &[Option<usize>]) -> Self {
         let [own, next, ..] = &graph.nodes[nodes.clone()] else { return self };
         let is_gate = self.nodes == 1
             && self.activation.is_some()
@@ -113,6 +141,27 @@ impl<'a> Fusion<'a> {
             (false, Some(activation)) if activation.keeps_output() => vec![output],
             _ => vec![input],
         }
+    }
+
+    /// [`Self::apply`] as a [template](crate::source) of Rust.
+    pub fn rust(&self) -> String {
+        let activation = self.activation.map(|own| format!("burn_lean::Activation::{own:?}"));
+        match &activation {
+            Some(activation) if self.gated.is_some() => {
+                return format!("{activation}.gate($0, $1)");
+            }
+            Some(activation) if self.nodes == 1 => return format!("{activation}.forward($0)"),
+            _ => {}
+        }
+        let steps = [
+            self.has_norm.then(|| ".norm(&$m)".to_owned()),
+            activation.map(|own| format!(".activation({own})")),
+            self.pool.map(|[kernel, stride, padding]| {
+                format!(".max_pool_with({kernel:?}, {stride:?}, {padding:?})")
+            }),
+        ];
+        let run = if self.residual.is_some() { "forward_adding($0, $1)" } else { "forward($0)" };
+        format!("burn_lean::Fused::new(){}.{run}", String::from_iter(steps.into_iter().flatten()))
     }
 
     /// The call's weights are those of the first node.

@@ -1,7 +1,8 @@
 //! Nodes in the order in which they run, and the type of every tensor between them.
 
 use crate::error::Error;
-use crate::op::{Autocast, Lean, Op, Operand, Part, WeightSpec};
+use crate::op::{Autocast, Lean, Op, Operand, Part, Tuning, WeightSpec};
+use crate::saved::Saved;
 use crate::source::by_shapes;
 use crate::types::{MAX_RANK, Shape, Type, require, show};
 use crate::weights::Network;
@@ -28,12 +29,13 @@ pub struct Node {
     pub name: String,
     /// It computes in `f32` even under mixed precision.
     pub is_outside_autocast: bool,
+    pub saved: Saved,
 }
 
 impl Node {
     pub fn new(op: Arc<dyn Op>, inputs: Vec<Value>, name: String) -> Self {
-        let (like, outputs, weights, is_outside_autocast) = Default::default();
-        Self { op, inputs, like, outputs, weights, name, is_outside_autocast }
+        let (like, outputs, weights, is_outside_autocast, saved) = Default::default();
+        Self { op, inputs, like, outputs, weights, name, is_outside_autocast, saved }
     }
 
     /// The type that it computes in under mixed precision.
@@ -134,6 +136,38 @@ impl Graph {
         Ok(self.nodes.push_mut(node))
     }
 
+    /// Gives the linear layers adapters, or quantizes them. A net's last one stays as it is, unless it is the only one.
+    pub(crate) fn tune(&mut self, tuning: Tuning) -> Result<(), Error> {
+        let tuned = Vec::from_iter(
+            self.nodes
+                .iter()
+                .enumerate()
+                .filter_map(|(at, node)| Some((at, node.op.tuned(tuning)?))),
+        );
+        let (last, _) = tuned
+            .last()
+            .ok_or("`lora` and `quantize` change linear layers, and this net has none")?;
+        let head = self.nodes[*last]
+            .weights
+            .filter(|place| tuned.iter().any(|(at, _)| self.nodes[*at].weights != Some(*place)));
+        for (at, op) in tuned {
+            let (node, types) = (&mut self.nodes[at], &self.types[0]);
+            let (Some(place), Type { dims, sizes, element }) =
+                (node.weights.filter(|_| node.weights != head), &types[node.inputs[0]])
+            else {
+                continue;
+            };
+            let mut spec = op
+                .weights(&[Operand { dims, sizes, element: *element, name: "" }])
+                .expect("a linear layer has weights");
+            let was_frozen = self.weights[place].1.is_frozen;
+            let gets_adapter = op.traits().is_adapter && !node.op.traits().is_adapter;
+            spec.is_frozen |= was_frozen && !gets_adapter;
+            (self.weights[place], node.op) = ((spec.shape()?, spec), op);
+        }
+        Ok(())
+    }
+
     pub fn network(&self, device: &Device) -> Network {
         let init = |(_, spec): &(Shape, WeightSpec)| {
             if spec.is_frozen { (spec.init)(device).no_grad() } else { (spec.init)(device) }
@@ -159,6 +193,15 @@ impl Graph {
         } else {
             node.op.lean(rank)
         }
+    }
+
+    pub(crate) fn has_lean_form(&self, node: &Node) -> bool {
+        !matches!(self.lean(node), Lean::Stock)
+    }
+
+    /// Whether `lean` reads a tensor of this rank through [`burn_lean::layout::branch`] where it is needed again.
+    pub fn branches_at(&self, rank: usize) -> bool {
+        self.has_convolution[rank]
     }
 
     /// For each value, the last node that reads it. The output is read after all of them.
@@ -188,6 +231,40 @@ impl Graph {
         node.inputs.first().map_or(0, |input| self.types[0][*input].dims.len())
     }
 
+    /// For each node, whether it is or reads a constant in `f32` that has not been converted to the net's type.
+    pub fn exact_nodes(&self) -> Vec<bool> {
+        let mut is_exact = vec![false; self.types[0].len()];
+        let of_node = |node: &Node| {
+            let (traits, floats) =
+                (node.op.traits(), node.inputs.iter().take(node.op.traits().any_kind_from.max(1)));
+            let is_own = traits.is_exact_constant || floats.clone().any(|input| is_exact[*input]);
+            is_exact[node.outputs.clone()].fill(is_own && !traits.converts);
+            is_own
+        };
+        self.nodes.iter().map(of_node).collect()
+    }
+
+    /// In half precision, an op cannot take both an exact constant and a tensor of the net's type.
+    pub(crate) fn check_constants(&self) -> Result<(), Error> {
+        let (exact_nodes, mut is_exact) = (self.exact_nodes(), vec![false; self.types[0].len()]);
+        for (node, _) in self
+            .nodes
+            .iter()
+            .zip(exact_nodes)
+            .filter(|(node, is)| *is && !node.op.traits().converts)
+        {
+            let mut floats = node.inputs.iter().take(node.op.traits().any_kind_from);
+            require(node.weights.is_none() && floats.all(|input| is_exact[*input]), || {
+                format!(
+                    "`{}` mixes a constant in f32 with half precision; convert the constant with {{ op = \"float\" }}",
+                    node.name
+                )
+            })?;
+            is_exact[node.outputs.clone()].fill(true);
+        }
+        Ok(())
+    }
+
     /// Whether any trained weight lies on the way to the output.
     pub fn output_has_weights(&self) -> bool {
         let mut has_weights = vec![false; self.inputs];
@@ -204,21 +281,20 @@ impl Graph {
         self.nodes.iter().map(|node| node.name.as_str()).collect()
     }
 
-    /// The library's items that `lean` uses, each with the names of its layers. The name of one that
-    /// only keeps a convolution's layout is empty.
-    pub fn substitutes(&self) -> BTreeMap<&'static str, Vec<&str>> {
+    /// The library's items that `lean` uses, each with its nodes.
+    pub fn substitutes(&self) -> BTreeMap<&'static str, Vec<usize>> {
         let mut all = BTreeMap::<_, Vec<_>>::new();
-        for node in &self.nodes {
+        for (at, node) in self.nodes.iter().enumerate() {
             let item = match self.lean(node) {
                 Lean::Stock | Lean::Piece("", _) => continue,
                 Lean::Fused(Part::Activation(_)) if !self.has_norm_before(node) => "Activation",
                 Lean::Fused(_) => "Fused",
                 Lean::Own(_) if node.op.traits().has_workspace => "Conv",
-                Lean::Own(_) => "",
+                Lean::Own(_) => "layout",
                 Lean::Piece(item, _) => item,
                 Lean::Projection(_) => "Projection",
             };
-            all.entry(item).or_default().push(node.name.as_str());
+            all.entry(item).or_default().push(at);
         }
         all
     }

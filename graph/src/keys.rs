@@ -192,6 +192,18 @@ impl<'a> Keys<'a> {
         value.as_float().or_else(whole).filter(|number| !number.is_nan())
     }
 
+    /// A list of at least one number.
+    pub fn numbers(&mut self, key: &'static str) -> Option<Vec<f64>> {
+        self.read(&[key], "a list of numbers", |keys, value| {
+            value
+                .as_array()
+                .filter(|all| !all.is_empty())?
+                .iter()
+                .map(|one| keys.real(one))
+                .collect()
+        })
+    }
+
     pub fn positive(&mut self, names: &[&'static str]) -> Option<f64> {
         self.read(names, "a number above 0", |keys, value| {
             keys.real(value).filter(|number| *number > 0.0 && number.is_finite())

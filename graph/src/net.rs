@@ -1,6 +1,8 @@
 //! A scenario file with every size resolved: the graph, and how it is trained.
 
+use crate::checkpoint::Checkpoint;
 use crate::graph::Graph;
+use crate::op::Tuning;
 use crate::outline::Outline;
 use crate::size::{Names, Size};
 use burn_repro_model::{Keep, Mode, Precision, Rule, Schedule};
@@ -71,6 +73,8 @@ pub struct Net {
     /// The file is a reproducer of a wrong value and its loss is `mean`, so `stock` must not work around Burn's fault in that.
     pub shows_faults: bool,
     pub warnings: Vec<String>,
+    pub tuning: Tuning,
+    pub checkpoint: Arc<Checkpoint>,
     /// The sizes that formulas refer to, in the order of their bits.
     pub named_sizes: Vec<(String, u64)>,
     /// Those of them that have shaped the net in a way that no formula records.
@@ -84,6 +88,16 @@ impl Net {
             (0, Draw::Normal) => "x".to_owned(),
             (0, _) => "tokens".to_owned(),
             _ => format!("data{input}"),
+        }
+    }
+
+    /// The net as `lean` runs it, without what never reaches the loss.
+    pub fn without_unused(&self) -> Self {
+        let Some((graph, _)) = self.graph.without_unused() else { return self.clone() };
+        Self {
+            graph: graph.into(),
+            outline: self.outline.keeping(&self.graph.used_nodes()).into(),
+            ..self.clone()
         }
     }
 

@@ -12,7 +12,7 @@ use burn::tensor::Device;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-/// No method has a default, so an op that lacks a piece does not compile.
+/// Only `tuned` has a default, so an op that lacks a piece does not compile.
 pub trait Op: Debug + Send + Sync {
     /// The types of its results, or why these inputs have none.
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error>;
@@ -31,8 +31,20 @@ pub trait Op: Debug + Send + Sync {
     /// One Python expression, as a [template](crate::source).
     fn pytorch(&self, call: &mut Python) -> String;
 
-    /// One Rust expression that does what [`Op::stock`] does, as a [template](crate::source).
+    /// One Rust expression, as a [template](crate::source). It does what [`Op::stock`] does, or if the call is lean what [`Op::lean`] does.
     fn rust(&self, call: &mut Rust) -> String;
+
+    /// The op as it is fine-tuned, if it is one that `lora` and `quantize` apply to.
+    fn tuned(&self, _: Tuning) -> Option<Arc<dyn Op>> {
+        None
+    }
+}
+
+/// A file's `lora` and `quantize`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tuning {
+    pub rank: Option<Size>,
+    pub bits: Option<usize>,
 }
 
 /// A way to write an op in a file.
@@ -171,6 +183,12 @@ pub struct Traits {
     pub is_sum: bool,
     /// It multiplies its inputs, and nothing else.
     pub is_product: bool,
+    /// It gives `f32` in a net of half precision too, and so do the ops that read it, until one converts it.
+    pub is_exact_constant: bool,
+    /// It gives the type of the net, or integers.
+    pub converts: bool,
+    /// On `[batch, tokens, width]` it treats each token by itself, and takes any number of them.
+    pub is_per_token: bool,
     /// On some backend, Burn's own op has a wrong result that `docs/burn-findings.md` lists.
     pub has_known_fault: bool,
 }
@@ -200,8 +218,15 @@ impl Traits {
             stops_gradient: false,
             is_sum: false,
             is_product: false,
+            is_exact_constant: false,
+            converts: false,
+            is_per_token: false,
             has_known_fault: false,
         }
+    }
+
+    pub const fn per_token(self, is_per_token: bool) -> Self {
+        Self { is_per_token, ..self }
     }
 
     pub const fn in_half(self) -> Self {

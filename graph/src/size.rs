@@ -64,6 +64,11 @@ impl Size {
         Self::new(value, from.iter().fold(0, |names, size| names | size.names), None)
     }
 
+    /// A product of names and a factor, divided by one of those names, which has this value.
+    pub fn without(self, name: Names, value: i128) -> Self {
+        self / Self::new(value, name, Some((1, 0)))
+    }
+
     /// Its text in a [template](crate::source), where Rust needs an `f64`.
     pub fn as_f64(self) -> String {
         if self.names == 0 { format!("{}.0", self.value) } else { format!("{self}f") }

@@ -9,7 +9,7 @@
 //! | a [`Size`], through `{}` or `{:?}` | its value, or its formula where the program has constants for its names |
 //! | what [`Rust::setter`] gives | a config's setter, which is left out if it sets the default |
 //!
-//! In Rust, whatever comes from Burn has its whole path, which later becomes a `use`.
+//! In Rust, whatever comes from Burn or `burn-lean` has its whole path, which later becomes a `use`.
 
 use crate::size::Size;
 use crate::types::{Element, Type};
@@ -25,11 +25,50 @@ pub struct Rust<'a> {
     /// The type and the constructor of its module.
     pub field: Option<(String, String)>,
     pub helpers: Vec<&'static str>,
+    /// Whether the net is in half precision, and the op is a part of a constant that is computed in `f32`.
+    pub is_exact: bool,
+    /// Set if the line is to use `burn-lean`.
+    pub lean: Option<LeanCall>,
+    /// An op that is a [`burn_lean::Projection`] gives the expression for that.
+    pub projection: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct LeanCall {
+    /// The limit on a convolution's workspace.
+    pub workspace_kib: Option<usize>,
+    /// Whether it is the last op of a recomputed segment.
+    pub ends_segment: bool,
+}
+
+impl LeanCall {
+    /// The call that leaves an op out when its segment runs again.
+    pub fn ending(self) -> &'static str {
+        if self.ends_segment { ".ending_checkpoint()" } else { "" }
+    }
 }
 
 impl<'a> Rust<'a> {
     pub fn new(types: Vec<Vec<&'a Type>>, half: Option<&'a str>, shared: Option<&'a str>) -> Self {
-        Self { types, half, shared, field: None, helpers: Vec::new() }
+        Self {
+            types,
+            half,
+            shared,
+            field: None,
+            helpers: Vec::new(),
+            is_exact: false,
+            lean: None,
+            projection: None,
+        }
+    }
+
+    pub fn is_lean(&self) -> bool {
+        self.lean.is_some()
+    }
+
+    /// `lean` if the line is to use `burn-lean`, and else `stock`.
+    pub fn either(&self, stock: String, lean: impl Into<String>) -> String {
+        if self.is_lean() { lean.into() } else { stock }
     }
 
     pub fn input(&self, at: usize) -> &'a [Size] {
@@ -75,6 +114,11 @@ impl<'a> Rust<'a> {
     /// The call that turns new floats into the type that the op computes in.
     pub fn cast(&self) -> String {
         self.half.map_or_else(String::new, |half| format!(".cast({half})"))
+    }
+
+    /// [`Self::cast`] for an op that computes in the type of its inputs.
+    pub fn cast_like_input(&self) -> String {
+        if self.is_exact { ".cast(burn::tensor::FloatDType::F32)".to_owned() } else { self.cast() }
     }
 
     /// An input of any kind, with the calls that make floats, integers and flags into one kind.

@@ -15,11 +15,22 @@ impl Graph {
         is_needed
     }
 
-    /// The same weights and results, and the names of the nodes that it lacks. A norm that keeps
-    /// running statistics stays. `None` if every node does.
+    /// A norm that keeps running statistics counts as used.
+    fn is_used(&self) -> Vec<bool> {
+        self.needed(|node| node.weights.is_some() && node.op.traits().differs_in_training)
+    }
+
+    pub(crate) fn used_nodes(&self) -> Vec<usize> {
+        self.is_used()
+            .into_iter()
+            .enumerate()
+            .filter_map(|(at, is_used)| is_used.then_some(at))
+            .collect()
+    }
+
+    /// The same weights and results, and the names of the nodes that it lacks. `None` if every node is used.
     pub fn without_unused(&self) -> Option<(Self, Vec<&str>)> {
-        let is_needed =
-            self.needed(|node| node.weights.is_some() && node.op.traits().differs_in_training);
+        let is_needed = self.is_used();
         let those = |wanted: bool| {
             self.nodes
                 .iter()

@@ -49,6 +49,27 @@ impl Weights {
         count.1
     }
 
+    /// The paths of its tensors, without initialising any.
+    pub(crate) fn fields(&self) -> Vec<String> {
+        struct List(Vec<String>, Vec<String>);
+        impl ModuleVisitor for List {
+            fn enter_module(&mut self, name: &str, _: &str) {
+                self.0.push(name.to_owned());
+            }
+
+            fn exit_module(&mut self, _: &str, _: &str) {
+                self.0.pop();
+            }
+
+            fn visit_float<const D: usize>(&mut self, _: &Param<Tensor<D>>) {
+                self.1.push(self.0.join("."));
+            }
+        }
+        let mut list = List(Vec::new(), Vec::new());
+        self.visit(&mut list);
+        list.1
+    }
+
     pub(crate) fn get<M: 'static>(&self) -> &M {
         (&*self.0 as &dyn Any).downcast_ref().expect("an op gets the module that it made")
     }

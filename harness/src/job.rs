@@ -47,6 +47,9 @@ pub struct Job {
     pub seed: u64,
     /// Makes `lean` keep Burn's own ops and add no checkpoints, where that needs less memory.
     pub is_plain: bool,
+    /// Makes `lean` apply only so many of the changes of its [`Remedy`](crate::Remedy), from the first on.
+    #[serde(default)]
+    pub changes: Option<usize>,
 }
 
 /// An optional key that trades `lean`'s time for memory.
@@ -68,7 +71,7 @@ impl Knob {
 
 impl Job {
     pub fn new(variant: &str, settings: Settings, steps: u32, seed: u64) -> Self {
-        Self { variant: variant.to_owned(), settings, steps, seed, is_plain: false }
+        Self { variant: variant.to_owned(), settings, steps, seed, is_plain: false, changes: None }
     }
 
     pub fn knob(&self, key: &str) -> Option<usize> {

@@ -66,7 +66,7 @@ pub trait Model: Send + Sync {
         Precision::F32
     }
 
-    /// Whether [`Model::precision`] follows [`Settings::dtype`].
+    /// Whether the model follows [`Settings::dtype`] and the other keys that are [`Settings::is_option`].
     fn takes_dtype(&self) -> bool {
         false
     }
@@ -100,6 +100,21 @@ pub trait Model: Send + Sync {
         Remedy::default()
     }
 
+    /// Whether `lean` honours [`Job::changes`], so that each change's saving can be predicted.
+    fn can_apply_changes_in_turn(&self) -> bool {
+        false
+    }
+
+    /// Sets of `KEY=VALUE`s that save memory by changing what is computed, the mildest first.
+    fn inexact_options(&self, _settings: &Settings) -> Vec<Vec<String>> {
+        Vec::new()
+    }
+
+    /// Why PyTorch cannot train this job as it is described, if it cannot.
+    fn unlike_pytorch(&self, _settings: &Settings) -> Option<String> {
+        None
+    }
+
     fn train(&self, session: &Session);
 
     fn verdict(&self, evidence: &Evidence) -> Verdict;
@@ -122,6 +137,11 @@ pub trait Model: Send + Sync {
     /// Python source that defines `train(meter)`, where `export` is not to use the reference.
     fn pytorch_export(&self, _job: &Job) -> Option<String> {
         None
+    }
+
+    /// Whether [`Model::program`] and [`Model::pytorch_export`] also write `lean`.
+    fn can_export_lean(&self) -> bool {
+        false
     }
 
     /// `stock` as source that needs only Burn, for `export`.

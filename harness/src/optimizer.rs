@@ -20,10 +20,13 @@ pub enum Rule {
     Momentum,
     Adam,
     AdamW,
+    /// Only `lean` has its 8-bit state. Burn and PyTorch have no such optimizer, so for them it is AdamW.
+    AdamW8Bit,
 }
 
 impl Rule {
-    pub const ALL: [Self; 4] = [Self::Sgd, Self::Momentum, Self::Adam, Self::AdamW];
+    pub const ALL: [Self; 5] =
+        [Self::Sgd, Self::Momentum, Self::Adam, Self::AdamW, Self::AdamW8Bit];
 
     /// Its name in a scenario file, and in a PyTorch reference.
     pub fn name(self) -> &'static str {
@@ -32,6 +35,7 @@ impl Rule {
             Self::Momentum => "momentum",
             Self::Adam => "adam",
             Self::AdamW => "adamw",
+            Self::AdamW8Bit => "adamw8bit",
         }
     }
 
@@ -40,7 +44,7 @@ impl Rule {
         match self {
             Self::Sgd => 0,
             Self::Momentum => 1,
-            Self::Adam | Self::AdamW => 2,
+            Self::Adam | Self::AdamW | Self::AdamW8Bit => 2,
         }
     }
 
@@ -53,11 +57,23 @@ impl Rule {
                  .with_momentum({MOMENTUM:?}).with_dampening(0.0)))"
             ),
             Self::Adam => format!("AdamConfig::new().with_epsilon({EPSILON:?})"),
-            Self::AdamW => format!(
+            Self::AdamW | Self::AdamW8Bit => format!(
                 "AdamWConfig::new().with_epsilon({EPSILON:?}).with_weight_decay({WEIGHT_DECAY:?})"
             ),
         };
         format!("burn::optim::{config}.init()")
+    }
+
+    /// Its optimizer of `burn-lean` as an expression of Rust.
+    pub fn lean_rust(self) -> String {
+        let constructor = match self {
+            Self::Sgd => "sgd(0.0)".to_owned(),
+            Self::Momentum => format!("sgd({MOMENTUM:?})"),
+            Self::Adam => "adam()".to_owned(),
+            Self::AdamW => format!("adamw({WEIGHT_DECAY:?})"),
+            Self::AdamW8Bit => format!("adamw_8bit({WEIGHT_DECAY:?})"),
+        };
+        format!("burn_lean::Optimizer::{constructor}")
     }
 
     /// Its class in `torch.optim`, and that class's keyword arguments.
@@ -67,7 +83,7 @@ impl Rule {
             Self::Sgd => ("SGD", vec![rate]),
             Self::Momentum => ("SGD", vec![rate, ("momentum", MOMENTUM)]),
             Self::Adam => ("Adam", vec![rate]),
-            Self::AdamW => ("AdamW", vec![rate]),
+            Self::AdamW | Self::AdamW8Bit => ("AdamW", vec![rate]),
         }
     }
 }
@@ -105,7 +121,7 @@ impl Optimizer {
                 of(SgdConfig::new().with_momentum(Some(momentum)).build(), moments, is_dry)
             }
             Rule::Adam => of(AdamConfig::new().with_epsilon(EPSILON).build(), moments, is_dry),
-            Rule::AdamW => of(adamw.build(), moments, is_dry),
+            Rule::AdamW | Rule::AdamW8Bit => of(adamw.build(), moments, is_dry),
         }
     }
 
@@ -115,6 +131,7 @@ impl Optimizer {
             Rule::Momentum => burn_lean::Optimizer::sgd(MOMENTUM),
             Rule::Adam => burn_lean::Optimizer::adam(),
             Rule::AdamW => burn_lean::Optimizer::adamw(WEIGHT_DECAY),
+            Rule::AdamW8Bit => burn_lean::Optimizer::adamw_8bit(WEIGHT_DECAY),
         })
     }
 

@@ -11,6 +11,12 @@ pub struct Program {
     pub training: Training,
     /// The source of `fn is_right(device: &Device) -> bool`, for a program that checks its gradients.
     pub check: Option<String>,
+    /// Whether it depends on `burn-lean`, and trains with that crate's optimizer.
+    pub is_lean: bool,
+    /// The table by which it loads a checkpoint, if it can. `runner/src/export/template/weights.rs` reads it.
+    pub tensor_names: Option<String>,
+    /// What a user of the program has to know.
+    pub notes: Vec<String>,
 }
 
 pub enum ModelSource {
@@ -46,7 +52,14 @@ pub struct LoopCode {
 impl Program {
     /// From a crate's own file of its model.
     pub fn of_stock(source: &str, training: Training) -> Self {
-        Self { model: ModelSource::Handwritten(source.to_owned()), training, check: None }
+        Self {
+            model: ModelSource::Handwritten(source.to_owned()),
+            training,
+            check: None,
+            is_lean: false,
+            tensor_names: None,
+            notes: Vec::new(),
+        }
     }
 
     /// The loop of [`Session::train`](crate::Session::train). `setup` binds `mut model` and the

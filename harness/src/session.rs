@@ -23,6 +23,7 @@ pub struct Session<'a> {
     purpose: Purpose<'a>,
     /// The bytes of the latest model's trainable weights.
     trainable_bytes: Cell<u64>,
+    trainable_values: Cell<u64>,
     /// How many models have been adopted and have yet to be updated or to finish a step.
     new_models: Cell<usize>,
 }
@@ -48,6 +49,7 @@ impl<'a> Session<'a> {
             meter,
             purpose,
             trainable_bytes: Cell::new(0),
+            trainable_values: Cell::new(0),
             new_models: Cell::new(0),
         }
     }
@@ -165,9 +167,12 @@ impl<'a> Session<'a> {
     pub fn adopt<M: Module>(&self, model: M) -> M {
         let model = self.meter.model(model);
         let trained = weights(&model).into_iter().filter(|weight| weight.value.is_require_grad());
-        let bytes =
-            |Weight { dims, value, .. }| dims.iter().product::<usize>() * value.dtype().size();
-        self.trainable_bytes.set(trained.map(bytes).sum::<usize>() as u64);
+        let size = |Weight { dims, value, .. }| {
+            (dims.iter().product::<usize>() as u64, value.dtype().size() as u64)
+        };
+        let sizes = Vec::from_iter(trained.map(size));
+        self.trainable_values.set(sizes.iter().map(|(values, _)| values).sum());
+        self.trainable_bytes.set(sizes.iter().map(|(values, each)| values * each).sum());
         self.new_models.update(|count| count + 1);
         self.purpose.model(model)
     }
@@ -228,7 +233,11 @@ impl<'a> Session<'a> {
 
     /// For the model that was adopted last.
     pub fn optimizer(&self, rule: Rule) -> Optimizer {
-        mark(|| Mark::OptimizerState { bytes: rule.moments() as u64 * self.trainable_bytes.get() });
+        let bytes = match rule {
+            Rule::AdamW8Bit if self.job.is_lean() => 2 * self.trainable_values.get(),
+            _ => rule.moments() as u64 * self.trainable_bytes.get(),
+        };
+        mark(|| Mark::OptimizerState { bytes });
         if self.job.is_lean() { Optimizer::lean(rule) } else { self.purpose.stock_optimizer(rule) }
     }
 
@@ -332,7 +341,11 @@ impl<'a> Session<'a> {
             }
         });
         self.purpose.recording().inspect(|recording| recording.hold(&model));
-        self.confirm(|| weights(&model).into_iter().map(|weight| weight.value).collect());
+        let is_updated =
+            |value: &Tensor<1>| !matches!(value.dtype(), burn::tensor::DType::QFloat(_));
+        self.confirm(|| {
+            weights(&model).into_iter().map(|weight| weight.value).filter(is_updated).collect()
+        });
         // A step that trains a population would otherwise hold the replaced weights of all of it.
         if self.new_models.get() > 1 {
             self.new_models.update(|count| count - 1);

@@ -77,7 +77,7 @@ pub struct Verdict {
 pub struct Remedy {
     /// Each names the layers that it is about.
     pub changes: Vec<String>,
-    /// The layers that run twice, by their names in `stock`. A name stands for those inside it too.
+    /// The layers that run again, once for each time, by their names in `stock`. A name stands for those inside it too.
     pub recomputed: Vec<String>,
     /// What those add to a step's work, as a share of it, where that has been counted.
     pub extra_work: Option<f64>,

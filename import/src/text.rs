@@ -240,6 +240,7 @@ pub fn write(draft: &Draft, title: &str, optimizer: &str, sizes: &[(String, u64)
         "data",
         draft.data[1..].iter().map(|data| format!("{} = {}", data.name, inline_table(&data.keys))),
     );
+    text += &section("checkpoint", ["from = \"burn\"".to_owned()]);
     for block in &blocks {
         let layers =
             Vec::from_iter(block.uses[0].layers.clone().map(|at| writer.layer(at, Some(block))));

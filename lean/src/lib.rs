@@ -10,6 +10,7 @@
 //! | the logits over a large vocabulary | [`CrossEntropy::forward_with_head`] |
 //! | the dense matrices of LoRA and QLoRA | [`linear()`], [`embedding()`] |
 //! | activations of a net that sees a huge batch | [`chunked`] |
+//! | the feed-forward blocks of a long sequence | [`chunked_tokens`] |
 //! | a convolution's workspace | [`Conv`] |
 //! | gradients and the optimizer's temporaries | [`backward`], [`Optimizer`], [`embedding()`] |
 //! | half-empty pages on a CUDA card | [`allocator`] |
@@ -42,6 +43,7 @@ mod footprint;
 mod formula;
 mod fused;
 mod graph;
+pub mod layout;
 mod linear;
 mod modules;
 mod norm;
@@ -80,5 +82,5 @@ pub use pool::{avg_pool3d, global_avg_pool, max_pool3d};
 /// For burn-repro's own models, whose random ops are known, and not part of the stable interface.
 #[doc(hidden)]
 pub use recompute::Recompute;
-pub use recompute::{Error, Tensors, checkpoint, chunked};
-pub use rotary::rotary;
+pub use recompute::{Error, Tensors, checkpoint, chunked, chunked_tokens};
+pub use rotary::{rotary, rotary_with_rates};

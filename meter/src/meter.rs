@@ -333,7 +333,12 @@ impl ModuleVisitor for WeightCounter {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let elements = param.shape().num_elements() as u64;
-        self.bytes += elements * param.dtype().size() as u64;
+        self.bytes += match param.dtype() {
+            burn::tensor::DType::QFloat(scheme) => {
+                burn_repro_recorder::quantized_bytes(&param.dims(), &scheme, &param.device())
+            }
+            dtype => elements * dtype.size() as u64,
+        };
         let is_frozen = param.is_autodiff() && !param.is_require_grad();
         if !is_frozen && !self.path.last().is_some_and(|name| name.starts_with("running_")) {
             self.tensors.push((self.path.join("."), elements));

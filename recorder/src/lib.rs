@@ -5,11 +5,13 @@
 
 mod autodiff;
 mod needs;
+mod quantized;
 mod recorder;
 
 pub use autodiff::{Gradients, autodiff, inner, map_weights};
 pub use needs::{Access, Needs, Output, Storage};
+pub use quantized::{dequantize, quantize, quantized_bytes};
 pub use recorder::{
     KERNEL, READ, Recorder, answer_reads, clock, gpu_buffer_limit, id_of, is_capture, is_recording,
-    note, read, record, record_kernel,
+    note, read, record, record_kernel, record_typed,
 };

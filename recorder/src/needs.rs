@@ -33,6 +33,8 @@ pub struct Output {
     pub storage: Storage,
     /// `None` for the type of the first input.
     pub dtype: Option<DType>,
+    /// What a quantized output takes, which has no whole number of bytes for each element.
+    pub packed_bytes: Option<u64>,
     /// The first of these inputs that nothing else holds becomes the output.
     pub overwrites: Vec<usize>,
     /// The output is the first input itself, if that is already stored so.

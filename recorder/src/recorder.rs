@@ -139,7 +139,8 @@ pub fn record(
     record_typed(device, id, scalars, inputs, outputs.iter().map(typed).collect())
 }
 
-fn record_typed(
+/// [`record`] with each output's type.
+pub fn record_typed(
     device: &Device,
     id: &'static str,
     scalars: &[u64],

@@ -40,9 +40,7 @@ class Layers:
         self.open_modules: list[str] = []
         self.is_in_segment = False
 
-    def run(
-        self, name: str, forward: Callable[..., Any], *inputs: Any, weights: Any = None
-    ) -> Any:
+    def run(self, name: str, forward: Callable[..., Any], *inputs: Any, weights: Any = None) -> Any:
         """Runs `forward` on `inputs` as the layer `name`."""
         if self.meter.current_phase == "backward":
             # A recomputed layer counts toward its segment.

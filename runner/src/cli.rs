@@ -34,7 +34,7 @@ pub enum Command {
     Plan(PlanArgs),
     /// Write a scenario file from a PyTorch or Burn model
     Import(ImportArgs),
-    /// Write a scenario as a program that needs only Burn, or only PyTorch
+    /// Write a scenario as a program for Burn or PyTorch; with --variant lean, the cure as source code
     Export(ExportArgs),
     /// Write the smallest scenario that still shows a problem
     Shrink(ShrinkArgs),
@@ -280,6 +280,21 @@ pub struct ImportArgs {
     /// Run the original and the file from the same weights, and compare the output and every gradient
     #[arg(long)]
     pub check: bool,
+    /// Check with the model's real weights, which are downloaded from Hugging Face
+    #[arg(long, requires = "check")]
+    pub pretrained: bool,
+    /// f32, f16 or bf16 [default: that of the model's weights]
+    #[arg(long, value_name = "TYPE")]
+    pub dtype: Option<String>,
+    /// Freeze the model, and give its linear layers adapters of this rank
+    #[arg(long, value_name = "RANK", allow_negative_numbers = true, value_parser = clap::value_parser!(u32).range(1..=65536))]
+    pub lora: Option<u32>,
+    /// 4bit or 8bit: quantize the matrices of its linear layers, which is inexact
+    #[arg(long, value_name = "BITS")]
+    pub quantize: Option<String>,
+    /// Leave a PyTorch model's dropout out
+    #[arg(long)]
+    pub no_dropout: bool,
     /// The longest that Python may take
     #[arg(long, value_name = "TIME", default_value = "30m", allow_hyphen_values = true, value_parser = duration)]
     pub timeout: Duration,
@@ -307,6 +322,9 @@ pub struct ExportArgs {
     /// What the program needs
     #[arg(long, value_name = "FRAMEWORK", default_value = "burn")]
     pub to: Framework,
+    /// The backend that lean's ops are chosen for, as in `plan`; it need not be present
+    #[arg(long, default_value = "auto")]
+    pub backend: Choice,
     #[command(flatten)]
     pub workload: Workload,
     /// Print JSON in place of text

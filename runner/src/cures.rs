@@ -3,15 +3,18 @@
 use crate::shell;
 use anyhow::Result;
 use burn_meter::{RunRow, Status};
-use burn_repro_model::{Job, Remedy, Variant};
+use burn_repro_model::{Job, Knob, Remedy, Variant};
 use burn_repro_plan::budget::Search;
 use burn_repro_plan::{Error, Prediction, Target, predict_best};
 use burn_repro_scenarios::Scenario;
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 /// After this, the best so far stands for the settings that are left.
 const SEARCH_TIME: Duration = Duration::from_secs(8);
+/// After this, no more savings of single changes are predicted.
+const SAVINGS_TIME: Duration = Duration::from_secs(16);
 
 /// A way to compute the same step in less memory.
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,6 +24,11 @@ pub struct Cure {
     pub peak_bytes: u64,
     pub saving_bytes: u64,
     pub changes: Vec<String>,
+    /// What each change saves once those before it are made. It is empty where that is not known.
+    pub change_savings: Vec<i64>,
+    /// Whether `export` takes the same flags.
+    pub can_be_exported: bool,
+    job: Job,
     /// The layers that run twice.
     pub recomputed: Vec<String>,
 }
@@ -48,7 +56,11 @@ impl Outlook {
         if let Some(peak) =
             run.peak_bytes.filter(|_| run.status == Status::Ok && target == Target::Flex)
         {
-            self.peak_bytes = peak;
+            let error = peak as i64 - std::mem::replace(&mut self.peak_bytes, peak) as i64;
+            self.cures
+                .iter_mut()
+                .filter_map(|cure| cure.change_savings.first_mut())
+                .for_each(|first| *first += error);
             self.cures.retain(|cure| cure.peak_bytes < peak);
             self.cures.iter_mut().for_each(|cure| cure.saving_bytes = peak - cure.peak_bytes);
         }
@@ -79,12 +91,34 @@ pub fn outlook(scenario: &Scenario, job: &Job, target: Target) -> Result<Outlook
             peak_bytes: prediction.peak(),
             saving_bytes,
             changes,
+            change_savings: Vec::new(),
+            can_be_exported: model.can_export_lean(),
+            job: prediction.job,
             recomputed,
         }
     };
     let lean_peak_bytes = lean.peak();
     let all = [lean].into_iter().chain(others);
-    let cures = worthwhile(peak_bytes, all.map(cure).collect());
+    let mut cures = worthwhile(peak_bytes, all.map(cure).collect());
+    // The cures differ in their last change and their workspace, so they share most of these peaks.
+    let mut known = HashMap::new();
+    for cure in cures.iter_mut().filter(|_| model.can_apply_changes_in_turn() && !job.is_lean()) {
+        let peak_after = |count: usize| {
+            let key = (cure.changes[..count].to_vec(), cure.job.knob(Knob::WORKSPACE));
+            let partly = Job { changes: Some(count), ..cure.job.clone() };
+            let predicted = || {
+                (started.elapsed() < SAVINGS_TIME)
+                    .then(|| burn_repro_plan::predict(model, &partly, target).ok())?
+            };
+            *known.entry(key).or_insert_with(|| predicted().map(|found| found.peak()))
+        };
+        let between: Option<Vec<u64>> = (1..cure.changes.len()).map(peak_after).collect();
+        let peaks = between
+            .map(|between| [&[peak_bytes], &between[..], &[cure.peak_bytes]].concat())
+            .unwrap_or_default();
+        cure.change_savings =
+            peaks.windows(2).map(|pair| pair[0] as i64 - pair[1] as i64).collect();
+    }
 
     let mut compromises = Vec::new();
     if cures.is_empty() {

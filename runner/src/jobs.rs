@@ -29,7 +29,9 @@ pub fn single(scenario: &Scenario, workload: &Workload) -> Result<Job> {
 pub fn stock(scenario: &Scenario, workload: &Workload) -> Result<Job> {
     match single(scenario, workload)? {
         job if job.variant == Variant::STOCK.name => Ok(job),
-        job => bail!("only `stock` can be exported, and not --variant {}", job.variant),
+        job => {
+            bail!("only `stock` runs on other versions of Burn, and not --variant {}", job.variant)
+        }
     }
 }
 

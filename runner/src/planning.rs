@@ -47,6 +47,15 @@ pub struct Within {
     /// The quickest settings of `lean` that fit, or else those that need least.
     pub choice: Choice,
     pub fits: bool,
+    /// Where nothing fits: the settings that change what is computed, and with which it would.
+    pub inexact: Vec<Inexact>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Inexact {
+    /// `KEY=VALUE`s, beside those of the choice.
+    pub assignments: Vec<String>,
+    pub needs_bytes: u64,
 }
 
 /// A setting of `lean`, with its memory and its work.
@@ -129,5 +138,16 @@ fn within(
     };
     let curve = choices.iter().map(point).collect();
     let choice = choices.pop().context("lean has no setting")?;
-    Ok(Within { stock, lean_by_default, lean, curve, fits: search.fits(choice.need), choice })
+    let fits = search.fits(choice.need);
+    let fitting = |assignments: Vec<String>| {
+        on_try(Variant::LEAN.name, &assignments);
+        let job =
+            job(Variant::LEAN.name, &[&choice.assignments[..], &assignments].concat()).ok()?;
+        let need = search.need(&predict_best(&*scenario.model, &job, target).ok()?);
+        need.filter(|_| search.fits(need)).map(|needs_bytes| Inexact { assignments, needs_bytes })
+    };
+    let options =
+        if fits { Vec::new() } else { scenario.model.inexact_options(&as_given.job.settings) };
+    let inexact = options.into_iter().filter_map(fitting).collect();
+    Ok(Within { stock, lean_by_default, lean, curve, fits, choice, inexact })
 }

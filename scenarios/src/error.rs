@@ -26,8 +26,8 @@ pub enum Error {
     TooSmall { key: String, text: String },
     #[error("{key}={text} is too large; the most is {key}={MAX_ELEMENTS}")]
     TooLarge { key: String, text: String },
-    #[error("{0} is a model crate, which has no `dtype` to set")]
-    NoDtype(String),
+    #[error("{0} is a model crate, which has no `{1}` to set")]
+    NoOption(String, String),
     /// The model's own reason for refusing its sizes.
     #[error("{0}")]
     Refused(String),

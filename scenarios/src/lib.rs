@@ -73,18 +73,20 @@ impl Scenario {
             .into_iter()
             .map(|knob| knob.key)
             .filter(|key| !unchanged.0.contains_key(*key));
-        let dtype_in = |assignment: &String| {
-            let (key, name) = assignment.split_once('=')?;
-            (key.trim() == "dtype" && !unchanged.0.contains_key("dtype")).then(|| name.to_owned())
+        let option_in = |assignment: &String| {
+            let (key, value) =
+                assignment.split_once('=').map(|(key, value)| (key.trim(), value))?;
+            (Settings::is_option(key) && !unchanged.0.contains_key(key))
+                .then(|| (key.to_owned(), value.to_owned()))
         };
         let sizes =
-            Vec::from_iter(assignments.iter().filter(|one| dtype_in(one).is_none()).cloned());
+            Vec::from_iter(assignments.iter().filter(|one| option_in(one).is_none()).cloned());
         let mut settings = self.sizes.resolve(is_quick, &sizes, &knobs.collect::<Vec<_>>())?;
-        if let Some(name) = assignments.iter().rev().find_map(dtype_in) {
+        for (key, value) in assignments.iter().filter_map(option_in) {
             if !self.model.takes_dtype() {
-                return Err(Error::NoDtype(self.name.clone()));
+                return Err(Error::NoOption(self.name.clone(), key));
             }
-            settings.set_dtype(&name).map_err(Error::Refused)?;
+            settings.set_option(&key, &value).map_err(Error::Refused)?;
         }
         self.sizes.check_limits(&settings).map_err(in_file)?;
         self.model.check(&settings).map_err(Error::Refused).map_err(in_file)?;

@@ -1,10 +1,10 @@
 //! Turns steps into fields and lines: what each thing is called, and where a tensor is still needed.
 
-use super::language::{Body, Border, Field, Language, Line, Repeat, Takes};
+use super::language::{Body, Border, Field, Language, Line, Recomputed, Repeat, Takes};
 use super::names::{Names, snake};
-use super::steps::Step;
+use super::steps::{Inner, Step};
 use crate::template::{Token, tokens};
-use burn_repro_graph::{Graph, Value};
+use burn_repro_graph::{Element, Graph, Value};
 use std::collections::{BTreeSet, HashMap};
 
 /// The tensor that goes straight from one line into the next.
@@ -17,6 +17,17 @@ pub struct Writer<'a> {
     pub for_variables: BTreeSet<String>,
     /// The name and the type of the weights that several nodes share, by their place.
     pub shared: HashMap<usize, (String, String)>,
+    pub branches: bool,
+}
+
+/// A module's fields, while its lines are written.
+struct Members<'a> {
+    fields: Vec<Field>,
+    names: Names<'a>,
+    /// Of the modules that have weights, in order.
+    paths: Vec<String>,
+    /// The field with the weights at a place that several nodes share.
+    lent: HashMap<usize, String>,
 }
 
 impl Writer<'_> {
@@ -43,7 +54,11 @@ impl Writer<'_> {
         let readings = Self::readings(steps, border);
         let goes_to = |value: &Value, step: usize| {
             readings[value] == 1
-                && steps.get(step).map_or(&border.outputs, |step| &step.inputs).contains(value)
+                && steps[step..]
+                    .iter()
+                    .find(|step| !step.code.is_empty())
+                    .map_or(&border.outputs, |step| &step.inputs)
+                    .contains(value)
         };
         let mut variables = HashMap::new();
         for (at, value) in border.inputs.iter().enumerate() {
@@ -55,11 +70,17 @@ impl Writer<'_> {
             };
             variables.insert(*value, name);
         }
-        for (number, Step { outputs, entry, .. }) in steps.iter().enumerate() {
+        for (number, Step { outputs, entry, segment, .. }) in steps.iter().enumerate() {
             for (at, value) in outputs.iter().enumerate() {
                 let name = match () {
                     () if !readings.contains_key(value) => "_".to_owned(),
                     () if outputs.len() == 1 && goes_to(value, number + 1) => PRESENT.to_owned(),
+                    () if segment.is_some() => names.take(
+                        self.graph
+                            .names
+                            .get(value)
+                            .map_or("recomputed".to_owned(), |name| snake(name)),
+                    ),
                     () => names.take(snake(entry.names.get(at).unwrap_or(&entry.name))),
                 };
                 variables.insert(*value, name);
@@ -68,9 +89,42 @@ impl Writer<'_> {
         variables
     }
 
-    pub fn write(&self, steps: &[Step], border: &Border) -> (Vec<Field>, Body) {
-        let (mut names, mut field_names) =
-            (Names::new(&self.for_variables, "_out"), Names::new(&self.for_fields, "_layer"));
+    /// A module's fields, the paths of those that have weights, and its forward function.
+    pub fn write(&self, steps: &[Step], border: &Border) -> (Vec<Field>, Vec<String>, Body) {
+        let names = Names::new(&self.for_fields, "_layer");
+        let mut members =
+            Members { fields: Vec::new(), names, paths: Vec::new(), lent: HashMap::new() };
+        let body = self.body(steps, border, "self", &mut members);
+        (members.fields, members.paths, body)
+    }
+
+    /// Gives the step's member a field, and returns that.
+    fn add_field(&self, step: &Step, members: &mut Members) -> Option<Field> {
+        let (member, name) = (step.member.clone()?, members.names.take(snake(&step.entry.name)));
+        let count = (step.count > 1 && step.lends.is_none()).then_some(step.repeats());
+        for (copy, paths) in step.paths.iter().enumerate() {
+            let own = if count.is_some() { format!("{name}.{copy}") } else { name.clone() };
+            members.paths.extend(
+                paths.iter().map(|path| format!("{own}.{path}").trim_end_matches('.').to_owned()),
+            );
+        }
+        members.lent.extend(step.lends.map(|place| (place, name.clone())));
+        Some(members.fields.push_mut(Field { name, member, count }).clone())
+    }
+
+    /// A tensor that is needed again.
+    fn copy(&self, value: Value, variable: &str) -> String {
+        let of = &self.graph.types[0][value];
+        match self.branches && of.element == Element::Float && self.graph.branches_at(of.dims.len())
+        {
+            true => format!("burn_lean::layout::branch(&mut {variable})"),
+            false => format!("{variable}{}", self.language.copy),
+        }
+    }
+
+    /// `receiver` is what the function calls the module.
+    fn body(&self, steps: &[Step], border: &Border, receiver: &str, members: &mut Members) -> Body {
+        let mut names = Names::new(&self.for_variables, "_out");
         let (variables, mut left) =
             (self.variables(steps, border, &mut names), Self::readings(steps, border));
         let typed = |values: &[Value]| {
@@ -81,45 +135,60 @@ impl Writer<'_> {
             lines: Vec::new(),
             results: typed(&border.outputs),
         };
-        // Each module, and whether it is a reference already.
-        let mut modules: HashMap<Option<usize>, (String, bool)> = HashMap::new();
+        let mut borrowed = HashMap::new();
         for place in &border.borrowed {
             let (name, kind) = &self.shared[place];
             let name = names.take(snake(name));
             body.parameters.push((name.clone(), Takes::Weights(kind.clone())));
-            modules.insert(Some(*place), (name, true));
+            borrowed.insert(*place, name);
         }
-        body.parameters
-            .extend(border.context.iter().map(|name| ((*name).to_owned(), Takes::Context)));
+        body.parameters.extend(border.context.iter().map(|name| (name.clone(), Takes::Context)));
 
-        let mut fields = Vec::new();
         for step in steps {
             let mut repeat = (step.count > 1).then_some(Repeat::Times(step.repeats()));
-            if let Some(member) = &step.member {
-                let name = field_names.take(snake(&step.entry.name));
-                let count = (step.count > 1 && step.lends.is_none()).then_some(step.repeats());
-                let mut module = (format!("self.{name}"), false);
-                if count.is_some() {
-                    let each =
-                        if member.kind.contains("nn") { "layer" } else { "block" }.to_owned();
-                    (repeat, module) =
-                        (Some(Repeat::Over(each.clone(), name.clone())), (each, true));
+            // Its module, and whether that is a reference already.
+            let own = self.add_field(step, members).map(|Field { name, member, count }| {
+                let (field, each) = (
+                    format!("{receiver}.{name}"),
+                    if member.kind.contains("nn") { "layer" } else { "block" },
+                );
+                if count.is_none() {
+                    return (field, false);
                 }
-                modules.insert(step.lends, module);
-                fields.push(Field { name, member: member.clone(), count });
+                repeat = Some(Repeat::Over(each.to_owned(), field));
+                (each.to_owned(), true)
+            });
+            if step.code.is_empty() {
+                continue;
             }
             let mut read = |value: Value, may_move: bool| {
                 let left = left
                     .entry(value)
                     .and_modify(|left| *left = left.saturating_sub(1))
                     .or_default();
-                let copy = if *left == 0 && may_move { "" } else { self.language.copy };
-                format!("{}{copy}", variables[&value])
+                if *left == 0 && may_move {
+                    variables[&value].clone()
+                } else {
+                    self.copy(value, &variables[&value])
+                }
             };
             let outputs = Vec::from_iter(step.outputs.iter().map(|value| variables[value].clone()));
+            if let Some(Inner { steps, border, chunk }) = &step.segment {
+                let recomputed = Recomputed {
+                    tensors: border.inputs.iter().map(|value| read(*value, true)).collect(),
+                    weights: border.borrowed.iter().map(|place| borrowed[place].clone()).collect(),
+                    body: self.body(steps, border, self.language.in_segment, members),
+                    chunk: *chunk,
+                };
+                body.lines.push(Line {
+                    outputs,
+                    recomputed: Some(recomputed.into()),
+                    ..Line::default()
+                });
+                continue;
+            }
             if repeat.is_some() {
-                let code = read(step.inputs[0], true);
-                let start = Line { outputs: outputs.clone(), code, repeat: None };
+                let start = Line::new(outputs.clone(), read(step.inputs[0], true));
                 body.lines.extend((start.code != outputs[0]).then_some(start));
             }
             let mut code = String::new();
@@ -128,29 +197,32 @@ impl Writer<'_> {
                     Token::Input(0) if repeat.is_some() => code += &outputs[0],
                     Token::Input(at) => code += &read(step.inputs[at], repeat.is_none()),
                     Token::Module(place) => {
-                        let (module, is_reference) = &modules[&place];
-                        if *is_reference && code.ends_with('&') {
+                        let (module, is_reference) =
+                            match place.map(|place| (borrowed.get(&place), place)) {
+                                Some((Some(variable), _)) => (variable.clone(), true),
+                                Some((None, place)) => {
+                                    (format!("{receiver}.{}", members.lent[&place]), false)
+                                }
+                                None => own.clone().expect("a line that names its module has one"),
+                            };
+                        if is_reference && code.ends_with('&') {
                             code.pop();
                         }
-                        code += module;
+                        code += &module;
                     }
                     _ => code += text,
                 }
             }
             // Naming a tensor anew, as `identity` does, needs no line if the name stays.
             if outputs != [&*code] {
-                body.lines.push(Line { outputs, code, repeat });
+                body.lines.push(Line { repeat, ..Line::new(outputs, code) });
             }
             let spent =
                 step.inputs.iter().skip(1).filter(|value| step.count > 1 && left[*value] == 0);
             for value in BTreeSet::from_iter(spent) {
-                body.lines.push(Line {
-                    outputs: vec!["_".into()],
-                    code: variables[value].clone(),
-                    repeat: None,
-                });
+                body.lines.push(Line::new(vec!["_".into()], variables[value].clone()));
             }
         }
-        (fields, body)
+        body
     }
 }

@@ -1,27 +1,33 @@
 //! Finds the modules: uses of a block that differ only in their sizes are one.
 
 use super::body::Writer;
-use super::language::{Body, Border, Field, Language, Member, Module, NodeSource};
+use super::language::{Body, Border, Field, Language, Line, Member, Module, NodeSource, Takes};
 use super::names::{Names, camel, snake, used_in};
 use super::numbers::Numbered;
-use super::steps::{Step, folded};
+use super::open_sizes::{OpenSize, open};
+use super::steps::{Inner, Step, folded};
 use crate::template::{Token, filled, mentions, tokens};
-use burn_repro_graph::{Content, Net, Outline, Size, Value};
+use burn_repro_graph::{Content, LeanForm, Net, Outline, Role, Segment, Size, Value};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 
-const CONTEXT: [&str; 2] = ["shapes", "device"];
 /// What the printers and the training loop use.
-const TAKEN: &str = "x layer block device shapes drop self new forward Net Batch Meter Module Debug \
+const TAKEN: &str = "x own segment Projection layer block device shapes drop self new forward Net Batch Meter Module Debug \
     session step Tensor Device Int Bool Float Vec Self Option Some None Default Config Shape TensorData Duration";
 
 /// A net's modules.
+#[derive(Default)]
 pub struct Layout {
     /// `Net` comes last.
     pub modules: Vec<Module>,
     /// The graph's inputs that `Net`'s forward function takes, in their order.
     pub inputs: Vec<Value>,
-    /// Its further arguments: `shapes`, the number of the set of input shapes, and `device`.
-    pub context: Vec<&'static str>,
+    /// Its further arguments, such as `shapes`, the number of the set of input shapes.
+    pub context: Vec<String>,
+    /// For each of the net's weights, the path of its module in `Net`.
+    pub paths: Vec<String>,
+    /// The inputs' named axes that it takes at only one size.
+    pub closed_axes: Vec<String>,
     /// The sizes that count copies of a layer which could not be written as one loop.
     pub fixed_sizes: burn_repro_graph::Names,
 }
@@ -30,18 +36,24 @@ pub struct Layout {
 struct Use {
     member: Member,
     border: Border,
+    paths: Vec<String>,
+    has_lines: bool,
 }
 
 struct Draft<'a> {
     outline: &'a Outline,
     border: Border,
     fields: Vec<Field>,
+    paths: Vec<String>,
     inits: Numbered,
     body: Body,
 }
 
 struct Finder<'a> {
     net: &'a Net,
+    segments: Vec<&'a Segment>,
+    /// The variables that a module is given if its lines name them.
+    context: Vec<String>,
     nodes: Vec<NodeSource>,
     writer: Writer<'a>,
     last_uses: Vec<Option<usize>>,
@@ -62,8 +74,15 @@ fn by_depth<'a>(outline: &'a Outline, all: &mut BTreeMap<usize, Vec<&'a Outline>
     depth
 }
 
-/// `helpers` is the source that stands beside the modules.
-pub fn find(net: &Net, language: &Language, nodes: Vec<NodeSource>, helpers: &str) -> Layout {
+/// `helpers` is the source that stands beside the modules. With `branches`, tensors that are read twice keep their layout.
+pub fn find(
+    form: &LeanForm,
+    language: &Language,
+    mut nodes: Vec<NodeSource>,
+    helpers: &str,
+    branches: bool,
+) -> Layout {
+    let net = &form.net;
     let words = |text: &str| BTreeSet::from_iter(text.split_whitespace().map(str::to_owned));
     let inits = nodes
         .iter()
@@ -72,13 +91,28 @@ pub fn find(net: &Net, language: &Language, nodes: Vec<NodeSource>, helpers: &st
     let texts =
         BTreeSet::from_iter(nodes.iter().map(|node| &node.code).chain(inits).map(String::as_str));
     let for_fields = words(language.keywords);
-    let for_variables =
+    let mut for_variables =
         &(&for_fields | &words(TAKEN)) | &used_in(&(Vec::from_iter(texts).join(" ") + helpers));
+    let (open_sizes, closed_axes) = open(net, &mut nodes, &for_variables);
+    let sizes = open_sizes.iter().map(|size| size.name.clone());
+    for_variables.extend(sizes.clone());
+    let context = sizes
+        .chain(["shapes".to_owned()])
+        .chain(language.device.map(|_| "device".to_owned()))
+        .collect();
     let reserved = for_variables.clone();
-    let writer =
-        Writer { graph: &net.graph, language, for_fields, for_variables, shared: HashMap::new() };
+    let writer = Writer {
+        graph: &net.graph,
+        language,
+        for_fields,
+        for_variables,
+        shared: HashMap::new(),
+        branches,
+    };
     let mut finder = Finder {
         net,
+        segments: Segment::all(&form.segments),
+        context,
         nodes,
         writer,
         last_uses: net.graph.last_uses(),
@@ -113,9 +147,45 @@ pub fn find(net: &Net, language: &Language, nodes: Vec<NodeSource>, helpers: &st
             modules.push(finder.module(name, drafts));
         }
     }
-    let Border { inputs, context, .. } =
-        finder.uses[&std::ptr::from_ref(&*net.outline)].border.clone();
-    Layout { modules, inputs, context, fixed_sizes: finder.fixed_sizes }
+    let Use { border: Border { inputs, .. }, paths, .. } =
+        finder.uses.remove(&std::ptr::from_ref(&*net.outline)).expect("the net is a use");
+    let body = &mut modules.last_mut().expect("the net is a module").body;
+    if let (true, Some((_, takes))) = (form.roles.contains(&Role::Head), body.results.first_mut()) {
+        *takes = Takes::Head(net.graph.types[0][net.graph.output].dims.len());
+    }
+    let context = read_from_inputs(body, &inputs, &open_sizes, language);
+    Layout { modules, inputs, context, paths, closed_axes, fixed_sizes: finder.fixed_sizes }
+}
+
+/// Has `Net` take its sizes and its device from its `inputs`, and gives the parameters that are left beside those.
+fn read_from_inputs(
+    body: &mut Body,
+    inputs: &[Value],
+    open_sizes: &[OpenSize],
+    language: &Language,
+) -> Vec<String> {
+    let (context, mut lines, mut left) =
+        (body.parameters.split_off(inputs.len()), Vec::new(), Vec::new());
+    let variable = |input: Value| {
+        inputs.iter().position(|own| *own == input).map(|at| &*body.parameters[at].0)
+    };
+    for (name, takes) in context {
+        let code = match open_sizes.iter().find(|size| size.name == name) {
+            Some(size) => variable(size.input).map(|x| (language.axis)(x, size.axis)),
+            None => language
+                .device
+                .zip(body.parameters.first())
+                .filter(|_| name == "device")
+                .map(|(device, (x, _))| device(x)),
+        };
+        match code {
+            Some(code) => lines.push(Line::new(vec![name], code)),
+            None => left.push((name, takes)),
+        }
+    }
+    body.lines.splice(0..0, lines);
+    body.parameters.extend(left.iter().cloned());
+    left.into_iter().map(|(name, _)| name).collect()
 }
 
 impl<'a> Finder<'a> {
@@ -140,22 +210,40 @@ impl<'a> Finder<'a> {
         }
     }
 
-    fn draft(&mut self, outline: &'a Outline) -> Draft<'a> {
+    /// A step for each part, with its nodes.
+    fn parts(&self, outline: &'a Outline) -> Vec<(Range<usize>, Step<'a>)> {
         let (graph, language) = (&self.net.graph, self.writer.language);
-        let steps = outline.parts.iter().map(|part| {
-            let entry = &part.entry;
+        let parts = outline.parts.iter().map(|part| {
+            let (entry, count, segment) = (&part.entry, 1, None);
             match &part.content {
                 &Content::Node(at) => {
                     let (node, NodeSource { code, member }) =
                         (&graph.nodes[at], self.nodes[at].clone());
-                    let lends = node
-                        .weights
-                        .filter(|place| member.is_some() && self.writer.shared.contains_key(place));
+                    let owned = node.weights.filter(|_| member.is_some());
+                    let (lends, paths) = (
+                        owned.filter(|place| self.writer.shared.contains_key(place)),
+                        vec![owned.iter().map(|_| String::new()).collect()],
+                    );
                     let (inputs, outputs) = (node.inputs.clone(), node.outputs.clone().collect());
-                    Step { entry, code, member, lends, inputs, outputs, end: at + 1, count: 1 }
+                    (
+                        at..at + 1,
+                        Step {
+                            entry,
+                            code,
+                            member,
+                            lends,
+                            inputs,
+                            outputs,
+                            end: at + 1,
+                            count,
+                            paths,
+                            segment,
+                        },
+                    )
                 }
                 Content::Block(inner) => {
-                    let Use { member, border } = &self.uses[&std::ptr::from_ref(inner)];
+                    let Use { member, border, paths, has_lines } =
+                        &self.uses[&std::ptr::from_ref(inner)];
                     let arguments = (0..border.inputs.len())
                         .map(|at| format!("${at}"))
                         .chain(
@@ -164,60 +252,148 @@ impl<'a> Finder<'a> {
                                 .iter()
                                 .map(|place| format!("{}$m{place}", language.borrow)),
                         )
-                        .chain(border.context.iter().map(|name| (*name).to_owned()));
-                    let code =
-                        format!("$m{}({})", language.call, Vec::from_iter(arguments).join(", "));
-                    let (inputs, outputs) = (border.inputs.clone(), border.outputs.clone());
-                    Step {
-                        entry,
-                        code,
-                        member: Some(member.clone()),
-                        lends: None,
-                        inputs,
-                        outputs,
-                        end: inner.nodes.end,
-                        count: 1,
-                    }
+                        .chain(border.context.iter().cloned());
+                    let code = if *has_lines {
+                        format!("$m{}({})", language.call, Vec::from_iter(arguments).join(", "))
+                    } else {
+                        String::new()
+                    };
+                    let (inputs, outputs, member) =
+                        (border.inputs.clone(), border.outputs.clone(), Some(member.clone()));
+                    (
+                        inner.nodes.clone(),
+                        Step {
+                            entry,
+                            code,
+                            member,
+                            lends: None,
+                            inputs,
+                            outputs,
+                            end: inner.nodes.end,
+                            count,
+                            paths: vec![paths.clone()],
+                            segment,
+                        },
+                    )
                 }
             }
         });
-        let steps =
-            folded(steps.collect(), |value| graph.types[0][value].dims.len(), &self.last_uses);
+        parts.collect()
+    }
 
-        for step in &steps {
+    /// Makes each of the `segments` one step, and folds repeats. `start` is the first node of the module.
+    fn steps(
+        &mut self,
+        parts: Vec<(Range<usize>, Step<'a>)>,
+        mut segments: &[&Segment],
+        start: usize,
+    ) -> Vec<Step<'a>> {
+        let (mut parts, mut steps) = (parts.into_iter().peekable(), Vec::new());
+        while let Some((nodes, step)) = parts.next() {
+            let Some((segment, later)) =
+                segments.split_first().filter(|(first, _)| first.nodes.start == nodes.start)
+            else {
+                steps.extend((!step.code.is_empty() || step.member.is_some()).then_some(step));
+                continue;
+            };
+            let (entry, end) = (step.entry, segment.nodes.end);
+            let own = [(nodes, step)]
+                .into_iter()
+                .chain(std::iter::from_fn(|| parts.next_if(|(nodes, _)| nodes.end <= end)))
+                .collect();
+            let inner;
+            (inner, segments) =
+                later.split_at(later.partition_point(|other| other.nodes.start < end));
+            let inner = self.steps(own, inner, start);
+            let (border, code) = (
+                self.border(&inner, &segment.nodes, start, None),
+                inner.iter().map(|step| format!("{} ", step.code)).collect(),
+            );
+            let (inputs, outputs) = (border.inputs.clone(), border.outputs.clone());
+            let segment = Some(Inner { steps: inner, border, chunk: segment.chunk });
+            steps.push(Step {
+                entry,
+                code,
+                member: None,
+                lends: None,
+                inputs,
+                outputs,
+                end,
+                count: 1,
+                paths: Vec::new(),
+                segment,
+            });
+        }
+        let steps =
+            folded(steps, |value| self.net.graph.types[0][value].dims.len(), &self.last_uses);
+        for step in steps.iter().filter(|step| step.segment.is_none()) {
             let unrolled = step.entry.repeat.filter(|repeat| *repeat != step.repeats());
             self.fixed_sizes |= unrolled.map_or(0, Size::names);
         }
+        steps
+    }
 
-        let first_own = graph.nodes[outline.nodes.start].outputs.start;
-        let mut seen = BTreeSet::new();
+    /// Of the `steps` that make up `nodes`, in a module that starts at the node `start`. Only the net has an `output`.
+    fn border(
+        &self,
+        steps: &[Step],
+        nodes: &Range<usize>,
+        start: usize,
+        output: Option<Value>,
+    ) -> Border {
+        let graph = &self.net.graph;
+        let (first_own, mut seen) = (graph.nodes[nodes.start].outputs.start, BTreeSet::new());
         let read = steps.iter().flat_map(|step| step.inputs.iter().copied());
-        let is_input = |value: &Value| *value < first_own && seen.insert(*value);
-        let output = std::ptr::eq(outline, &*self.net.outline).then_some(graph.output);
-        let inputs = read.chain(output).filter(is_input).collect();
+        let inputs =
+            read.chain(output).filter(|value| *value < first_own && seen.insert(*value)).collect();
         let places =
             steps.iter().flat_map(|step| tokens(&step.code)).filter_map(|(token, _)| match token {
                 Token::Module(place) => place,
                 _ => None,
             });
-        let borrowed =
-            BTreeSet::from_iter(places.filter(|place| self.owners[place] < outline.nodes.start));
+        let borrowed = BTreeSet::from_iter(places.filter(|place| self.owners[place] < start));
         let context =
-            CONTEXT.iter().filter(|name| steps.iter().any(|step| mentions(&step.code, name)));
-        let border = Border {
+            self.context.iter().filter(|name| steps.iter().any(|step| mentions(&step.code, name)));
+        Border {
             inputs,
             outputs: output.map_or_else(
-                || graph.border(&outline.nodes, &self.last_uses)[1].clone(),
+                || graph.border(nodes, &self.last_uses)[1].clone(),
                 |output| vec![output],
             ),
             borrowed: Vec::from_iter(borrowed),
-            context: context.copied().collect(),
+            context: context.cloned().collect(),
+        }
+    }
+
+    fn draft(&mut self, outline: &'a Outline) -> Draft<'a> {
+        let (Outline { nodes, .. }, parts) = (outline, self.parts(outline));
+        let holds = |outer: &Range<usize>, segment: &Segment| {
+            outer.start <= segment.nodes.start && segment.nodes.end <= outer.end
         };
-        let (fields, body) = self.writer.write(&steps, &border);
+        let is_in_a_block = |segment: &Segment| {
+            outline.parts.iter().any(|part| matches!(&part.content, Content::Block(inner) if holds(&inner.nodes, segment)))
+        };
+        let segments = Vec::from_iter(
+            self.segments
+                .iter()
+                .copied()
+                .filter(|segment| holds(nodes, segment) && !is_in_a_block(segment)),
+        );
+        let steps = self.steps(parts, &segments, nodes.start);
+        let output = std::ptr::eq(outline, &*self.net.outline).then_some(self.net.graph.output);
+        let border = self.border(&steps, nodes, nodes.start, output);
+        let (fields, paths, body) = self.writer.write(&steps, &border);
         let inits = fields
             .iter()
             .map(|field| format!("{}\t{}\n", field.count.unwrap_or_default(), field.member.init));
-        Draft { outline, border, inits: Numbered::new(&String::from_iter(inits)), fields, body }
+        Draft {
+            outline,
+            border,
+            paths,
+            inits: Numbered::new(&String::from_iter(inits)),
+            fields,
+            body,
+        }
     }
 
     /// The numbers in which the drafts differ become the module's sizes.
@@ -272,7 +448,15 @@ impl<'a> Finder<'a> {
             let given = sizes.iter().map(|(_, values)| values[at].to_string()).collect();
             let member =
                 Member { kind: name.clone(), init: (self.writer.language.construct)(&name, given) };
-            self.uses.insert(draft.outline, Use { member, border: draft.border.clone() });
+            self.uses.insert(
+                draft.outline,
+                Use {
+                    member,
+                    border: draft.border.clone(),
+                    paths: draft.paths.clone(),
+                    has_lines: !draft.body.lines.is_empty() || !draft.body.results.is_empty(),
+                },
+            );
         }
         let (sizes, body) =
             (sizes.into_iter().map(|(name, _)| name).collect(), drafts[0].body.clone());

@@ -2,7 +2,7 @@
 
 use burn_repro_graph::{Element, Size, Value};
 
-/// A node as source. In `code`, `$0`, `$1`, … are its inputs and `$m` is its module.
+/// A node as source. In `code`, `$0`, `$1`, … are its inputs and `$m` is its module. With no code it has no line.
 #[derive(Clone, Default)]
 pub struct NodeSource {
     pub code: String,
@@ -24,6 +24,12 @@ pub struct Language {
     pub call: &'static str,
     /// The call that builds a module of this name from these arguments.
     pub construct: fn(&str, Vec<String>) -> String,
+    /// The size of a tensor's axis.
+    pub axis: fn(&str, usize) -> String,
+    /// A tensor's device, if the language's lines name a `device`.
+    pub device: Option<fn(&str) -> String>,
+    /// What a recomputed segment calls the module that it is in.
+    pub in_segment: &'static str,
     /// Separated by spaces.
     pub keywords: &'static str,
 }
@@ -41,23 +47,44 @@ pub enum Takes {
     /// Of this rank.
     Tensor(usize, Element),
     Weights(String),
-    /// `shapes` or `device`.
+    /// `shapes`, `device`, or a size that follows the input.
     Context,
+    /// The last layer and its input of this rank, for a loss that runs that layer.
+    Head(usize),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Repeat {
     Times(Size),
-    /// A variable, and the field that it runs over.
+    /// A variable, and the list of modules that it runs over.
     Over(String, String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Line {
     /// `_` for one that nothing reads. A loop has one, which is also its input.
     pub outputs: Vec<String>,
     pub code: String,
     pub repeat: Option<Repeat>,
+    /// It takes the place of `code`.
+    pub recomputed: Option<Box<Recomputed>>,
+}
+
+impl Line {
+    pub fn new(outputs: Vec<String>, code: String) -> Self {
+        Self { outputs, code, ..Self::default() }
+    }
+}
+
+/// A call of a function that runs again in the backward pass.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Recomputed {
+    pub body: Body,
+    /// For the body's parameters that are tensors, and for those that are weights.
+    pub tensors: Vec<String>,
+    pub weights: Vec<String>,
+    /// It takes so many tokens at a time.
+    pub chunk: Option<usize>,
 }
 
 /// A forward function.
@@ -74,7 +101,10 @@ impl Body {
         let names = Vec::from_iter(self.results.iter().map(|(name, _)| name.clone()));
         match self.lines.split_last() {
             Some((last, earlier))
-                if last.repeat.is_none() && names.len() == 1 && last.outputs == names =>
+                if last.repeat.is_none()
+                    && last.recomputed.is_none()
+                    && names.len() == 1
+                    && last.outputs == names =>
             {
                 (earlier, last.code.clone())
             }
@@ -91,7 +121,7 @@ pub struct Border {
     pub outputs: Vec<Value>,
     /// Places among the net's weights.
     pub borrowed: Vec<usize>,
-    pub context: Vec<&'static str>,
+    pub context: Vec<String>,
 }
 
 pub struct Module {

@@ -5,7 +5,10 @@ mod finder;
 mod language;
 mod names;
 mod numbers;
+mod open_sizes;
 mod steps;
 
 pub use finder::{Layout, find};
-pub use language::{Body, Field, Language, Line, Member, Module, NodeSource, Repeat, Takes};
+pub use language::{
+    Body, Field, Language, Line, Member, Module, NodeSource, Recomputed, Repeat, Takes,
+};

@@ -1,6 +1,6 @@
 //! The calls that make up one forward function, with repeats folded into loops.
 
-use super::language::Member;
+use super::language::{Border, Member};
 use burn_repro_graph::{Entry, Size, Value};
 use std::sync::Arc;
 
@@ -16,6 +16,16 @@ pub struct Step<'a> {
     /// The node after its last.
     pub end: usize,
     pub count: usize,
+    /// For each copy, the paths from its member to the modules that have weights.
+    pub paths: Vec<Vec<String>>,
+    pub segment: Option<Inner<'a>>,
+}
+
+/// What a step that is a recomputed segment consists of. That step's `code` is all of theirs.
+pub struct Inner<'a> {
+    pub steps: Vec<Step<'a>>,
+    pub border: Border,
+    pub chunk: Option<usize>,
 }
 
 impl Step<'_> {
@@ -40,6 +50,8 @@ pub fn folded<'a>(
                 return false;
             };
             Arc::ptr_eq(step.entry, next.entry)
+                && step.segment.is_none()
+                && next.segment.is_none()
                 && step.code == next.code
                 && (step.member == next.member || step.lends.is_some() && next.member.is_none())
                 && next.lends.is_none()
@@ -50,7 +62,8 @@ pub fn folded<'a>(
         };
         match all.last_mut().filter(continues) {
             Some(step) => {
-                (step.outputs, step.end, step.count) = (next.outputs, next.end, step.count + 1)
+                (step.outputs, step.end, step.count) = (next.outputs, next.end, step.count + 1);
+                step.paths.extend(next.paths);
             }
             None => all.push(next),
         }

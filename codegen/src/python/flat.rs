@@ -7,7 +7,7 @@
 use super::modules::{node_source, weights};
 use crate::modules::{Body, Field, Layout, Line, Member, Module, Takes};
 use crate::template::{Token, filled};
-use burn_repro_graph::{Graph, Value};
+use burn_repro_graph::{Graph, Segment, Value};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -15,49 +15,40 @@ use std::ops::Range;
 /// With `names_layers`, each node goes through `layers`, under its entry of `NAMES`.
 pub fn layout(
     graph: &Graph,
-    segments: &[Range<usize>],
+    segments: &[Segment],
     leaves_head: bool,
     names_layers: bool,
 ) -> Layout {
-    let mut writer =
-        Writer { graph, last_uses: graph.last_uses(), fields: Vec::new(), names_layers };
+    let mut writer = Writer {
+        graph,
+        last_uses: graph.last_uses(),
+        fields: Vec::new(),
+        parts: Vec::new(),
+        names_layers,
+    };
     let all = Vec::from_iter((0..graph.weights.len()).map(|place| weights(graph, place)));
     writer.add_field("layers".to_owned(), format!("nn.ModuleList([{}])", all.join(", ")));
 
-    let (mut lines, mut parts, mut start) = (Vec::new(), Vec::new(), 0);
-    for segment in segments {
-        lines.extend(writer.nodes(std::mem::replace(&mut start, segment.end)..segment.start));
-        let ([read, written], name) =
-            (graph.border(segment, &writer.last_uses), format!("part{}", parts.len()));
-        let arguments =
-            String::from_iter(read.iter().map(|value| format!("{}, ", variable(*value))));
-        let mut code = format!("recomputed(self, self.{name}, {arguments}shapes)");
-        if names_layers {
-            let (first, last) = (segment.start, segment.end - 1);
-            code = format!(
-                "layers.segment(NAMES[{first}] + \" to \" + NAMES[{last}], lambda: {code})"
-            );
-        }
-        lines.push(Line { outputs: variables(written.iter().copied()), code, repeat: None });
-        lines.extend(writer.release(read.iter().copied(), segment.end));
-        let own = writer.nodes(segment.clone());
-        parts.push((name, writer.body(&read, own, variables(written))));
-    }
     let head = graph
         .nodes
         .last()
         .filter(|_| leaves_head)
         .and_then(|node| Some((node.inputs[0], node.weights?)));
-    lines.extend(writer.nodes(start..graph.nodes.len() - usize::from(head.is_some())));
+    let lines = writer.through(0..graph.nodes.len() - usize::from(head.is_some()), segments);
     let results = match head {
         Some((input, place)) => vec![variable(input), format!("self.layers[{place}]")],
         None => vec![variable(graph.output)],
     };
     let inputs = Vec::from_iter(0..graph.inputs);
     let body = writer.body(&inputs, lines, results);
-    let net =
-        Module { name: "Net".to_owned(), sizes: Vec::new(), fields: writer.fields, body, parts };
-    Layout { modules: vec![net], inputs, context: vec!["shapes"], fixed_sizes: 0 }
+    let net = Module {
+        name: "Net".to_owned(),
+        sizes: Vec::new(),
+        fields: writer.fields,
+        body,
+        parts: writer.parts,
+    };
+    Layout { modules: vec![net], inputs, context: vec!["shapes".to_owned()], ..Layout::default() }
 }
 
 fn variable(value: Value) -> String {
@@ -72,6 +63,7 @@ struct Writer<'a> {
     graph: &'a Graph,
     last_uses: Vec<Option<usize>>,
     fields: Vec<(Field, Option<String>)>,
+    parts: Vec<(String, Body)>,
     names_layers: bool,
 }
 
@@ -102,14 +94,35 @@ impl Writer<'_> {
     fn release(&self, values: impl Iterator<Item = Value>, until: usize) -> Vec<Line> {
         let spent =
             BTreeSet::from_iter(values.filter(|value| self.last_uses[*value] < Some(until)));
-        spent
-            .into_iter()
-            .map(|value| Line {
-                outputs: vec!["_".to_owned()],
-                code: variable(value),
-                repeat: None,
-            })
-            .collect()
+        spent.into_iter().map(|value| Line::new(vec!["_".to_owned()], variable(value))).collect()
+    }
+
+    /// The lines of `nodes`, of which the `segments` become methods that are recomputed.
+    fn through(&mut self, nodes: Range<usize>, segments: &[Segment]) -> Vec<Line> {
+        let mut lines = Vec::new();
+        for (nodes, segment) in Segment::stretches(segments, nodes) {
+            let Some(Segment { inner, .. }) = segment else {
+                lines.extend(self.nodes(nodes));
+                continue;
+            };
+            let (own, [read, written]) =
+                (self.through(nodes.clone(), inner), self.graph.border(&nodes, &self.last_uses));
+            let (name, arguments) = (
+                format!("part{}", self.parts.len()),
+                String::from_iter(read.iter().map(|value| format!("{}, ", variable(*value)))),
+            );
+            let mut code = format!("recomputed(self, self.{name}, {arguments}shapes)");
+            if self.names_layers {
+                let (first, last) = (nodes.start, nodes.end - 1);
+                code = format!(
+                    "layers.segment(NAMES[{first}] + \" to \" + NAMES[{last}], lambda: {code})"
+                );
+            }
+            lines.push(Line::new(variables(written.iter().copied()), code));
+            lines.extend(self.release(read.iter().copied(), nodes.end));
+            self.parts.push((name, self.body(&read, own, variables(written))));
+        }
+        lines
     }
 
     fn nodes(&mut self, nodes: Range<usize>) -> Vec<Line> {
@@ -137,7 +150,7 @@ impl Writer<'_> {
                     node.weights.map_or_else(String::new, |_| format!(", weights={module}"));
                 code = format!("layers.run(NAMES[{at}], lambda *given: ({code}){inputs}{weights})");
             }
-            lines.push(Line { outputs: variables(node.outputs.clone()), code, repeat: None });
+            lines.push(Line::new(variables(node.outputs.clone()), code));
             lines.extend(
                 self.release(node.inputs.iter().copied().chain(node.outputs.clone()), at + 1),
             );

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 
 class Flat(nn.Module):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, value: float | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(size).uniform_(0.01, 0.03))
+        empty = torch.empty(size)
+        self.weight = nn.Parameter(
+            empty.uniform_(0.01, 0.03) if value is None else empty.fill_(value)
+        )
 
 
 class Adapted(nn.Module):
@@ -23,15 +26,16 @@ class Adapted(nn.Module):
     ) -> None:
         super().__init__()
         self.base, self.scale, self.is_merged = base.requires_grad_(False), scale, is_merged
-        self.down = nn.Linear(base.in_features, rank, bias=False)
-        self.up = nn.Linear(rank, base.out_features, bias=False)
+        dtype = torch.promote_types(base.weight.dtype, torch.float32)
+        self.down = nn.Linear(base.in_features, rank, bias=False, dtype=dtype)
+        self.up = nn.Linear(rank, base.out_features, bias=False, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        down, up = (factor.weight.to(self.base.weight.dtype) for factor in (self.down, self.up))
         if self.is_merged:
-            weight = self.base.weight + self.up.weight @ self.down.weight * self.scale
-            return F.linear(x, weight, self.base.bias)
-        narrow = self.down(x)
-        y: Tensor = self.base(x) + self.up(narrow if self.scale == 1 else narrow * self.scale)
+            return F.linear(x, self.base.weight + up @ down * self.scale, self.base.bias)
+        narrow = F.linear(x, down)
+        y: Tensor = self.base(x) + F.linear(narrow if self.scale == 1 else narrow * self.scale, up)
         return y
 
 
@@ -50,10 +54,26 @@ class Noise(nn.Module):
         return empty.fill_(self.fixed) if self.is_fixed else self.draw(empty)
 
 
-def rotary(x: Tensor, heads: int, theta: float) -> Tensor:
+class OnDevice(nn.Module):
+    """Gives the device that the model is on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.anchor: Tensor
+        self.register_buffer("anchor", torch.empty(0, dtype=torch.bool), persistent=False)
+
+    def forward(self) -> torch.device:
+        return self.anchor.device
+
+
+def rotary(x: Tensor, heads: int, theta: float | list[float]) -> Tensor:
+    """A list has each pair's angle for one token."""
     a, b = x.unflatten(2, (heads, -1)).chunk(2, 3)
     exact, half = torch.promote_types(x.dtype, torch.float32), a.shape[3]
-    rates = theta ** (torch.arange(half, dtype=exact, device=x.device) / -half)
+    if isinstance(theta, list):
+        rates = torch.tensor(theta, dtype=exact, device=x.device)
+    else:
+        rates = theta ** (torch.arange(half, dtype=exact, device=x.device) / -half)
     angles = torch.arange(x.shape[1], dtype=exact, device=x.device)[:, None, None] * rates
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], 3).flatten(2)
@@ -135,15 +155,15 @@ def recurrent(layer: nn.RNNBase, x: Tensor, *state: Tensor) -> tuple[Tensor, Ten
     return y, last[-1][0]
 
 
-def head_cross_entropy(session: Session, x: Tensor, head: Any, target: Tensor) -> Tensor:
+def head_cross_entropy(
+    x: Tensor, head: Any, target: Tensor, show: Callable[[Tensor], None] | None = None
+) -> Tensor:
     """A linear layer and its loss: in chunks, if PyTorch has that and there are many logits."""
     bias, rows = getattr(head, "bias", None), x.flatten(0, -2)
+    if show:
+        show(F.linear(x, head.weight, bias))
     if not hasattr(F, "linear_cross_entropy") or len(rows) * len(head.weight) < 1 << 22:
-        logits = F.linear(x, head.weight, bias)
-        session.output(logits)
-        return F.cross_entropy(logits.flatten(0, -2), target.flatten())
-    if session.exchange:
-        session.output(F.linear(x, head.weight, bias))
+        return F.cross_entropy(F.linear(rows, head.weight, bias), target.flatten())
     options = nn.LinearCrossEntropyOptions()
     return F.linear_cross_entropy(
         rows, head.weight, target.flatten(), linear_bias=bias, options=options

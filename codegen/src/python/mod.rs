@@ -12,10 +12,9 @@ use crate::constants::Constants;
 use crate::input_name;
 use crate::modules::Layout;
 use burn_repro_graph::source::by_shapes;
-use burn_repro_graph::{Draw, Labels, Loss, Net};
+use burn_repro_graph::{Draw, Labels, LeanForm, Loss, Net, Segment};
 use burn_repro_model::{LoopCode, Mode, Precision};
 use runtime::{Plain, Runtime, Session};
-use std::ops::Range;
 use training::Training;
 
 /// How a variant differs from `stock`.
@@ -24,8 +23,8 @@ pub struct Cure {
     /// Whether the loop's mistakes are corrected, and images are stored channels-last.
     pub is_lean: bool,
     pub compiles: bool,
-    /// The ranges of nodes that run again in the backward pass.
-    pub segments: Vec<Range<usize>>,
+    /// Of the net without its unused nodes, if it is lean. Those in chunks are recomputed whole.
+    pub segments: Vec<Segment>,
     /// Whether the last layer and the cross entropy are one op.
     pub fuses_head: bool,
 }
@@ -56,10 +55,17 @@ pub fn reference(net: &Net, steps: u32, cure: &Cure, names_layers: bool) -> Stri
     modules::helpers_for(&template) + &names + &Constants::none().fill(&template)
 }
 
-/// `stock`, with a module for each block and constants for the sizes. It defines `train(meter)`.
-pub fn export(net: &Net, steps: u32) -> String {
-    let layout = modules::by_blocks(net);
-    let template = template(&layout, &training(net, steps, &layout, &Cure::default(), &Plain));
+/// The net with a module for each block, and constants for the sizes. It defines `train(meter)`.
+pub fn export(net: &Net, steps: u32, cure: &Cure) -> String {
+    let form = if cure.is_lean {
+        LeanForm::new(net, &cure.segments, &|_| false, cure.fuses_head)
+    } else {
+        LeanForm::stock(net)
+    };
+    let layout = modules::by_blocks(net, &form);
+    let runtime =
+        Plain { is_lean: cure.is_lean, channels_last: channels_last(net).filter(|_| cure.is_lean) };
+    let template = template(&layout, &training(net, steps, &layout, cure, &runtime));
     let constants = Constants::new(net, layout.fixed_sizes, &[&template]);
     let declared =
         String::from_iter(constants.all().map(|(name, value)| format!("{name} = {value}\n")));
@@ -102,17 +108,10 @@ fn training<'a>(
     let argument = |at: &usize| {
         input_name(*at) + if *at == 0 && tracks_input { ".detach().requires_grad_()" } else { "" }
     };
-    let arguments = layout
-        .inputs
-        .iter()
-        .map(argument)
-        .chain(layout.context.iter().map(|name| (*name).to_owned()));
+    let arguments = layout.inputs.iter().map(argument).chain(layout.context.iter().cloned());
     let call = format!("model({})", Vec::from_iter(arguments).join(", "));
     let (forward, loss) = match cure.fuses_head {
-        true => (
-            format!("features, head = {call}"),
-            "head_cross_entropy(session, features, head, target)".to_owned(),
-        ),
+        true => (format!("features, head = {call}"), runtime.head_loss().to_owned()),
         false => (runtime.output(&call), loss(net)),
     };
     let code = LoopCode {
@@ -157,15 +156,24 @@ fn spread(shape: &str) -> String {
 }
 
 fn drawn(net: &Net, at: usize, cure: &Cure, runtime: &dyn Runtime) -> String {
-    let (draw, shape, types) =
-        (net.inputs[at], spread(&net.graph.shape_template(at)), &net.graph.types[0]);
-    let name = net.draw_name(at);
-    let has_one_layout =
-        || types.iter().all(|of| [2, types[0].dims.len()].contains(&of.dims.len()));
-    let tensor = runtime.draw(draw, &name, &shape);
-    match draw == Draw::Normal && at == 0 && cure.is_lean && has_one_layout() {
-        true => format!("session.fast_layout({tensor})"),
-        false => tensor,
+    let tensor =
+        runtime.draw(net.inputs[at], &net.draw_name(at), &spread(&net.graph.shape_template(at)));
+    if at == 0 && cure.is_lean && channels_last(net).is_some() {
+        runtime.fast_layout(&tensor)
+    } else {
+        tensor
+    }
+}
+
+/// PyTorch's memory format, if the net takes images or volumes and keeps them so.
+fn channels_last(net: &Net) -> Option<&'static str> {
+    let types = &net.graph.types[0];
+    let has_one_layout = types.iter().all(|of| [2, types[0].dims.len()].contains(&of.dims.len()));
+    match types[0].dims.len() {
+        _ if net.inputs[0] != Draw::Normal || !has_one_layout => None,
+        4 => Some("torch.channels_last"),
+        5 => Some("torch.channels_last_3d"),
+        _ => None,
     }
 }
 

@@ -1,11 +1,11 @@
 //! The modules as PyTorch.
 
 use crate::modules::{
-    Body, Language, Layout, Line, Member, Module, NodeSource, Repeat, Takes, find,
+    Body, Language, Layout, Line, Member, Module, NodeSource, Recomputed, Repeat, Takes, find,
 };
 use crate::template::mentions;
 use burn_repro_graph::source::Python;
-use burn_repro_graph::{Graph, Net, Node};
+use burn_repro_graph::{Graph, LeanForm, Net, Node, Role};
 
 const HELPERS: &str = include_str!("helpers.py");
 
@@ -14,6 +14,9 @@ const PYTHON: Language = Language {
     borrow: "",
     call: "",
     construct: |name, sizes| format!("{name}({})", sizes.join(", ")),
+    axis: |x, axis| format!("{x}.shape[{axis}]"),
+    device: None,
+    in_segment: "self",
     // With what an `nn.Module` has already.
     keywords: "and as assert async await break class continue def del elif else except finally for from \
         global if import in is lambda nonlocal not or pass raise return try while with yield True False \
@@ -50,12 +53,21 @@ pub fn weights(graph: &Graph, place: usize) -> String {
 }
 
 /// A module for each of the file's blocks.
-pub fn by_blocks(net: &Net) -> Layout {
+pub fn by_blocks(net: &Net, form: &LeanForm) -> Layout {
+    let source = |(node, role): (&Node, &Role)| match (node_source(&net.graph, node), role) {
+        (own, Role::Head) => NodeSource { code: "$0, $m".to_owned(), ..own },
+        (own, Role::Silent) => NodeSource {
+            code: String::new(),
+            member: own.member.filter(|_| node.weights.is_some()),
+        },
+        (own, _) => own,
+    };
     find(
-        net,
+        form,
         &PYTHON,
-        net.graph.nodes.iter().map(|node| node_source(&net.graph, node)).collect(),
-        HELPERS,
+        net.graph.nodes.iter().zip(&form.roles).map(source).collect(),
+        &format!("{HELPERS} recomputed()"),
+        false,
     )
 }
 
@@ -87,30 +99,53 @@ pub fn print(Module { name, sizes, fields, body, parts }: &Module) -> String {
 }
 
 fn method(name: &str, body: &Body) -> String {
-    let parameters = body.parameters.iter().map(|(name, takes)| match takes {
-        Takes::Tensor(..) => format!(", {name}: Tensor"),
-        Takes::Weights(_) => format!(", {name}: nn.Module"),
-        Takes::Context => format!(", {name}: int"),
+    format!("\n{}", indented(&function(name, Some("self"), body)))
+}
+
+fn indented(text: &str) -> String {
+    text.lines().map(|line| format!("    {line}\n")).collect()
+}
+
+/// A function within another, which has no `receiver`, sees that one's context.
+fn function(name: &str, receiver: Option<&str>, body: &Body) -> String {
+    let parameters = body.parameters.iter().filter_map(|(name, takes)| match takes {
+        Takes::Tensor(..) | Takes::Head(_) => Some(format!("{name}: Tensor")),
+        Takes::Weights(_) => Some(format!("{name}: nn.Module")),
+        Takes::Context => receiver.map(|_| format!("{name}: int")),
     });
-    let results = ["None", "Tensor", "tuple[Tensor, ...]"][body.results.len().min(2)];
-    let mut text =
-        format!("\n    def {name}(self{}) -> {results}:\n", String::from_iter(parameters));
-    let (lines, tail) = body.with_tail();
-    for Line { outputs, code, repeat } in lines {
-        let line = match (repeat, outputs.join(", ")) {
+    let results = match &body.results[..] {
+        [(_, Takes::Head(_))] => "tuple[Tensor, nn.Module]",
+        results => ["None", "Tensor", "tuple[Tensor, ...]"][results.len().min(2)],
+    };
+    let (mut text, (lines, tail)) = (String::new(), body.with_tail());
+    for Line { outputs, code, repeat, recomputed } in lines {
+        let mut code = code.clone();
+        if let Some(Recomputed { body, tensors, weights, .. }) = recomputed.as_deref() {
+            text += &function("segment", None, body);
+            code = format!(
+                "recomputed(self, segment{})",
+                String::from_iter(tensors.iter().chain(weights).map(|name| format!(", {name}")))
+            );
+        }
+        text += &match (repeat, outputs.join(", ")) {
             (Some(Repeat::Times(count)), x) => {
-                format!("for _ in range({count}):\n            {x} = {code}")
+                format!("for _ in range({count}):\n    {x} = {code}")
             }
-            (Some(Repeat::Over(each, field)), x) => {
-                format!("for {each} in self.{field}:\n            {x} = {code}")
+            (Some(Repeat::Over(each, list)), x) => {
+                format!("for {each} in {list}:\n    {x} = {code}")
             }
             (None, x) if x == "_" && !code.contains(|c: char| !c.is_alphanumeric() && c != '_') => {
                 format!("del {code}")
             }
-            (None, x) if x.is_empty() || x == "_" => code.clone(),
+            (None, x) if x.is_empty() || x == "_" => code,
             (None, x) => format!("{x} = {code}"),
         };
-        text += &format!("        {line}\n");
+        text += "\n";
     }
-    text + format!("        return {tail}").trim_end() + "\n"
+    let parameters =
+        Vec::from_iter(receiver.map(str::to_owned).into_iter().chain(parameters)).join(", ");
+    format!(
+        "def {name}({parameters}) -> {results}:\n{}",
+        indented(&(text + format!("return {tail}").trim_end()))
+    )
 }

@@ -19,7 +19,11 @@ pub trait Runtime {
     fn normal(&self, name: &str, sizes: &str) -> String;
     fn uniform(&self, name: &str, range: [f64; 2], sizes: &str) -> String;
     fn integers(&self, name: &str, below: &str, sizes: &str) -> String;
-    fn model(&self) -> &'static str;
+    fn model(&self) -> String;
+    /// The first input, stored channels-last.
+    fn fast_layout(&self, tensor: &str) -> String;
+    /// The loss, from `features`, `head` and `target`.
+    fn head_loss(&self) -> &'static str;
     fn optimizer(&self, rule: Rule, accumulates: bool) -> String;
     fn step(&self, body: &str) -> String;
     /// Binds `output` to the result of `call`.
@@ -82,8 +86,16 @@ impl Runtime for Session {
         format!("session.labels({name:?}, {below}, {sizes})")
     }
 
-    fn model(&self) -> &'static str {
-        "session.adopt(Net())"
+    fn model(&self) -> String {
+        "session.adopt(Net())".to_owned()
+    }
+
+    fn fast_layout(&self, tensor: &str) -> String {
+        format!("session.fast_layout({tensor})")
+    }
+
+    fn head_loss(&self) -> &'static str {
+        "head_cross_entropy(features, head, target, session.output if session.exchange else None)"
     }
 
     fn optimizer(&self, rule: Rule, accumulates: bool) -> String {
@@ -123,7 +135,10 @@ impl Runtime for Session {
 }
 
 /// Ordinary PyTorch, with only the small meter of an exported script.
-pub struct Plain;
+pub struct Plain {
+    pub is_lean: bool,
+    pub channels_last: Option<&'static str>,
+}
 
 impl Runtime for Plain {
     fn train(&self, body: &str, _rule: Option<Rule>, _lasting: &[String]) -> String {
@@ -154,14 +169,32 @@ impl Runtime for Plain {
         format!("torch.randint({below}, [{sizes}])")
     }
 
-    fn model(&self) -> &'static str {
-        "meter.count(Net())"
+    fn model(&self) -> String {
+        format!(
+            "meter.count(Net()){}",
+            self.channels_last
+                .map_or_else(String::new, |format| format!(".to(memory_format={format})"))
+        )
+    }
+
+    fn fast_layout(&self, tensor: &str) -> String {
+        self.channels_last.map_or(tensor.to_owned(), |format| {
+            format!("{tensor}.contiguous(memory_format={format})")
+        })
+    }
+
+    fn head_loss(&self) -> &'static str {
+        "head_cross_entropy(features, head, target)"
     }
 
     fn optimizer(&self, rule: Rule, _accumulates: bool) -> String {
         let (class, options) = rule.pytorch();
         let options = options.iter().map(|(name, value)| format!(", {name}={value:?}"));
-        format!("torch.optim.{class}(model.parameters(){})", String::from_iter(options))
+        format!(
+            "torch.optim.{class}(model.parameters(){}{})",
+            String::from_iter(options),
+            if self.is_lean { ", fused=True" } else { "" }
+        )
     }
 
     fn step(&self, body: &str) -> String {
@@ -173,7 +206,8 @@ impl Runtime for Plain {
     }
 
     fn forward(&self, body: &str) -> String {
-        format!("{body}print(f\"loss={{loss.item()}}\")\ndel output")
+        let output = if body.contains("features, head = ") { "features" } else { "output" };
+        format!("{body}print(f\"loss={{loss.item()}}\")\ndel {output}")
     }
 
     fn infer(&self, body: &str) -> String {

@@ -3,10 +3,10 @@
 use crate::template::{Token, tokens};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Turns each whole path into Burn into a `use`. `more` are further lines of imports.
+/// Turns each whole path into Burn or `burn-lean` into a `use`. `more` are further lines of imports.
 pub fn gathered(source: &str, more: &str) -> String {
     let (mut by_module, mut body) = (BTreeMap::<String, BTreeSet<&str>>::new(), String::new());
-    let all = Vec::from_iter(tokens(source));
+    let (all, mut of_lean) = (Vec::from_iter(tokens(source)), BTreeSet::new());
     let mut rest = &all[..];
     while let Some(((token, text), after)) = rest.split_first() {
         let (mut segments, mut after_path) = (Vec::new(), after);
@@ -17,13 +17,22 @@ pub fn gathered(source: &str, more: &str) -> String {
             (Token::Word(segment), _),
             later @ ..,
         ] = after_path
-            && *token == Token::Word("burn")
+            && matches!(token, Token::Word("burn" | "burn_lean"))
             && segments.last().is_none_or(|last: &&str| last.starts_with(char::is_lowercase))
         {
             segments.push(*segment);
             after_path = later;
         }
         match segments.split_last() {
+            // Its functions keep their paths, since Burn has some of the same names.
+            Some((item, modules))
+                if text == &"burn_lean"
+                    && (!modules.is_empty() || item.starts_with(char::is_uppercase)) =>
+            {
+                of_lean.insert(segments[0]);
+                body += &segments.join("::");
+                rest = after_path;
+            }
             Some((item, modules @ [_, ..])) => {
                 by_module.entry(modules.join("::")).or_default().insert(item);
                 body += item;
@@ -44,7 +53,15 @@ pub fn gathered(source: &str, more: &str) -> String {
     let several = several
         .into_iter()
         .map(|(module, names)| format!("use burn::{module}::{{{}}};\n", list(names)));
-    format!("use burn::{{{lone}prelude::*}};\n{}{more}\n{body}", String::from_iter(several))
+    let of_lean = if of_lean.is_empty() {
+        String::new()
+    } else {
+        format!("use burn_lean::{{{}}};\n", list(of_lean))
+    };
+    format!(
+        "use burn::{{{lone}prelude::*}};\n{}{of_lean}{more}\n{body}",
+        String::from_iter(several)
+    )
 }
 
 #[test]

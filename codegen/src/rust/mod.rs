@@ -1,17 +1,19 @@
 //! The Rust printer.
 
+mod functions;
 mod handwritten;
 mod imports;
 mod modules;
 mod net;
+mod tensor_names;
 mod training;
 
-pub use net::program;
+pub use net::{Lean, program};
 
 use burn_repro_model::{ModelSource, Program};
 
 /// The source of `main.rs` and of `model.rs`, unformatted. They use the modules `meter` and, if the program has a
-/// check, `check`.
+/// check, `check`. Where it has tensor names, `model` and `weights` are the modules of a library.
 pub struct Files {
     pub main: String,
     pub model: String,
@@ -27,22 +29,51 @@ pub fn files(program: &Program, caption: &str) -> Result<Files, syn::Error> {
         Some(_) => ("mod check;\n", "let is_right = is_right(&device);\n", "&& is_right"),
         None => ("", "", ""),
     };
-    let functions = program.check.clone().unwrap_or_default() + &training::print(&program.training);
+    let loads_weights = program.tensor_names.is_some();
+    let [model_module, model_items, arguments, usage, file] = match loads_weights {
+        true => [
+            "",
+            "reproducer::{model::*, weights}",
+            r#"let mut args = Vec::from_iter(std::env::args().skip(1));
+            let file = args.windows(2).position(|pair| pair[0] == "--weights").and_then(|at| args.drain(at..at + 2).nth(1));"#,
+            "it takes --weights FILE and --fail-above SIZE",
+            ", file.as_deref()",
+        ],
+        false => [
+            "mod model;\n",
+            "model::*",
+            "let args = Vec::from_iter(std::env::args().skip(1));",
+            "it takes only --fail-above SIZE",
+            "",
+        ],
+    };
+    let (pool, train) = match (program.is_lean, format!("train(&device, &mut meter{file})")) {
+        (true, train) => (
+            "burn_lean::allocator::use_driver_pool();\n",
+            format!("burn_lean::allocator::with_exact_sizes(&device, || {train})"),
+        ),
+        (false, train) => ("", train),
+    };
+    let functions = format!(
+        "{}{}
+        fn main() -> ExitCode {{
+            {arguments}
+            let Some(limit) = meter::limit(&args.concat()) else {{ meter::refuse(\"{usage}\") }};
+            {pool}let (device, mut meter) = (Device::default().autodiff(), Meter::default());
+            {run_check}{train};
+            if meter.report(limit) {and_is_right} {{ ExitCode::SUCCESS }} else {{ ExitCode::FAILURE }}
+        }}",
+        program.check.as_deref().unwrap_or_default(),
+        training::print(program),
+    );
     let functions = imports::gathered(
         &functions,
-        "use {meter::Meter, model::*, std::process::ExitCode, std::time::Instant};\n",
+        &format!(
+            "use meter::Meter;\nuse {model_items};\nuse std::{{process::ExitCode, time::Instant}};\n"
+        ),
     );
-    let main = format!(
-        "// {caption}\n\n{check_module}mod meter;\nmod model;\n\n{functions}\n
-        fn main() -> ExitCode {{
-            let Some(limit) = meter::limit() else {{
-                eprintln!(\"the only flag is --fail-above SIZE, such as 500MiB\");
-                return ExitCode::from(2);
-            }};
-            let (device, mut meter) = (Device::default().autodiff(), Meter::default());
-            {run_check}train(&device, &mut meter);
-            if meter.report(limit) {and_is_right} {{ ExitCode::SUCCESS }} else {{ ExitCode::FAILURE }}
-        }}"
-    );
-    Ok(Files { main, model })
+    Ok(Files {
+        main: format!("// {caption}\n\n{check_module}mod meter;\n{model_module}\n{functions}"),
+        model,
+    })
 }

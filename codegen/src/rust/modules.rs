@@ -1,11 +1,11 @@
 //! The modules as Rust.
 
-use crate::modules::{
-    Body, Language, Layout, Line, Member, Module, NodeSource, Repeat, Takes, find,
-};
+use super::functions::methods;
+use crate::modules::{Language, Layout, Member, Module, NodeSource, find};
 use crate::template::{Token, filled, mentions, without_default_setters};
-use burn_repro_graph::source::Rust;
-use burn_repro_graph::{Autocast, Element, Net};
+use burn_repro_graph::source::{LeanCall, Rust};
+use burn_repro_graph::{Autocast, Element, LeanForm, Net, Role};
+use burn_repro_model::Precision;
 use std::collections::{BTreeSet, HashMap};
 
 const RUST: Language = Language {
@@ -15,6 +15,9 @@ const RUST: Language = Language {
     construct: |name, sizes| {
         format!("{name}::new({})", [sizes, vec!["device".into()]].concat().join(", "))
     },
+    axis: |x, axis| format!("{x}.dims()[{axis}]"),
+    device: Some(|x| format!("&{x}.device()")),
+    in_segment: "own",
     // With the variables of `#[derive(Module)]`.
     keywords: "abstract as async await become box break const continue crate do dyn else enum extern \
         false final fn for gen if impl in let loop macro match mod move mut override priv pub ref return \
@@ -46,15 +49,26 @@ fn in_half<M: Module>(module: &M) -> M {{
     )
 }
 
-pub fn write(net: &Net) -> Written {
-    let graph = &net.graph;
+/// Whether `init` calls a function or builds a type that `helper` defines, itself or through one of `all` the helpers.
+fn builds(helper: &str, init: &str, all: &[&str]) -> bool {
+    let defined = helper.lines().filter_map(|line| {
+        line.strip_prefix("fn ").or(line.strip_prefix("struct "))?.split(['(', '<', ' ']).next()
+    });
+    let is_called_in = |source: &str| defined.clone().any(|name| mentions(source, name));
+    let others = Vec::from_iter(all.iter().copied().filter(|other| *other != helper));
+    is_called_in(init)
+        || others.iter().any(|other| is_called_in(other) && builds(other, init, &others))
+}
+
+pub fn write(net: &Net, form: &LeanForm, workspace_kib: Option<usize>) -> Written {
+    let (graph, exact_nodes) = (&form.net.graph, net.graph.exact_nodes());
     let half = net
         .autocast
         .map(|half| format!("burn::tensor::DType::{}", half.to_string().to_uppercase()));
     let mut helpers = BTreeSet::<String>::new();
     let (mut inits, mut in_half) = (HashMap::<usize, String>::new(), BTreeSet::new());
     let mut nodes = Vec::new();
-    for node in &graph.nodes {
+    for (at, (node, role)) in graph.nodes.iter().zip(&form.roles).enumerate() {
         let is_float = |value: &usize| graph.types[0][*value].element == Element::Float;
         let floats = || node.inputs.iter().enumerate().filter(|(_, value)| is_float(value));
         let own_half = half.as_deref().filter(|_| match node.autocast() {
@@ -67,10 +81,33 @@ pub fn write(net: &Net) -> Written {
             }
         });
         let shared = node.weights.and_then(|place| inits.get(&place)).map(String::as_str);
-        let mut call = Rust::new(graph.types_around(node), own_half, shared);
-        let code = node.op.rust(&mut call);
-        helpers.extend(call.helpers.into_iter().map(str::to_owned));
-        let mut member = call.field.map(|(kind, init)| Member { kind, init });
+        let mut call = Rust::new(net.graph.types_around(&net.graph.nodes[at]), own_half, shared);
+        call.is_exact = exact_nodes[at] && net.dtype != Precision::F32;
+        call.lean = if let Role::Library { ends_segment } = *role {
+            Some(LeanCall { workspace_kib, ends_segment })
+        } else {
+            None
+        };
+        let (own, projection) = (node.op.rust(&mut call), call.projection.unwrap_or_default());
+        let code = match role {
+            Role::Stock | Role::Library { .. } => own,
+            Role::Fused(code) => code.clone(),
+            Role::Activated(activation) => {
+                format!("{projection}.forward_activated($0, burn_lean::Activation::{activation:?})")
+            }
+            Role::Head => format!("({projection}, $0)"),
+            Role::Silent => String::new(),
+        };
+        // A line that is not the op's own needs at most what builds the op's module.
+        let is_needed = |helper: &&str| {
+            matches!(role, Role::Stock | Role::Library { .. })
+                || call.field.as_ref().is_some_and(|(_, init)| builds(helper, init, &call.helpers))
+        };
+        helpers.extend(call.helpers.iter().copied().filter(is_needed).map(str::to_owned));
+        let mut member = call
+            .field
+            .filter(|_| node.weights.is_some() || !code.is_empty())
+            .map(|(kind, init)| Member { kind, init });
         if let Some((place, member)) = node.weights.zip(member.as_mut()) {
             inits.entry(place).or_insert_with(|| member.init.clone());
             member.init += if graph.weights[place].1.is_frozen { ".no_grad()" } else { "" };
@@ -81,7 +118,12 @@ pub fn write(net: &Net) -> Written {
             own_half.unwrap_or("burn::tensor::DType::F32"),
         );
         let code = filled(&code, |token| match token {
-            Token::Input(at) if to_cast.contains(&at) => Some(format!("${at}.cast({dtype})")),
+            Token::Input(at) if to_cast.contains(&at) && *role == Role::Stock => {
+                Some(format!("${at}.cast({dtype})"))
+            }
+            Token::Input(at) if to_cast.contains(&at) => {
+                Some(format!("burn_lean::layout::cast(${at}, {dtype})"))
+            }
             Token::Module(_) if own_half.is_some() && node.weights.is_some() => {
                 helpers.insert(in_half_helper(dtype));
                 Some("in_half(&$m)".to_owned())
@@ -92,19 +134,12 @@ pub fn write(net: &Net) -> Written {
         nodes.push(NodeSource { code, member });
     }
     let helpers = Vec::from_iter(helpers).join("\n");
-    let layout = find(net, &RUST, nodes, &helpers);
+    let uses_library =
+        form.roles.iter().any(|role| matches!(role, Role::Library { .. } | Role::Fused(_)));
+    let layout = find(form, &RUST, nodes, &helpers, uses_library);
     let modules = Vec::from_iter(layout.modules.iter().map(module)).join("\n");
     let template = without_default_setters(&modules) + &helpers;
     Written { template, layout, gives_half: in_half.contains(&graph.output) }
-}
-
-fn type_of(name: &str, takes: &Takes) -> String {
-    match takes {
-        Takes::Tensor(rank, Element::Float) => format!("Tensor<{rank}>"),
-        Takes::Tensor(rank, element) => format!("Tensor<{rank}, {element:?}>"),
-        Takes::Weights(kind) => format!("&{kind}"),
-        Takes::Context => if name == "device" { "&Device" } else { "usize" }.to_owned(),
-    }
 }
 
 fn module(Module { name, sizes, fields, body, .. }: &Module) -> String {
@@ -125,54 +160,7 @@ fn module(Module { name, sizes, fields, body, .. }: &Module) -> String {
     let device = if mentions(&inits, "device") { "device" } else { "_device" };
     format!(
         "#[derive(Module, Debug)]\n{public}struct {name} {{\n{members}}}\n\nimpl {name} {{\n    \
-         {public}fn new({sizes}{device}: &Device) -> Self {{\n        Self {{\n{inits}        }}\n    }}\n\n    \
-         {public}{}}}\n",
-        forward(body)
+         {public}fn new({sizes}{device}: &Device) -> Self {{\n        Self {{\n{inits}        }}\n    }}\n{}}}\n",
+        methods(body, public)
     )
-}
-
-fn forward(body: &Body) -> String {
-    let (lines, tail) = body.with_tail();
-    // A loop assigns to the variable that was bound last before it.
-    let binding = |name: &str, later: &[Line]| {
-        let next = later.iter().find(|line| line.outputs.iter().any(|output| output == name));
-        format!(
-            "{}{name}",
-            if next.is_some_and(|line| line.repeat.is_some()) { "mut " } else { "" }
-        )
-    };
-    let parameters = body
-        .parameters
-        .iter()
-        .map(|(name, takes)| format!(", {}: {}", binding(name, lines), type_of(name, takes)));
-    let results =
-        match &Vec::from_iter(body.results.iter().map(|(name, takes)| type_of(name, takes)))[..] {
-            [] => String::new(),
-            [only] => format!(" -> {only}"),
-            several => format!(" -> ({})", several.join(", ")),
-        };
-    let mut text = format!("fn forward(&self{}){results} {{\n", String::from_iter(parameters));
-    for (at, Line { outputs, code, repeat }) in lines.iter().enumerate() {
-        let line = match (repeat, &outputs[..]) {
-            (Some(Repeat::Times(count)), [x]) => format!("for _ in 0..{count} {{ {x} = {code}; }}"),
-            (Some(Repeat::Over(each, field)), [x]) => {
-                format!("for {each} in &self.{field} {{ {x} = {code}; }}")
-            }
-            (_, []) => format!("{code};"),
-            (_, [x]) if x == "_" => format!("drop({code});"),
-            (_, [x]) => {
-                format!("let {} = {code};", binding(x, &lines[at + 1..lines.len().min(at + 2)]))
-            }
-            _ => {
-                let names = outputs.join(", ");
-                if code.ends_with(".try_into().unwrap()") {
-                    format!("let [{names}] = {code};")
-                } else {
-                    format!("let ({names}) = {code};")
-                }
-            }
-        };
-        text += &format!("        {line}\n");
-    }
-    text + &format!("        {tail}\n    }}\n")
 }

@@ -1,21 +1,51 @@
 //! A scenario file's net as a Rust program: its modules, its batch and its loss.
 
 use super::modules::{self, Written};
+use super::tensor_names;
 use crate::constants::Constants;
 use crate::input_name;
 use crate::template::mentions;
 use burn_repro_graph::source::by_shapes;
-use burn_repro_graph::{Draw, Labels, Loss, Net, Size, product};
+use burn_repro_graph::{Draw, Labels, LeanForm, Loss, Net, Node, Segment, Size, product};
 use burn_repro_model::{LoopCode, Mode, ModelSource, Precision, Program, Training};
 
+/// What `lean` does in a job.
+pub struct Lean {
+    /// Of the net without its unused nodes.
+    pub segments: Vec<Segment>,
+    /// It keeps Burn's own ops, but for those that have a known fault.
+    pub is_plain: bool,
+    pub fuses_head: bool,
+    pub workspace_kib: Option<usize>,
+}
+
 /// With `checks_gradients` the program also holds its gradients against finite differences.
-pub fn program(mut net: Net, steps: u32, checks_gradients: bool) -> Program {
+pub fn program(mut net: Net, steps: u32, lean: Option<Lean>, checks_gradients: bool) -> Program {
     if checks_gradients {
         // As in `verify`, whose finding this is to show.
         (net.dtype, net.autocast) = (Precision::F32, None);
     }
-    let (schedule, model) = (net.schedule(steps), modules::write(&net));
-    let (tensors, (target, criterion, loss)) = (inputs(&net, &model), loss(&net));
+    // `lean` builds no graph where no backward pass follows. Only the autodiff device has dropout and batch statistics.
+    let lacks_graph = lean.is_some() && net.mode == Mode::Forward;
+    if lacks_graph && !net.graph.differs_in_training() {
+        net.mode = Mode::Eval;
+    }
+    net.tracks_input &= !lacks_graph;
+    let (schedule, form) = match &lean {
+        Some(Lean { segments, is_plain, fuses_head, .. }) => {
+            let uses_library = |node: &Node| !is_plain || node.op.traits().has_known_fault;
+            (
+                net.schedule(steps).corrected(),
+                LeanForm::new(&net, segments, &uses_library, *fuses_head),
+            )
+        }
+        None => (net.schedule(steps), LeanForm::stock(&net)),
+    };
+    let model = modules::write(&net, &form, lean.as_ref().and_then(|lean| lean.workspace_kib));
+    let (tensors, (target, mut criterion, mut loss)) = (inputs(&net, &model), loss(&net));
+    if let Some(lean) = lean.as_ref().filter(|lean| !lean.is_plain) {
+        (criterion, loss) = lean_loss(&net, lean.fuses_head, criterion);
+    }
     let tensors = Vec::from_iter(
         tensors.into_iter().chain(target.map(|target| ("target".to_owned(), target))),
     );
@@ -25,7 +55,7 @@ pub fn program(mut net: Net, steps: u32, checks_gradients: bool) -> Program {
     let draws = String::from_iter(
         tensors.iter().map(|(name, (kind, value))| format!("let {name}: {kind} = {value};\n")),
     );
-    let forward = forward(&net, &model);
+    let forward = forward(&net, &model, lean.as_ref().is_some_and(|lean| lean.fuses_head));
     let cast =
         if model.gives_half { "let output = output.cast(burn::tensor::DType::F32);\n" } else { "" };
 
@@ -49,14 +79,15 @@ pub fn program(mut net: Net, steps: u32, checks_gradients: bool) -> Program {
         prepare: configure(net.dtype),
         batch: off_autodiff.to_owned() + &constants.fill(&draws),
         model: format!(
-            "let {}model = Net::new({model_device});",
-            if is_updated { "mut " } else { "" }
+            "let {}model = Net::new({model_device}){};",
+            if is_updated { "mut " } else { "" },
+            if lacks_graph { ".no_grad()" } else { "" }
         ),
         forward,
         loss: if net.loss == Loss::None {
             String::new()
         } else {
-            format!("{cast}{criterion}let loss = {loss};")
+            constants.fill(&format!("{cast}{criterion}let loss = {loss};"))
         },
     };
     let declared = String::from_iter(
@@ -66,6 +97,38 @@ pub fn program(mut net: Net, steps: u32, checks_gradients: bool) -> Program {
         model: ModelSource::Generated(format!("{declared}\n{}", constants.fill(&model.template))),
         training: Training { schedule, code, population: None },
         check,
+        is_lean: lean.is_some(),
+        tensor_names: (!checks_gradients && !net.graph.weights.is_empty()).then(|| tensor_names::table(&net, &model.layout.paths)),
+        notes: model.layout.closed_axes.iter().map(|name| format!("the model takes only this `{name}`, since one of its sizes has no simple formula in it")).collect(),
+    }
+}
+
+/// The statement that binds `criterion` and the loss, as [`loss`] gives them. `stock` binds Burn's criterion.
+fn lean_loss(net: &Net, fuses_head: bool, stock: String) -> (String, String) {
+    let (axis, rank) = (net.class_axis, net.graph.types[0][net.graph.output].dims.len());
+    let criterion = match net.labels.is_plain() {
+        true => "let criterion = burn_lean::CrossEntropy::new();\n".to_owned(),
+        false => stock + "let criterion = burn_lean::CrossEntropy::from(&criterion);\n",
+    };
+    let moved =
+        if axis + 1 < rank { format!(".movedim({axis}, {})", rank - 1) } else { String::new() };
+    match net.loss {
+        Loss::Mean | Loss::None => (String::new(), "burn_lean::mean(output)".to_owned()),
+        Loss::Mse => (String::new(), "burn_lean::mse(output, target.clone())".to_owned()),
+        Loss::Bce => (
+            String::new(),
+            "burn_lean::binary_cross_entropy(burn_lean::layout::flatten(output), target.clone())"
+                .to_owned(),
+        ),
+        Loss::CrossEntropy if fuses_head => {
+            (criterion, "criterion.forward_with_head(head, x, target.clone())".to_owned())
+        }
+        Loss::CrossEntropy => (
+            format!("{criterion}let rows = [target.dims()[0], output.dims()[{axis}]];\n"),
+            format!(
+                "criterion.forward(burn_lean::layout::reshape(output{moved}, rows), target.clone())"
+            ),
+        ),
     }
 }
 
@@ -177,7 +240,7 @@ fn cross_entropy(labels: &Labels, classes: &str) -> String {
     config
 }
 
-fn forward(net: &Net, model: &Written) -> String {
+fn forward(net: &Net, model: &Written, fuses_head: bool) -> String {
     let tracks_input = net.tracks_input && net.mode != Mode::Eval && net.inputs[0] == Draw::Normal;
     let tensors = model.layout.inputs.iter().map(|at| {
         format!(
@@ -186,7 +249,10 @@ fn forward(net: &Net, model: &Written) -> String {
             if *at == 0 && tracks_input { ".detach().require_grad()" } else { "" }
         )
     });
-    let arguments =
-        Vec::from_iter(tensors.chain(model.layout.context.iter().map(|name| (*name).to_owned())));
-    format!("let output = model.forward({});\n", arguments.join(", "))
+    let arguments = Vec::from_iter(tensors.chain(model.layout.context.iter().cloned()));
+    format!(
+        "let {}({});\n",
+        if fuses_head { "(head, x) = model.until_head" } else { "output = model.forward" },
+        arguments.join(", ")
+    )
 }

@@ -2,17 +2,31 @@
 
 use crate::template::mentions;
 use crate::training::{Statement, describe};
-use burn_repro_model::{Keep, LEARNING_RATE, Mode, Training};
+use burn_repro_model::{Keep, LEARNING_RATE, Mode, Program, Rule, Training};
 
 const PRINT_LOSS: &str = r#"println!("loss={}", loss.clone().into_scalar::<f32>());"#;
 const PRINT_SHAPE: &str = r#"println!("output={:?}", output.dims());"#;
 const GRADIENTS: &str = "burn::optim::GradientsParams::from_grads(loss.backward(), &model)";
 
-/// Defines `fn train(device: &Device, meter: &mut Meter)`.
-pub fn print(training: &Training) -> String {
-    let body = Printer(training).block(&describe(&training.schedule));
+/// Defines `fn train(device: &Device, meter: &mut Meter)`, which also takes the weights' `file` if the program loads one.
+pub fn print(Program { training, is_lean, tensor_names, .. }: &Program) -> String {
+    let (mut code, mut file) = (training.code.clone(), "");
+    if let Some((binding, model)) =
+        training.code.model.split_once(" = ").filter(|_| tensor_names.is_some())
+    {
+        let load = "|model, file| weights::load(model, file).unwrap_or_else(|errors| meter::refuse(&errors))";
+        (code.model, file) = (
+            format!(
+                "let load = {load};\n{binding} = file.into_iter().fold({}, load);",
+                model.trim_end_matches(';')
+            ),
+            ", file: Option<&str>",
+        );
+    }
+    let training = &Training { code, ..*training };
+    let body = Printer(training, *is_lean).block(&describe(&training.schedule));
     format!(
-        "fn train(device: &Device, meter: &mut Meter) {{\n{}}}\n",
+        "fn train(device: &Device, meter: &mut Meter{file}) {{\n{}}}\n",
         lines([&training.code.prepare, &body])
     )
 }
@@ -31,7 +45,8 @@ fn when(holds: bool, line: &str) -> &str {
     if holds { line } else { "" }
 }
 
-struct Printer<'a>(&'a Training);
+/// The loop, and whether it is `lean`'s.
+struct Printer<'a>(&'a Training, bool);
 
 impl Printer<'_> {
     fn block(&self, statements: &[Statement]) -> String {
@@ -40,7 +55,11 @@ impl Printer<'_> {
 
     fn statement(&self, statement: &Statement) -> String {
         let Training { schedule, code, .. } = self.0;
-        let trains = schedule.mode == Mode::Train;
+        let (trains, is_lean) = (schedule.mode == Mode::Train, self.1);
+        let keep = |what: Keep, name: &str| match schedule.keep == what {
+            true => format!("kept.push({name}.clone(){});", when(is_lean, ".inner()")),
+            false => String::new(),
+        };
         match statement {
             Statement::SetUp(statements) => self.block(statements),
             Statement::ReleaseCache => "device.memory_cleanup();".to_owned(),
@@ -51,7 +70,10 @@ impl Printer<'_> {
                 "model.visit(meter);",
                 when(schedule.mode == Mode::Eval, "let model = model.valid();"),
             ]),
-            Statement::BuildOptimizer(rule) => format!("let mut optimizer = {};", rule.rust()),
+            Statement::BuildOptimizer(rule) => format!(
+                "let mut optimizer = {};",
+                if is_lean { Rule::lean_rust } else { Rule::rust }(*rule)
+            ),
             Statement::StartKeeping => "let mut kept = Vec::new();".to_owned(),
             Statement::Steps(statements) => self.steps(statements),
             Statement::MicroBatches(pass) => lines([
@@ -61,13 +83,19 @@ impl Printer<'_> {
             ]),
             Statement::Forward => lines([
                 &code.forward,
-                when(schedule.keep == Keep::Outputs, "kept.push(output.clone());"),
+                &keep(Keep::Outputs, "output"),
                 &code.loss,
                 if code.loss.is_empty() { PRINT_SHAPE } else { PRINT_LOSS },
-                when(schedule.keep == Keep::Losses, "kept.push(loss.clone());"),
+                &keep(Keep::Losses, "loss"),
             ]),
             Statement::Backward if schedule.accumulate > 1 => {
                 format!("total.accumulate(&model, {GRADIENTS});")
+            }
+            Statement::Backward if is_lean && schedule.optimizer.is_some() => {
+                "let gradients = optimizer.backward(loss, &model);".to_owned()
+            }
+            Statement::Backward if is_lean => {
+                "let gradients = burn_lean::backward(loss, &model);".to_owned()
             }
             Statement::Backward => format!("let gradients = {GRADIENTS};"),
             // The end of its scope drops it.

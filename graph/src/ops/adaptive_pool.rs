@@ -46,9 +46,10 @@ impl Op for Pool {
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        super::planes::in_rust(call, |x, _, size| {
+        let stock = super::planes::in_rust(call, |x, _, size| {
             format!("burn::tensor::module::adaptive_avg_pool2d({x}, {size})")
-        })
+        });
+        super::planes::resampled_in_rust(call, |_| Map::Adaptive, stock)
     }
 }
 

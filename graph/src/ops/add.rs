@@ -33,7 +33,11 @@ impl Op for Add {
     }
 
     fn traits(&self) -> Traits {
-        Traits { follows_layout: true, is_sum: self.value.is_none(), ..Traits::keeping(0) }
+        Traits {
+            follows_layout: true,
+            is_sum: self.value.is_none(),
+            ..Traits::keeping(0).per_token(true)
+        }
     }
 
     fn stock(&self, call: Call) -> Vec<Any> {
@@ -62,8 +66,14 @@ impl Op for Add {
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        let terms = (0..call.inputs()).map(|at| call.widened(at));
-        Vec::from_iter(terms.chain(self.value.map(rust_float))).join(" + ")
+        let mut terms = Vec::from_iter((0..call.inputs()).map(|at| call.widened(at)));
+        if call.is_lean() && call.input(0).len() == call.output().len() {
+            terms = vec![match terms.len() == 2 && self.value.is_none() {
+                true => format!("burn_lean::layout::add({})", terms.join(", ")),
+                false => format!("burn_lean::layout::sum(vec![{}])", terms.join(", ")),
+            }];
+        }
+        Vec::from_iter(terms.into_iter().chain(self.value.map(rust_float))).join(" + ")
     }
 }
 

@@ -89,7 +89,7 @@ impl Op for Arithmetic {
     bare!(this => Traits {
         stops_gradient: matches!(this.function, Function::Equal | Function::Less | Function::Greater),
         is_product: matches!(this.function, Function::Mul),
-        ..Traits::keeping(this.keeps)
+        ..Traits::keeping(this.keeps).per_token(matches!(this.function, Function::Sub | Function::Mul | Function::Div))
     });
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -123,7 +123,7 @@ impl Op for Arithmetic {
             Some(_) => format!("$0.{of_number}({b})"),
             None => format!("{}.{of_tensor}({})", call.whole(0), call.whole(1)),
         };
-        if is_flag { format!("{found}.float(){}", call.cast()) } else { found }
+        if is_flag { format!("{found}.float(){}", call.cast_like_input()) } else { found }
     }
 }
 

@@ -206,6 +206,27 @@ impl Op for Attention {
     }
 
     fn rust(&self, call: &mut Rust) -> String {
+        if call.is_lean() {
+            let operand = |at: usize, kinds| call.converted(at, kinds) + &call.widening(at, 4);
+            let settings = [
+                (self.is_causal && self.window.is_none()).then(|| ".causal()".to_owned()),
+                self.window.map(|keys| format!(".window({keys})")),
+                self.has_mask.then(|| {
+                    format!(
+                        ".mask({})",
+                        operand(3, [".equal_elem(0.0)", ".equal_elem(0)", ".bool_not()"])
+                    )
+                }),
+                self.has_bias.then(|| {
+                    format!(
+                        ".bias({}{})",
+                        operand(call.inputs() - 1, ["", ".float()", ".float()"]),
+                        call.cast()
+                    )
+                }),
+            ];
+            return lean_rust(settings.into_iter().flatten(), self.heads, self.scale, self.dropout);
+        }
         let [queries, keys] = [0, 1].map(|at| call.input(at));
         // The heads of the queries, of the keys and of the values.
         let heads = match self.heads {
@@ -270,6 +291,24 @@ impl Op for Attention {
         };
         if self.heads.is_some() { y + ".swap_dims(1, 2).flatten::<3>(2, 3)" } else { y }
     }
+}
+
+/// A call of [`burn_lean::Attention`], with further `settings` as calls of its methods.
+pub(super) fn lean_rust(
+    settings: impl Iterator<Item = String>,
+    heads: Option<Size>,
+    scale: Option<f64>,
+    dropout: f64,
+) -> String {
+    let usual = [
+        scale.map(|scale| format!(".scale({scale:?})")),
+        (dropout > 0.0).then(|| format!(".dropout({dropout:?})")),
+    ];
+    let forward = heads.map_or("forward(".to_owned(), |heads| format!("forward_joined({heads}, "));
+    format!(
+        "burn_lean::Attention::new(){}.{forward}$0, $1, $2)",
+        String::from_iter(settings.chain(usual.into_iter().flatten()))
+    )
 }
 
 pub(super) const SPLIT_HEADS: &str = "

@@ -67,7 +67,8 @@ impl Op for Concat {
 
     fn rust(&self, call: &mut Rust) -> String {
         let parts = Vec::from_iter((0..call.inputs()).map(|at| format!("${at}")));
-        format!("Tensor::cat(vec![{}], {})", parts.join(", "), self.axis)
+        let function = call.either("Tensor::cat".to_owned(), "burn_lean::layout::cat");
+        format!("{function}(vec![{}], {})", parts.join(", "), self.axis)
     }
 }
 

@@ -194,6 +194,12 @@ impl Op for Conv {
     fn rust(&self, call: &mut Rust) -> String {
         let Self { out, kernel, stride, dilation, groups, output_padding, .. } = self;
         let (axes, channels) = (kernel.len(), call.input(0)[1]);
+        let lean = call.lean.map(|lean| {
+            let workspace = lean
+                .workspace_kib
+                .map_or_else(String::new, |kib| format!(".workspace({kib} << 10)"));
+            format!("burn_lean::Conv::new(){workspace}{}", lean.ending())
+        });
         let (x, padding) = match self.is_even() {
             true => {
                 ("$0".to_owned(), Vec::from_iter(self.padding.iter().map(|(before, _)| *before)))
@@ -252,13 +258,27 @@ impl Op for Conv {
                 sizes(kernel),
                 setters.concat()
             );
-            if call.module(name, init) {
-                return format!("$m.forward({x})");
+            match (call.module(name, init), lean.as_deref()) {
+                (true, None) => return format!("$m.forward({x})"),
+                (true, Some("burn_lean::Conv::new()")) if self.is_even() => {
+                    return "burn_lean::conv(&$m, $0)".to_owned();
+                }
+                (true, Some(conv)) if self.is_even() => return format!("{conv}.forward(&$m, $0)"),
+                _ => {}
             }
             weights = "$m.weight.val(), $m.bias.as_ref().map(burn::module::Param::val)";
         }
         let extra =
             output_padding.as_ref().map_or_else(String::new, |extra| format!("{extra:?}, "));
+        if let Some(conv) = lean {
+            let (method, new, padding) = match output_padding {
+                Some(_) => ("apply_transposed", "new", format!("{padding:?}")),
+                None => ("apply", "new_with_padding", format!("{:?}", self.padding)),
+            };
+            return format!(
+                "{conv}.{method}($0, {weights}, burn::tensor::ops::{kind}Options::{new}({stride:?}, {padding}, {extra}{dilation:?}, {groups}))"
+            );
+        }
         format!(
             "burn::tensor::module::{function}{axes}d({x}, {weights}, \
                  burn::tensor::ops::{kind}Options::new({stride:?}, {padding:?}, {extra}{dilation:?}, {groups}))"

@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use burn::backend::{Dispatch, ops::IntTensorOps};
+use burn::tensor::DType;
 
 inventory::submit!(Kind { names: "float", parse: |_| Arc::new(Convert::Float) });
 inventory::submit!(Kind { names: "int", parse });
@@ -27,15 +28,18 @@ impl Op for Convert {
     }
 
     bare!(this => match *this {
-        Self::Float => Traits { any_kind_from: 0, ..Traits::keeping(0) },
-        Self::Int(below) => Traits { any_kind_from: 0, makes_tokens: Some(below), stops_gradient: true, ..Traits::keeping(0) },
+        Self::Float => Traits { converts: true, any_kind_from: 0, ..Traits::keeping(0) },
+        Self::Int(below) => Traits { converts: true, any_kind_from: 0, makes_tokens: Some(below), stops_gradient: true, ..Traits::keeping(0) },
         Self::Detach => Traits { stops_gradient: true, ..Traits::keeping(0) },
     });
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let x = call.inputs.remove(0);
         vec![match *self {
-            Self::Float => Any::Float(x.converted()),
+            Self::Float => Any::Float(match (x.converted(), call.device.settings().float_dtype) {
+                (x, own) if DType::from(own).size() < x.dtype().size() => x.cast(own),
+                (x, _) => x,
+            }),
             Self::Detach => Any::Float(x.floats().detach().set_require_grad(false)),
             Self::Int(below) => {
                 let flat = x.indices([call.input.iter().product()], below.get()).into_dispatch();
@@ -59,6 +63,7 @@ impl Op for Convert {
 
     fn rust(&self, call: &mut Rust) -> String {
         match self {
+            Self::Float if call.is_exact => "$0.cast(device.settings().float_dtype)".to_owned(),
             Self::Float => call.floats(0),
             Self::Int(below) => format!("{}.clamp(0, {})", call.integers(0), (*below - 1).as_i64()),
             Self::Detach => "$0.detach().set_require_grad(false)".to_owned(),

@@ -68,7 +68,11 @@ impl Op for Crop {
             let centre = |(x, y): (&Size, &Size)| ((*x - *y) / 2, (*x + *y) / 2);
             format!("{:?}", Vec::from_iter(dims[0].iter().zip(dims[1]).map(centre)))
         });
-        format!("$0.slice({ranges}.map(|(start, end)| start..end))")
+        let ranges = format!("{ranges}.map(|(start, end)| start..end)");
+        call.either(
+            format!("$0.slice({ranges})"),
+            format!("burn_lean::layout::slice($0, {ranges})"),
+        )
     }
 }
 

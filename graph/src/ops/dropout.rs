@@ -24,7 +24,7 @@ impl Op for Dropout {
     }
 
     fn traits(&self) -> Traits {
-        Traits { differs_in_training: true, ..Traits::keeping(0) }
+        Traits { differs_in_training: true, is_per_token: true, ..Traits::keeping(0) }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -51,7 +51,7 @@ impl Op for Dropout {
             "burn::nn::Dropout",
             format!("burn::nn::DropoutConfig::new({:?}).init()", self.p),
         );
-        "$m.forward($0)".to_owned()
+        call.either("$m.forward($0)".to_owned(), "burn_lean::dropout(&$m, $0)")
     }
 }
 

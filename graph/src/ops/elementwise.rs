@@ -77,7 +77,7 @@ impl Op for Function {
     fn traits(&self) -> Traits {
         Traits {
             has_known_fault: self.part == Some(Activation::Gelu),
-            ..Traits::keeping(self.keeps)
+            ..Traits::keeping(self.keeps).per_token(true)
         }
     }
 

@@ -57,11 +57,12 @@ impl Op for Table {
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        let lookup = call.layer("Embedding", format!("{}, {}", self.count, self.out), &[]);
+        call.layer("Embedding", format!("{}, {}", self.count, self.out), &[]);
+        let lookup = call.either("$m.forward(".to_owned(), "burn_lean::embedding(&$m, ");
         match call.input(0).len() {
-            1 => "$m.forward($0.unsqueeze_dim(1)).squeeze_dim::<2>(1)".to_owned(),
-            2 => lookup,
-            rank => format!("$m.forward($0.flatten(1, {})).reshape({})", rank - 1, call.shape()),
+            1 => format!("{lookup}$0.unsqueeze_dim(1)).squeeze_dim::<2>(1)"),
+            2 => format!("{lookup}$0)"),
+            rank => format!("{lookup}$0.flatten(1, {})).reshape({})", rank - 1, call.shape()),
         }
     }
 }

@@ -44,7 +44,13 @@ impl Op for Flatten {
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        format!("$0.flatten::<{}>({}, {})", self.start + 1, self.start, call.input(0).len() - 1)
+        let stock = format!(
+            "$0.flatten::<{}>({}, {})",
+            self.start + 1,
+            self.start,
+            call.input(0).len() - 1
+        );
+        call.either(stock, format!("burn_lean::layout::flatten::<_, {}>($0)", self.start + 1))
     }
 }
 

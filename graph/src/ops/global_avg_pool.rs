@@ -42,7 +42,9 @@ impl Op for GlobalAverage {
 
     fn rust(&self, call: &mut Rust) -> String {
         let rank = call.input(0).len();
-        format!("$0.mean_dims(&{:?}).flatten::<2>(1, {})", Vec::from_iter(2..rank), rank - 1)
+        let stock =
+            format!("$0.mean_dims(&{:?}).flatten::<2>(1, {})", Vec::from_iter(2..rank), rank - 1);
+        call.either(stock, "burn_lean::global_avg_pool($0)")
     }
 }
 

@@ -105,6 +105,16 @@ impl Op for Norm {
 
     fn rust(&self, call: &mut Rust) -> String {
         let channels = call.input(0)[1];
+        if !self.is_affine && call.is_lean() {
+            let config = format!(
+                "burn::nn::GroupNormConfig::new({}, {channels})",
+                self.groups.unwrap_or(channels)
+            );
+            return format!(
+                "burn_lean::Norm::group(&{config}.with_epsilon({:?}).with_affine(false).init(device)).forward($0)",
+                self.epsilon
+            );
+        }
         if !self.is_affine {
             let rows =
                 call.of_shapes(|dims| (dims[0][0] * self.groups.unwrap_or(dims[0][1])).to_string());
@@ -112,11 +122,12 @@ impl Op for Norm {
             return format!("standardised($0, {rows}, {:?})", self.epsilon);
         }
         let epsilon = call.setter("epsilon", self.epsilon, 1e-5);
-        call.layer(
+        let stock = call.layer(
             "GroupNorm",
             format!("{}, {channels}", self.groups.unwrap_or(channels)),
             &[epsilon],
-        )
+        );
+        call.either(stock, "burn_lean::Norm::group(&$m).forward($0)")
     }
 }
 

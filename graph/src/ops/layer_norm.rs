@@ -49,7 +49,7 @@ impl Op for Norm {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(1).in_full()
+        Traits::keeping(1).in_full().per_token(self.axes == 1)
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -95,6 +95,21 @@ impl Op for Norm {
 
     fn rust(&self, call: &mut Rust) -> String {
         let outer = call.input(0).len() - self.axes;
+        let lean = |call: &Rust, norm: String| {
+            let rows = call.of_shapes(|dims| {
+                format!("{:?}", [product(&dims[0][..outer]), product(&dims[0][outer..])])
+            });
+            match self.axes {
+                1 => format!("burn_lean::Norm::{norm}.forward($0)"),
+                _ => format!(
+                    "burn_lean::layout::reshape(burn_lean::Norm::{norm}.forward(burn_lean::layout::reshape($0, {rows})), {})",
+                    call.shape()
+                ),
+            }
+        };
+        if !self.is_affine && call.is_lean() {
+            return lean(call, format!("plain_layer({:?})", self.epsilon));
+        }
         if !self.is_affine {
             let rows = call.of_shapes(|dims| product(&dims[0][..outer]).to_string());
             call.helper(STANDARDISED);
@@ -104,7 +119,9 @@ impl Op for Norm {
             [call.setter("epsilon", self.epsilon, 1e-5), call.setter("bias", self.bias, true)];
         let width = product(&call.input(0)[outer..]);
         let plain = call.layer("LayerNorm", width.to_string(), &setters);
-        if self.axes == 1 {
+        if call.is_lean() {
+            lean(call, format!("layer(&$m, {:?})", self.epsilon))
+        } else if self.axes == 1 {
             plain
         } else {
             format!("$m.forward($0.reshape([-1, {}])).reshape({})", width.as_i64(), call.shape())

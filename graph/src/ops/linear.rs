@@ -4,6 +4,7 @@ use super::prelude::*;
 use burn::nn::{Embedding, Linear, LinearConfig};
 use burn::tensor::module::linear;
 use burn_lean::Projection;
+use burn_repro_recorder::{dequantize, quantize};
 
 inventory::submit!(Kind { names: "linear", parse });
 
@@ -13,6 +14,8 @@ struct Dense {
     bias: bool,
     form: Form,
     matmul: Matmul,
+    /// The bits of a frozen matrix that is quantized.
+    bits: Option<usize>,
 }
 
 /// How `stock` treats the axes before the last. Their memory differs, since a broadcast weight gets a gradient for each sample.
@@ -61,6 +64,8 @@ impl Matmul {
 // `stock` runs the very functions that are exported.
 include!("linear/merged.rs");
 include!("linear/batched.rs");
+include!("linear/adapter.rs");
+include!("linear/scheme.rs");
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Form {
@@ -118,7 +123,13 @@ fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     let matmul = keys
         .choice("matmul", &[("merged", Matmul::Merged), ("batched", Matmul::Batched)])
         .unwrap_or(Matmul::ByShapes);
-    Arc::new(Dense { out: keys.need("out", out), bias: bias.unwrap_or(true), form, matmul })
+    Arc::new(Dense {
+        out: keys.need("out", out),
+        bias: bias.unwrap_or(true),
+        form,
+        matmul,
+        bits: None,
+    })
 }
 
 impl Op for Dense {
@@ -129,24 +140,38 @@ impl Op for Dense {
     }
 
     fn weights(&self, inputs: &[Operand]) -> Option<WeightSpec> {
-        let (Self { out, bias, form, .. }, width) = (*self, *inputs[0].sizes.last()?);
+        let (Self { out, bias, form, bits, .. }, width) = (*self, *inputs[0].sizes.last()?);
         let init = move |device: &Device| {
-            LinearConfig::new(width.get(), out.get()).with_bias(bias).init(device)
+            let layer = LinearConfig::new(width.get(), out.get()).with_bias(bias).init(device);
+            let Some(scheme) = bits.and_then(|bits| scheme(bits, out.get())) else { return layer };
+            let Linear { weight, bias } = layer.no_grad();
+            // A recording takes whatever `init_mapper` reads to be held for good.
+            let (id, shape) = (weight.id, weight.lazy_shape());
+            let packed = move |_: &Device, _| quantize(weight.into_value(), &scheme);
+            Linear {
+                weight: burn::module::Param::uninitialized(
+                    id,
+                    packed,
+                    device.clone(),
+                    false,
+                    shape,
+                ),
+                bias,
+            }
         };
         let pytorch = format!("nn.Linear({width}, {out}, {})", python_bool(bias));
         Some(match form {
-            Form::Own => WeightSpec::new(values(&[width, out]), init, pytorch),
+            Form::Own => {
+                let mut spec = WeightSpec::new(values(&[width, out]), init, pytorch);
+                spec.is_frozen = bits.is_some();
+                spec
+            }
             Form::Tied => super::embedding::table(out, width),
             Form::Lora(Lora { rank, scale, is_merged }) => {
-                let adapted = move |device: &Device| {
-                    let factor = |from: Size, to: Size| {
-                        LinearConfig::new(from.get(), to.get()).with_bias(false).init(device)
-                    };
-                    Adapted {
-                        base: init(device).no_grad(),
-                        down: factor(width, rank),
-                        up: factor(rank, out),
-                    }
+                let adapted = move |device: &Device| Adapted {
+                    base: init(device).no_grad(),
+                    down: factor(width.get(), rank.get(), device),
+                    up: factor(rank.get(), out.get(), device),
                 };
                 WeightSpec::new(
                     vec![width.get(), out.get(), 1],
@@ -158,7 +183,10 @@ impl Op for Dense {
     }
 
     fn traits(&self) -> Traits {
-        Traits { is_adapter: matches!(self.form, Form::Lora(_)), ..Traits::keeping(1).in_half() }
+        Traits {
+            is_adapter: matches!(self.form, Form::Lora(_)),
+            ..Traits::keeping(1).in_half().per_token(true)
+        }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -167,17 +195,20 @@ impl Op for Dense {
             match self.form {
                 Form::Own => {
                     let Linear { weight, bias } = call.module();
-                    self.matmul.apply(x, weight.val(), bias.as_ref().map(|bias| bias.val()))
+                    self.matmul.apply(x, dequantize(weight.val()), bias.as_ref().map(|bias| bias.val()))
                 }
                 Form::Tied => self.matmul.apply(x, call.module::<Embedding>().weight.val().transpose(), None),
                 Form::Lora(lora) if lora.is_merged => {
                     let Adapted { base, down, up } = call.module();
-                    let weight = base.weight.val() + down.weight.val().matmul(up.weight.val()) * lora.scale;
+                    let [down, up] = [down, up].map(|factor| for_input(factor, &x).weight.val());
+                    let weight = dequantize(base.weight.val()) + down.matmul(up) * lora.scale;
                     self.matmul.apply(x, weight, base.bias.as_ref().map(|bias| bias.val()))
                 }
                 Form::Lora(lora) => {
                     let Adapted { base, down, up } = call.module();
-                    base.forward(x.clone()) + up.forward(lora.scaled(down.forward(x)))
+                    let [down, up] = [down, up].map(|factor| for_input(factor, &x));
+                    let y = self.matmul.apply(x.clone(), dequantize(base.weight.val()), base.bias.as_ref().map(|bias| bias.val()));
+                    y + up.forward(lora.scaled(down.forward(x)))
                 }
             }
         }).into()]
@@ -189,8 +220,9 @@ impl Op for Dense {
             Form::Tied => Lean::Projection(|weights| Projection::tied(weights.get())),
             Form::Lora(lora) => Lean::piece("linear", move |x, call| {
                 let Adapted { base, down, up } = call.module();
+                let [down, up] = [down, up].map(|factor| for_input(factor, &x));
                 burn_lean::linear(base, x.clone())
-                    + burn_lean::linear(up, lora.scaled(burn_lean::linear(down, x)))
+                    + burn_lean::linear(&up, lora.scaled(burn_lean::linear(&down, x)))
             }),
         }
     }
@@ -205,30 +237,71 @@ impl Op for Dense {
 
     fn rust(&self, call: &mut Rust) -> String {
         let (width, out) = (call.input(0)[call.input(0).len() - 1], self.out);
-        let bias = call.setter("bias", self.bias, true);
-        match self.form {
-            Form::Own => match call.layer("Linear", format!("{width}, {out}"), &[bias]) {
-                forward if self.matmul == Matmul::ByShapes => forward,
-                _ => self.matmul.rust(
-                    call,
-                    "$m.weight.val()",
-                    "$m.bias.as_ref().map(|bias| bias.val())",
-                ),
-            },
-            Form::Tied => self.matmul.rust(call, "$m.weight.val().transpose()", "None"),
-            Form::Lora(Lora { rank, scale, is_merged }) => {
-                call.helper(ADAPTED);
-                call.helper(if is_merged { MERGED } else { FACTORED });
-                let base = format!("burn::nn::LinearConfig::new({width}, {out}){bias}");
-                call.module("Adapted", format!("Adapted::new({base}, {rank}, device)"));
-                format!(
-                    "$m.{}($0, {scale:?})",
-                    if is_merged { "forward_merged" } else { "forward" }
-                )
+        let mut init = format!(
+            "burn::nn::LinearConfig::new({width}, {out}){}.init(device)",
+            call.setter("bias", self.bias, true)
+        );
+        let mut weight = "$m.weight.val()".to_owned();
+        if let Some(bits) = self.bits {
+            call.helper(include_str!("linear/scheme.rs"));
+            call.helper(QUANTIZED);
+            (init, weight) = (format!("quantized({init}, {bits})"), weight + ".dequantize()");
+        }
+        let (projection, bias) = match self.form {
+            Form::Own => {
+                call.module("burn::nn::Linear", init);
+                ("burn_lean::Projection::new(&$m)", "$m.bias.as_ref().map(|bias| bias.val())")
             }
+            Form::Tied => {
+                weight += ".transpose()";
+                ("burn_lean::Projection::tied(&$m)", "None")
+            }
+            Form::Lora(Lora { rank, scale, is_merged }) => {
+                let (method, source) = match is_merged {
+                    _ if call.is_lean() => ("forward_lean", LEAN),
+                    true => ("forward_merged", MERGED),
+                    false => ("forward", FACTORED),
+                };
+                [include_str!("linear/adapter.rs"), ADAPTED, source]
+                    .into_iter()
+                    .for_each(|helper| call.helper(helper));
+                call.module("Adapted", format!("Adapted::new({init}, {rank}, device)"));
+                return format!("$m.{method}($0, {scale:?})");
+            }
+        };
+        call.projection = Some(projection);
+        match call.lean {
+            Some(lean) if self.form == Form::Own && !lean.ends_segment => {
+                "burn_lean::linear(&$m, $0)".to_owned()
+            }
+            Some(lean) => format!("{projection}{}.forward($0)", lean.ending()),
+            None if self.form == Form::Own
+                && self.matmul == Matmul::ByShapes
+                && self.bits.is_none() =>
+            {
+                "$m.forward($0)".to_owned()
+            }
+            None => self.matmul.rust(call, &weight, bias),
         }
     }
+
+    fn tuned(&self, Tuning { rank, bits }: Tuning) -> Option<Arc<dyn Op>> {
+        let adapter = rank.map(|rank| Form::Lora(Lora { rank, scale: 1.0, is_merged: false }));
+        Some(Arc::new(match self.form {
+            Form::Tied => *self,
+            Form::Own => Self { form: adapter.unwrap_or(Form::Own), bits, ..*self },
+            Form::Lora(_) => Self { bits, ..*self },
+        }))
+    }
 }
+
+const QUANTIZED: &str = "
+/// Freezes the layer, and quantizes its matrix when that is first used.
+fn quantized(layer: burn::nn::Linear, bits: usize) -> Linear {
+    let Linear { weight, bias } = layer.no_grad();
+    let Some(scheme) = scheme(bits, weight.lazy_shape()[1]) else { return Linear { weight, bias } };
+    Linear { weight: weight.init_mapper(move |matrix| matrix.quantize_dynamic(&scheme)), bias }
+}";
 
 const ADAPTED: &str = "
 /// A frozen matrix, and a trained product of low rank beside it.
@@ -240,16 +313,18 @@ struct Adapted {
 }
 
 impl Adapted {
-    fn new(base: LinearConfig, rank: usize, device: &Device) -> Self {
-        let factor = |from, to| LinearConfig::new(from, to).with_bias(false).init(device);
-        Self { base: base.init(device).no_grad(), down: factor(base.d_input, rank), up: factor(rank, base.d_output) }
+    fn new(base: Linear, rank: usize, device: &Device) -> Self {
+        let [inputs, outputs] = base.weight.lazy_shape().dims();
+        Self { base: base.no_grad(), down: factor(inputs, rank, device), up: factor(rank, outputs, device) }
     }
 }";
 
 const FACTORED: &str = "
 impl Adapted {
     fn forward<const D: usize>(&self, x: Tensor<D>, scale: f64) -> Tensor<D> {
-        self.base.forward(x.clone()) + self.up.forward(self.down.forward(x) * scale)
+        let [down, up] = [&self.down, &self.up].map(|factor| for_input(factor, &x));
+        let (weight, bias) = (self.base.weight.val().dequantize(), self.base.bias.as_ref().map(|bias| bias.val()));
+        burn::tensor::module::linear(x.clone(), weight, bias) + up.forward(down.forward(x) * scale)
     }
 }";
 
@@ -257,8 +332,17 @@ const MERGED: &str = "
 impl Adapted {
     /// Composes the dense matrix, as Burn's `apply_lora` does.
     fn forward_merged<const D: usize>(&self, x: Tensor<D>, scale: f64) -> Tensor<D> {
-        let weight = self.base.weight.val() + self.down.weight.val().matmul(self.up.weight.val()) * scale;
+        let [down, up] = [&self.down, &self.up].map(|factor| for_input(factor, &x).weight.val());
+        let weight = self.base.weight.val().dequantize() + down.matmul(up) * scale;
         burn::tensor::module::linear(x, weight, self.base.bias.as_ref().map(|bias| bias.val()))
+    }
+}";
+
+const LEAN: &str = "
+impl Adapted {
+    fn forward_lean<const D: usize>(&self, x: Tensor<D>, scale: f64) -> Tensor<D> {
+        let [down, up] = [&self.down, &self.up].map(|factor| for_input(factor, &x));
+        burn_lean::linear(&self.base, x.clone()) + burn_lean::linear(&up, burn_lean::linear(&down, x) * scale)
     }
 }";
 

@@ -6,7 +6,11 @@ use burn::module::{Initializer, Param};
 inventory::submit!(Kind { names: "parameter", parse });
 
 #[derive(Debug)]
-struct Parameter(Vec<Size>);
+struct Parameter {
+    shape: Vec<Size>,
+    /// What it starts at, if not at random.
+    value: Option<f64>,
+}
 
 #[derive(Module, Debug)]
 struct Flat {
@@ -16,22 +20,36 @@ struct Flat {
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.is_source = true;
     let shape = layer.keys.shape("shape");
-    Arc::new(Parameter(layer.keys.need("shape", shape)))
+    Arc::new(Parameter {
+        shape: layer.keys.need("shape", shape),
+        value: layer.keys.number(&["value"]),
+    })
+}
+
+impl Parameter {
+    fn initializer(&self) -> Initializer {
+        // Small, and positive, since it may be a variance or a divisor as well as a matrix.
+        self.value.map_or(Initializer::Uniform { min: 0.01, max: 0.03 }, |value| {
+            Initializer::Constant { value }
+        })
+    }
 }
 
 impl Op for Parameter {
     fn outputs(&self, _: &[Operand]) -> Result<Vec<Type>, Error> {
-        floats(&*self.0)
+        floats(&*self.shape)
     }
 
     fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
-        let (size, len) = (product(&self.0), product(&self.0).get());
-        // Small, and positive, since it may be a variance or a divisor as well as a matrix.
-        let init = Initializer::Uniform { min: 0.01, max: 0.03 };
+        let (size, len) = (product(&self.shape), product(&self.shape).get());
+        let (init, value) = (
+            self.initializer(),
+            self.value.map_or_else(String::new, |value| format!(", {}", python_float(value))),
+        );
         Some(WeightSpec::new(
             vec![len],
             move |device| Flat { weight: init.init([len], device) },
-            format!("Flat({size})"),
+            format!("Flat({size}{value})"),
         ))
     }
 
@@ -52,10 +70,14 @@ impl Op for Parameter {
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        let (shape, rank) = (&self.0, self.0.len());
-        let init = format!(
-            "burn::module::Initializer::Uniform {{ min: 0.01, max: 0.03 }}.init({shape:?}, device)"
-        );
+        let (shape, rank) = (&self.shape, self.shape.len());
+        let init = match self.initializer() {
+            Initializer::Constant { value } => {
+                format!("Constant {{ value: {} }}", rust_float(value))
+            }
+            random => format!("{random:?}"),
+        };
+        let init = format!("burn::module::Initializer::{init}.init({shape:?}, device)");
         match call.module(format!("burn::module::Param<Tensor<{rank}>>"), init) {
             true => "$m.val()".to_owned(),
             false => format!("$m.val().reshape({shape:?})"),

@@ -53,6 +53,30 @@ pub(super) fn in_rust(
     }
 }
 
+/// [`resampled`] as Rust, with an expression for each axis's map. `otherwise` is the op's line without the library.
+pub(super) fn resampled_in_rust(
+    call: &Rust,
+    map: impl Fn(usize) -> Map,
+    otherwise: String,
+) -> String {
+    let maps = Vec::from_iter(
+        (0..call.output().len() - 2).map(|axis| format!("burn_lean::layout::Map::{:?}", map(axis))),
+    );
+    let function = if otherwise == "$0" {
+        "std::convert::identity".to_owned()
+    } else {
+        format!("|x| {}", otherwise.replace("$0", "x"))
+    };
+    call.either(
+        otherwise,
+        format!(
+            "burn_lean::layout::resample($0, &[{}], {}, {function})",
+            maps.join(", "),
+            call.shape()
+        ),
+    )
+}
+
 const BY_PLANES: &str = "
 /// Burn pools and resizes only planes: first within each, and then across them.
 fn by_planes(x: Tensor<5>, within: impl Fn(Tensor<4>) -> Tensor<4>, across: impl Fn(Tensor<4>) -> Tensor<4>) -> Tensor<5> {

@@ -130,7 +130,20 @@ impl Op for Pool {
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        super::planes::in_rust(call, |x, axes, _| {
+        if call.is_lean() && call.output().len() == 5 {
+            let Self { kernel, stride, padding, .. } = self;
+            let average = |axis: usize| Map::Average {
+                kernel: kernel[axis],
+                stride: stride[axis],
+                padding: padding[axis],
+            };
+            return super::planes::resampled_in_rust(
+                call,
+                average,
+                format!("burn_lean::avg_pool3d($0, {kernel:?}, {stride:?}, {padding:?})"),
+            );
+        }
+        let stock = super::planes::in_rust(call, |x, axes, _| {
             let [kernel, stride, padding] = self.window(axes);
             if [kernel, stride] == [[1, 1]; 2] {
                 return x.to_owned();
@@ -150,7 +163,14 @@ impl Op for Pool {
             format!(
                 "burn::tensor::module::{function}_pool2d({x}, burn::tensor::ops::{options}PoolOptions::new({kernel:?}){setters})"
             )
-        })
+        });
+        let Self { kernel, stride, padding, .. } = self;
+        let average = |axis: usize| Map::Average {
+            kernel: kernel[axis],
+            stride: stride[axis],
+            padding: padding[axis],
+        };
+        super::planes::resampled_in_rust(call, average, stock)
     }
 }
 

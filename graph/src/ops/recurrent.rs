@@ -115,7 +115,10 @@ impl Op for Recurrent {
         call.layer(if self.is_lstm { "Lstm" } else { "Gru" }, sizes, &[]);
         let state =
             ["None", "Some($1)", "Some(burn::nn::LstmState::new($2, $1))"][call.inputs() - 1];
-        let y = format!("$m.forward($0, {state})");
+        let y = format!(
+            "{}.forward($0, {state})",
+            call.either("$m".to_owned(), "burn_lean::Lean(&$m)")
+        );
         if self.gives_cell {
             call.helper(WITH_CELL);
             return format!("with_cell({y})");

@@ -54,7 +54,11 @@ impl Op for Reshape {
         format!("{}.reshape({})", call.inputs[0], call.output)
     }
 
-    fn rust(&self, _: &mut Rust) -> String {
+    fn rust(&self, call: &mut Rust) -> String {
+        // A size with no formula would tie the program to the sizes that it was exported at.
+        if call.is_lean() && call.output().iter().all(|size| size.linear().is_some()) {
+            return format!("burn_lean::layout::reshape($0, {})", call.shape());
+        }
         let is_signed = self.shape.iter().any(|size| size.value() < 0);
         let sizes =
             self.shape.iter().map(|size| if is_signed { size.as_i64() } else { size.to_string() });

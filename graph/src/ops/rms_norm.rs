@@ -27,7 +27,7 @@ impl Op for Norm {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(1).in_full()
+        Traits::keeping(1).in_full().per_token(true)
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
@@ -45,7 +45,9 @@ impl Op for Norm {
 
     fn rust(&self, call: &mut Rust) -> String {
         let epsilon = call.setter("epsilon", self.epsilon, 1e-5);
-        call.layer("RmsNorm", call.output()[call.output().len() - 1].to_string(), &[epsilon])
+        let stock =
+            call.layer("RmsNorm", call.output()[call.output().len() - 1].to_string(), &[epsilon]);
+        call.either(stock, "burn_lean::Norm::rms(&$m).forward($0)")
     }
 }
 

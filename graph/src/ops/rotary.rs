@@ -9,6 +9,8 @@ inventory::submit!(Kind { names: "rotary", parse });
 struct Rotary {
     heads: Size,
     theta: f64,
+    /// Each pair's angle for one token, in place of the powers of `theta`.
+    rates: Option<Vec<f64>>,
 }
 
 fn parse(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
@@ -16,6 +18,7 @@ fn parse(Layer { keys, .. }: &mut Layer) -> Arc<dyn Op> {
     Arc::new(Rotary {
         heads: keys.need("heads", heads),
         theta: keys.positive(&["theta"]).unwrap_or(1e4),
+        rates: keys.numbers("rates"),
     })
 }
 
@@ -25,6 +28,10 @@ impl Op for Rotary {
         require(x.len() == 3, || format!("its input {} must be batch, tokens and width", show(x)))?;
         require(x[2].is_multiple_of(2 * self.heads.get()), || {
             format!("twice {} heads must divide the width {}", self.heads.value(), x[2])
+        })?;
+        let half = x[2] / self.heads.get() / 2;
+        require(self.rates.as_ref().is_none_or(|rates| rates.len() == half), || {
+            format!("`rates` must have {half} numbers, which is half of a head's width")
         })?;
         floats(inputs[0].sizes)
     }
@@ -38,55 +45,67 @@ impl Op for Rotary {
     }
 
     fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::piece("rotary", |x, _| cast(burn_lean::rotary(cast(x), self.heads.get(), self.theta)))
+        Lean::piece("rotary", |x, _| match &self.rates {
+            Some(rates) => cast(burn_lean::rotary_with_rates(cast(x), rates)),
+            None => cast(burn_lean::rotary(cast(x), self.heads.get(), self.theta)),
+        })
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let x: Tensor<3> = cast(call.floats());
-        let ([batch, tokens, width], dtype) = (x.dims(), x.dtype());
-        let half = width / self.heads.get() / 2;
-        // Half precision cannot count the positions.
-        let exact = if dtype == DType::F64 { dtype } else { DType::F32 };
-        let counting = |len: usize| {
-            Tensor::arange(0..len as i64, call.device).cast(burn::tensor::FloatDType::from(exact))
+        let rates = match &self.rates {
+            Some(rates) => {
+                Tensor::from_data(&rates[..], (call.device, DType::from(angle_type(&x))))
+            }
+            None => rotary_rates(&x, self.heads.get(), self.theta),
         };
-        let rates = (counting(half) * (-self.theta.ln() / half as f64)).exp();
-        let angles = counting(tokens).reshape([1, tokens, 1, 1]) * rates.reshape([1, 1, 1, half]);
-        let (cos, sin) = (angles.clone().cos().cast(dtype), angles.sin().cast(dtype));
-        let x = x.reshape([batch, tokens, self.heads.get(), 2 * half]);
-        let (a, b) = (x.clone().narrow(3, 0, half), x.narrow(3, half, half));
-        let turned = vec![a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin];
-        vec![Tensor::cat(turned, 3).reshape([batch, tokens, width]).into()]
+        vec![turned(x, rates).into()]
     }
 
     fn pytorch(&self, call: &mut Python) -> String {
-        format!("rotary({}, {}, {:?})", call.inputs[0], self.heads, self.theta)
+        let rates =
+            self.rates.as_ref().map_or(format!("{:?}", self.theta), |rates| format!("{rates:?}"));
+        format!("rotary({}, {}, {rates})", call.inputs[0], self.heads)
     }
 
     fn rust(&self, call: &mut Rust) -> String {
-        call.helper(ROTARY);
-        format!("rotary($0, {}, {:?})", self.heads, self.theta)
+        if !call.is_lean() {
+            call.helper(include_str!("rotary/turned.rs"));
+        }
+        match &self.rates {
+            Some(rates) if call.is_lean() => {
+                format!("burn_lean::rotary_with_rates($0, &{rates:?})")
+            }
+            None if call.is_lean() => {
+                format!("burn_lean::rotary($0, {}, {:?})", self.heads, self.theta)
+            }
+            Some(rates) => format!(
+                "turned($0, Tensor::from_data({rates:?}, (device, burn::tensor::DType::F32)))"
+            ),
+            None => {
+                call.helper(include_str!("rotary/rates.rs"));
+                call.helper(ROTARY);
+                format!("rotary($0, {}, {:?})", self.heads, self.theta)
+            }
+        }
     }
 }
 
+// `stock` runs the very functions that are exported.
+include!("rotary/rates.rs");
+include!("rotary/turned.rs");
+
 const ROTARY: &str = "
-/// Turns each head by its position, pairing its two halves.
 fn rotary(x: Tensor<3>, heads: usize, theta: f64) -> Tensor<3> {
-    let ([batch, tokens, width], dtype) = (x.dims(), x.dtype());
-    let half = width / heads / 2;
-    let counting = |len: usize| Tensor::arange(0..len as i64, &x.device()).cast(burn::tensor::FloatDType::F32);
-    let rates = (counting(half) * (-theta.ln() / half as f64)).exp();
-    let angles = counting(tokens).reshape([1, tokens, 1, 1]) * rates.reshape([1, 1, 1, half]);
-    let (cos, sin) = (angles.clone().cos().cast(dtype), angles.sin().cast(dtype));
-    let x = x.reshape([batch, tokens, heads, 2 * half]);
-    let (a, b) = (x.clone().narrow(3, 0, half), x.narrow(3, half, half));
-    let turned = vec![a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin];
-    Tensor::cat(turned, 3).reshape([batch, tokens, width])
+    let rates = rotary_rates(&x, heads, theta);
+    turned(x, rates)
 }";
 
 #[test]
 fn gives_the_shape_that_it_states() {
     use crate::testing::*;
     assert_runs(&[2, 3, 8], "{ op = 'rotary', heads = 2 }", &[2, 3, 8]);
+    assert_runs(&[2, 3, 8], "{ op = 'rotary', heads = 2, rates = [1, 0.3] }", &[2, 3, 8]);
+    assert_refused(&[2, 3, 8], "{ op = 'rotary', heads = 2, rates = [1] }", "must have 2");
     assert_refused(&[2, 3, 6], "{ op = 'rotary', heads = 2 }", "must divide");
 }

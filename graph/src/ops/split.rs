@@ -75,7 +75,14 @@ impl Op for Split {
         }
     }
 
-    fn rust(&self, _: &mut Rust) -> String {
+    fn rust(&self, call: &mut Rust) -> String {
+        if call.is_lean() {
+            let sizes = match &self.sizes {
+                Some(sizes) => format!("{sizes:?}"),
+                None => call.of_shapes(|dims| format!("[{}; {}]", dims[1][self.axis], self.parts)),
+            };
+            return format!("burn_lean::layout::split($0, {sizes}, {})", self.axis);
+        }
         let parts = match &self.sizes {
             Some(sizes) => format!("split_with_sizes(vec!{sizes:?}, {})", self.axis),
             None => format!("chunk({}, {})", self.parts, self.axis),

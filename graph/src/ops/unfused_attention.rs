@@ -143,6 +143,30 @@ impl Op for Unfused {
     }
 
     fn rust(&self, call: &mut Rust) -> String {
+        if call.is_lean() {
+            let mask = |at| {
+                format!(
+                    ".mask({}{})",
+                    call.converted(at, [".not_equal_elem(0.0)", ".not_equal_elem(0)", ""]),
+                    call.widening(at, 4)
+                )
+            };
+            let settings = [
+                Some(format!(".fill({})", rust_float(self.fill))),
+                self.is_causal.then(|| ".causal()".to_owned()),
+                self.is_quiet.then(|| ".quiet_softmax()".to_owned()),
+                self.has_bias.then(|| {
+                    format!(".bias({}{}{})", call.floats(3), call.widening(3, 4), call.cast())
+                }),
+            ];
+            let masks = (3 + usize::from(self.has_bias)..call.inputs()).map(mask);
+            return super::attention::lean_rust(
+                settings.into_iter().flatten().chain(masks),
+                self.heads,
+                self.scale,
+                self.dropout,
+            );
+        }
         call.helper(UNFUSED);
         let by_head = [0, 1, 2].map(|at| match self.heads {
             Some(heads) => {

@@ -82,9 +82,15 @@ impl Op for Upsample {
             "burn::tensor::ops::InterpolateOptions::new(burn::tensor::ops::InterpolateMode::{mode}).with_align_corners({})",
             self.aligns_corners
         );
-        super::planes::in_rust(call, |x, _, size| {
+        let stock = super::planes::in_rust(call, |x, _, size| {
             format!("burn::tensor::module::interpolate({x}, {options}.with_output_size({size}))")
-        })
+        });
+        let linear = Map::Linear { aligns_corners: self.aligns_corners };
+        super::planes::resampled_in_rust(
+            call,
+            |_| if self.is_linear { linear } else { Map::Nearest },
+            stock,
+        )
     }
 }
 

@@ -98,8 +98,8 @@ impl Recording {
             }
         }
         let trained = weights(model).into_iter().filter(|weight| weight.value.is_require_grad());
-        let dims = Vec::from_iter(trained.map(|weight| weight.dims));
-        let all = recorder::record(device, recorder::READ, &[], Vec::new(), &dims);
+        let types = trained.map(|weight| (weight.dims, weight.value.dtype())).collect();
+        let all = recorder::record_typed(device, recorder::READ, &[], Vec::new(), types);
         let mut assume = Assume(all.into_iter(), GradientsParams::new());
         model.visit(&mut assume);
         assume.1

@@ -6,7 +6,7 @@ use crate::weights::{erase_rank, weights};
 use burn::backend::{Dispatch, ops::FloatTensorOps};
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::optim::{GradientsParams, Optimizer};
-use burn::tensor::{Device, Shape, Tensor};
+use burn::tensor::{DType, Device, Shape, Tensor};
 use burn_repro_recorder as recorder;
 use std::collections::HashMap;
 
@@ -21,7 +21,7 @@ pub struct Update {
     step: Step,
     /// Tensors of a weight's size in its state.
     moments: usize,
-    recorded: HashMap<ParamId, (Shape, Device)>,
+    recorded: HashMap<ParamId, (Shape, DType, Device)>,
     /// The moments of the other weights.
     abridged: HashMap<ParamId, Vec<Tensor<1>>>,
 }
@@ -49,9 +49,9 @@ impl Update {
     }
 
     fn of_weight(&mut self, id: ParamId, weight: Tensor<1>, gradient: Tensor<1>) -> Tensor<1> {
-        let (shape, device) = (weight.shape(), weight.device());
+        let (shape, dtype, device) = (weight.shape(), weight.dtype(), weight.device());
         let Some(moments) = self.abridged.get_mut(&id) else {
-            self.recorded.insert(id, (shape, device));
+            self.recorded.insert(id, (shape, dtype, device));
             return (self.step)(id, weight, gradient);
         };
         let inputs = [weight]
@@ -59,12 +59,12 @@ impl Update {
             .chain(moments.drain(..))
             .chain([gradient])
             .map(Tensor::into_dispatch);
-        let outputs = recorder::record(
+        let outputs = recorder::record_typed(
             &device,
             notes::UPDATE,
             &[],
             inputs.collect(),
-            &vec![shape.to_vec(); 1 + self.moments],
+            vec![(shape.to_vec(), dtype); 1 + self.moments],
         );
         moments.extend(outputs.into_iter().map(Tensor::from_dispatch));
         moments.remove(0)
@@ -77,13 +77,12 @@ impl Drop for Update {
         if std::thread::panicking() {
             return;
         }
-        for (id, (shape, device)) in self.recorded.drain() {
-            let dtype = device.settings().float_dtype;
+        for (id, (shape, dtype, device)) in self.recorded.drain() {
             let any = || {
                 Tensor::from_dispatch(Dispatch::float_empty(
                     shape.clone(),
                     device.as_dispatch(),
-                    dtype,
+                    dtype.into(),
                 ))
             };
             recorder::note(&device, notes::UNPLAYED, &[1], Vec::new());

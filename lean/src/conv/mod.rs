@@ -85,6 +85,11 @@ impl Conv {
         Self { is_unread, ..self }
     }
 
+    /// As [`Projection::ending_checkpoint`](crate::Projection::ending_checkpoint). Call it within the checkpoint's function.
+    pub fn ending_checkpoint(self) -> Self {
+        self.unread(crate::recompute::is_recomputing())
+    }
+
     /// Computes `layer.forward(x)`.
     ///
     /// # Panics

@@ -10,9 +10,9 @@ pub(super) fn matmul(
     (weight, is_transposed): Operand,
     bias: Option<Tensor<1>>,
 ) -> Tensor<2> {
-    let ([rows, _], [stored_rows, _], dtype) = (x.dims(), weight.dims(), x.dtype());
+    let ([rows, _], [stored_rows, width], dtype) = (x.dims(), weight.dims(), x.dtype());
     let (weight, mut y) = (Converted::new(weight, dtype), None);
-    for range in weight.blocks() {
+    for range in weight.blocks(rows * if is_transposed { stored_rows } else { width }) {
         let block = weight.rows(Rows::Between(range.clone()));
         y = Some(if is_transposed {
             // Each block of the matrix gives some columns of the result.

@@ -104,6 +104,24 @@ impl Projection {
         Self { is_unread, ..self }
     }
 
+    /// For the layer whose output a [`checkpoint`](crate::checkpoint)'s function returns, and that nothing else in
+    /// the function reads. Its matmul is then left out when the function runs again, since the backward pass needs only its input.
+    ///
+    /// ```
+    /// use burn::{nn::LinearConfig, prelude::*};
+    /// use burn_lean::{Projection, checkpoint};
+    ///
+    /// let device = Device::flex().autodiff();
+    /// let (layer, x) = (LinearConfig::new(8, 4).init(&device), Tensor::<2>::zeros([3, 8], &device));
+    /// let y = checkpoint(&layer, x, |layer, x| Projection::new(layer).ending_checkpoint().forward(x.exp()))?;
+    /// let gradient = layer.weight.grad(&y.sum().backward()).unwrap();
+    /// assert_eq!(gradient.mean().into_scalar::<f32>(), 3.0);
+    /// # Ok::<(), burn_lean::Error>(())
+    /// ```
+    pub fn ending_checkpoint(self) -> Self {
+        self.unread(crate::recompute::is_recomputing())
+    }
+
     /// Computes `x · weight + bias`. It saves `x` for the backward pass only if the weight trains.
     ///
     /// # Shapes

@@ -3,6 +3,7 @@
 mod arrivals;
 mod clipping;
 mod cpu;
+mod eight_bit;
 mod gpu;
 mod gradients;
 mod paths;
@@ -80,7 +81,30 @@ impl Optimizer {
 
     /// Adam with decoupled weight decay.
     pub fn adamw(weight_decay: f64) -> Self {
-        Self::new(Rule::Adam(Adam { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay }))
+        Self::new(Rule::Adam(Adam {
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            weight_decay,
+            has_8bit_state: false,
+        }))
+    }
+
+    /// AdamW with one byte for each value of each moment, which is a quarter of the state in `f32`. **It is inexact**: the
+    /// moments are rounded, at random and without bias, to levels about 4% apart. Blocks of 256 values share a scale.
+    /// Each gradient exists whole before its step. In `f64` the moments are the usual ones.
+    ///
+    /// ```
+    /// let device = burn::tensor::Device::flex();
+    /// let state = |optimizer: burn_lean::Optimizer| optimizer.footprint(&[1 << 20], &device).kept as f64;
+    /// assert!(state(burn_lean::Optimizer::adamw_8bit(0.01)) < 0.252 * state(burn_lean::Optimizer::adamw(0.01)));
+    /// ```
+    pub fn adamw_8bit(weight_decay: f64) -> Self {
+        Self::new(Rule::Adam(Adam {
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            weight_decay,
+            has_8bit_state: true,
+        }))
     }
 
     /// Sets Adam's decay rates. SGD has none, and says so on standard error.
@@ -182,8 +206,14 @@ impl Optimizer {
             Implementation::Portable(_) => block_len(device, dtype, largest).min(largest),
             Implementation::Cpu | Implementation::Gpu => 0,
         };
+        let kept = match self.rule.with_8bit_state().filter(|_| block == 0) {
+            Some(_) => {
+                weights.iter().map(|values| eight_bit::words(*values) * size_of::<f32>()).sum()
+            }
+            None => self.rule.formula().moments() * elements * dtype.size(),
+        };
         Footprint {
-            kept: (self.rule.formula().moments() * elements * dtype.size()) as u64,
+            kept: kept as u64,
             forward: 0,
             backward: (BLOCK_COPIES * block * dtype.size().max(size_of::<f32>())) as u64,
         }

@@ -1,13 +1,13 @@
 //! The update of one weight, which is also one of Burn's optimizers.
 
-use super::rules::{Rule, Step};
-use super::{KERNELS, cpu, gpu, portable, split};
+use super::rules::{Adam, Rule, Step};
+use super::{KERNELS, cpu, eight_bit, gpu, portable, split};
 use crate::cpu::half::Zeros;
 use crate::deferral::Factored;
 use crate::device::{self, CpuKernel, Implementation, Storage, select};
 use crate::raw::{any_rank, flat};
 use burn::optim::{RecordState, StateSink, StateSource};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 
 /// An [`Optimizer`](crate::Optimizer)'s arithmetic as one of Burn's per-tensor optimizers, for a
 /// parameter group. [`Optimizer::per_tensor`](crate::Optimizer::per_tensor) has an example.
@@ -18,7 +18,7 @@ pub struct InPlace(pub(super) Rule);
 #[derive(Clone, Debug, Default)]
 pub struct State {
     steps: i32,
-    /// Flat: none, the velocity, or Adam's two moments.
+    /// Flat: none, the velocity, Adam's two moments, or both of those in 8 bits as one tensor.
     pub(super) moments: Vec<Tensor<1>>,
 }
 
@@ -83,6 +83,13 @@ impl State {
     ) -> Tensor<D> {
         let dims = weight.dims();
         let weight: Tensor<1> = weight.reshape([-1]);
+        if let Some(adam) = rule.with_8bit_state().filter(|_| eight_bit::has_kernel(&weight)) {
+            let deferred = deferred.map(|factors| any_rank(factors.whole()));
+            let gradient = whole.into_iter().chain(deferred).map(flat).reduce(Tensor::add);
+            return self
+                .step_in_8_bits(adam, rate, weight, gradient.expect("a step has a gradient"))
+                .reshape(dims);
+        }
         let step = self.begin_step(rule, rate, &weight, &dims);
         let whole = if deferred.is_some() { whole.map(flat) } else { whole };
         if whole.is_none() && deferred.is_none() {
@@ -105,6 +112,36 @@ impl State {
         }
         self.moments = tensors.split_off(1);
         tensors.remove(0).reshape(dims)
+    }
+
+    fn step_in_8_bits(
+        &mut self,
+        adam: Adam,
+        rate: f64,
+        weight: Tensor<1>,
+        gradient: Tensor<1>,
+    ) -> Tensor<1> {
+        let (device, words) = (weight.device(), eight_bit::words(weight.dims()[0]));
+        let new = || {
+            crate::allocator::with_exact_sizes(&device, || {
+                Tensor::zeros([words], (&device, DType::F32))
+            })
+        };
+        let state = self.moments.pop().unwrap_or_else(new);
+        assert!(
+            state.dims() == [words] && self.moments.is_empty(),
+            "a weight has changed its size, or its state is not in 8 bits"
+        );
+        self.steps = self.next_step();
+        let [weight, state] = eight_bit::update(
+            adam,
+            Step { number: self.steps, learning_rate: rate },
+            weight,
+            state,
+            gradient,
+        );
+        self.moments.push(state);
+        weight
     }
 
     pub(super) fn move_to(&mut self, device: &Device) {

@@ -84,6 +84,11 @@ impl Optimizer {
             let state = State::state_unflatten(&id.to_string(), &mut source, &Device::flex());
             self.states.insert(ParamId::from(*id), state.ok_or_else(foreign)?);
         }
-        if moments == ids.len() * self.rule.formula().moments() { Ok(self) } else { Err(foreign()) }
+        let in_8_bits = self.rule.with_8bit_state().is_some() && moments == ids.len();
+        if in_8_bits || moments == ids.len() * self.rule.formula().moments() {
+            Ok(self)
+        } else {
+            Err(foreign())
+        }
     }
 }

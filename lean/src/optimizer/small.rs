@@ -38,6 +38,7 @@ impl ModuleVisitor for Gather<'_> {
             .contains(&(gradient.shape().num_elements() * like.dtype.size()))
             && !self.gradients.deferred.contains_key(&id)
             && gradient.dims() == param.dims()
+            && rule.with_8bit_state().is_none()
             && gpu::factors(
                 &KERNELS,
                 rule,

@@ -81,9 +81,9 @@ pub fn binary_cross_entropy(logits: Tensor<1>, labels: Tensor<1, Int>) -> Tensor
     }
 }
 
-/// `x.mean()`, whose gradient is stored in the same order as `x`. For burn-repro's own loop.
-#[doc(hidden)]
-pub fn mean(x: DynTensor) -> Tensor<1> {
+/// `x.mean()`, whose gradient is stored in the same order as `x`.
+pub fn mean<const D: usize>(x: Tensor<D>) -> Tensor<1> {
+    let x = crate::raw::any_rank(x.into_dispatch());
     match select(&MEAN_KERNELS, Call::from(&x).unless(!x.is_tracked(), "a mean with no gradient")) {
         Implementation::Cpu => on_cpu(Loss::Mean, x, None),
         _ => portable::mean(x),

@@ -1,5 +1,6 @@
 //! Trades a second forward pass for a segment's activations.
 
+use super::pass::running;
 use super::seeds::{Draws, Recompute};
 use super::segment::{self, Error};
 use super::snapshot::Snapshot;
@@ -49,15 +50,16 @@ impl Recompute {
         let reseeds = device.as_ref().is_some_and(|device| self.reseeds(device, &tensors));
         let sources = segment::sources(tensors);
         let Some(device) = device.filter(|_| sources.iter().any(Source::is_autodiff)) else {
-            return Ok(forward(module, input));
+            return Ok(running(false, || forward(module, input)));
         };
 
         let snapshot = Snapshot::of(module, &device);
         let input = segment::untracked(input);
         // Where nothing needs a gradient, there will be no second pass to keep the input for.
         let kept = sources.iter().any(Source::is_tracked).then(|| input.clone());
-        let (output, draws) =
-            Draws::first_pass(&device, reseeds, || forward(&module.clone().no_grad(), input));
+        let (output, draws) = Draws::first_pass(&device, reseeds, || {
+            running(false, || forward(&module.clone().no_grad(), input))
+        });
         let output = segment::values(output)?;
 
         let backward = move |gradients| {

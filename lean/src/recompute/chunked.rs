@@ -1,5 +1,6 @@
 //! Gives a per-sample sub-network a batch size of its own.
 
+use super::pass::running;
 use super::seeds::{Draws, Recompute};
 use super::segment::{self, Error};
 use super::snapshot::Snapshot;
@@ -11,7 +12,7 @@ use crate::raw::{self, Flow, Raw, any_rank};
 use crate::shape::pieces;
 use burn::backend::{Dispatch, TensorMetadata, ops::FloatTensorOps};
 use burn::module::{Flag, Module, ModuleVisitor, Param};
-use burn::tensor::{Device, Slice};
+use burn::tensor::{Device, Slice, Tensor};
 use std::ops::Range;
 
 /// Runs `forward` on `chunk` samples at a time, so that only one chunk's activations ever exist.
@@ -43,7 +44,49 @@ pub fn chunked<M: Module + 'static, I: Tensors, O: Tensors>(
     Recompute::new().chunked(module, input, chunk, forward)
 }
 
+/// [`chunked`] for layers that treat each token by itself, such as a transformer's feed-forward block with its norm.
+/// `forward` is given `tokens` of them at a time, as one sequence.
+///
+/// # Shapes
+///
+/// - x: `[batch, tokens, inputs]`
+/// - output: `[batch, tokens, outputs]`
+///
+/// ```
+/// use burn::{nn::LinearConfig, prelude::*};
+///
+/// let device = Device::flex().autodiff();
+/// let (linear, x) = (LinearConfig::new(8, 2).init(&device), Tensor::<3>::ones([3, 50, 8], &device));
+/// let y = burn_lean::chunked_tokens(&linear, x.clone(), 64, |linear, x| linear.forward(x).tanh())?;
+/// assert!(y.all_close(linear.forward(x).tanh(), None, Some(1e-5)));
+/// # Ok::<(), burn_lean::Error>(())
+/// ```
+pub fn chunked_tokens<M: Module + 'static>(
+    module: &M,
+    x: Tensor<3>,
+    tokens: usize,
+    forward: impl Fn(&M, Tensor<3>) -> Tensor<3> + Send + 'static,
+) -> Result<Tensor<3>, Error> {
+    Recompute::new().chunked_tokens(module, x, tokens, forward)
+}
+
 impl Recompute {
+    /// [`chunked_tokens`] with these settings.
+    pub fn chunked_tokens<M: Module + 'static>(
+        self,
+        module: &M,
+        x: Tensor<3>,
+        tokens: usize,
+        forward: impl Fn(&M, Tensor<3>) -> Tensor<3> + Send + 'static,
+    ) -> Result<Tensor<3>, Error> {
+        let [batch, length, width] = x.dims();
+        let of_rows =
+            move |module: &M, rows: Tensor<2>| forward(module, rows.unsqueeze()).flatten::<2>(0, 1);
+        let rows = self.chunked(module, x.reshape([batch * length, width]), tokens, of_rows)?;
+        let [_, outputs] = rows.dims();
+        Ok(rows.reshape([batch, length, outputs]))
+    }
+
     /// [`chunked`] with these settings.
     pub fn chunked<M: Module + 'static, I: Tensors, O: Tensors>(
         self,
@@ -72,7 +115,8 @@ impl Recompute {
         let (output, draws) = Draws::first_pass(&device, reseeds, || {
             let (mut output, _reuse) = (None, reusing());
             for rows in chunks.clone() {
-                let part = segment::values(forward(&graph_free, input.rows(&rows)))?;
+                let part =
+                    segment::values(running(false, || forward(&graph_free, input.rows(&rows))))?;
                 output = Some(part.place(output, batch, &rows).ok_or(Error::ChunkShape)?);
             }
             output.ok_or(Error::ChunkShape)

@@ -3,14 +3,16 @@
 mod checkpoint;
 mod chunked;
 mod keys;
+mod pass;
 mod seeds;
 mod segment;
 mod snapshot;
 mod tensors;
 
 pub use checkpoint::checkpoint;
-pub use chunked::chunked;
+pub use chunked::{chunked, chunked_tokens};
 pub(crate) use keys::draw_key;
+pub(crate) use pass::is_recomputing;
 pub use seeds::Recompute;
 pub(crate) use seeds::Seed;
 pub use segment::Error;

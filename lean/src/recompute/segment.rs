@@ -1,5 +1,6 @@
 //! A part of a model that runs once without a graph, and again with one when its gradients are due.
 
+use super::pass::running;
 use super::snapshot::Snapshot;
 use super::tensors::Tensors;
 use crate::device;
@@ -104,7 +105,7 @@ pub(crate) fn recompute<M: Module, I: Tensors, O: Tensors>(
     });
     let inputs = flatten(input.clone());
     let leaves = [inputs.clone(), weights(&module)].concat();
-    let outputs = flatten(forward(&module, input)).into_iter();
+    let outputs = flatten(running(true, || forward(&module, input))).into_iter();
     let seeds = outputs.zip(output_gradients).filter_map(|(output, seed)| Some((output, seed?)));
     let (seeds, unused): (Vec<_>, Vec<_>) = seeds.partition(|(output, _)| raw::is_tracked(output));
     unused.into_iter().flat_map(<[Raw; 2]>::from).for_each(device::release);

@@ -2,18 +2,25 @@
 
 use std::ops::Range;
 
+/// How a pool or a resize maps one axis.
 #[derive(Clone, Copy, Debug)]
 pub enum Map {
     /// The mean of a window, in which padding counts as zeros.
     Average {
+        /// The window's length.
         kernel: usize,
+        /// The distance between windows.
         stride: usize,
+        /// The zeros on each side.
         padding: usize,
     },
     /// The mean of windows that cover the axis evenly.
     Adaptive,
+    /// The nearest value.
     Nearest,
+    /// Linear interpolation.
     Linear {
+        /// PyTorch's `align_corners`.
         aligns_corners: bool,
     },
 }

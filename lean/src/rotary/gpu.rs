@@ -6,7 +6,7 @@ use crate::device::{GpuKernel, Needs, Output, Storage};
 use crate::raw::Raw;
 use burn::backend::TensorMetadata;
 
-/// It reads once and writes once, and computes the angles where it needs them.
+/// Takes the tensor, and perhaps the rates. It reads once and writes once, and computes the angles where it needs them.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Turn {
     /// Half of a head's width.
@@ -37,6 +37,7 @@ impl GpuKernel for Turn {
             views.vector_size,
             views.of(x),
             views.of_target(&y),
+            views.of_all(inputs.get(1)),
             dims[1],
             dims[2] / views.vector_size,
             self.half / views.vector_size,
@@ -57,6 +58,7 @@ mod kernels {
     pub fn lean_rotary<F: Float, N: Size>(
         x: LinearView<'_, Vector<F, N>>,
         mut y: LinearViewMut<'_, Vector<F, N>>,
+        rates: Sequence<LinearView<'_, f32>>,
         tokens: usize,
         width: usize,
         half: usize,
@@ -71,10 +73,13 @@ mod kernels {
             let mut angles = Vector::<f32, N>::zeroed();
             #[unroll]
             for lane in 0..N::value() {
-                angles.insert(
-                    lane,
-                    position * (f32::cast_from(column * N::value() + lane) * decay).exp(),
-                );
+                let pair = column * N::value() + lane;
+                let rate = if comptime!(rates.len() > 0) {
+                    rates[0].read(pair)
+                } else {
+                    (f32::cast_from(pair) * decay).exp()
+                };
+                angles.insert(lane, position * rate);
             }
             let (cos, sin) = (angles.cos(), angles.sin());
             let (a, b) = (

@@ -2,13 +2,15 @@
 
 use burn::tensor::{DType, FloatDType, Tensor};
 
-/// A pair's angle for each token is `exp(i · decay)`.
-pub(super) fn rotary(x: Tensor<3>, half: usize, decay: f64) -> Tensor<3> {
+/// The type of the angles. Half precision cannot count the positions.
+pub(super) fn exact(dtype: DType) -> FloatDType {
+    FloatDType::from(if dtype == DType::F64 { dtype } else { DType::F32 })
+}
+
+pub(super) fn rotary(x: Tensor<3>, half: usize, decay: f64, rates: Option<Tensor<1>>) -> Tensor<3> {
     let ([batch, tokens, width], dtype, device) = (x.dims(), x.dtype(), x.device());
-    // Half precision cannot count the positions.
-    let exact = FloatDType::from(if dtype == DType::F64 { dtype } else { DType::F32 });
-    let counting = |len: usize| Tensor::arange(0..len as i64, &device).cast(exact);
-    let rates = (counting(half) * decay).exp();
+    let counting = |len: usize| Tensor::arange(0..len as i64, &device).cast(exact(dtype));
+    let rates = rates.unwrap_or_else(|| (counting(half) * decay).exp());
     let angles = counting(tokens).reshape([1, tokens, 1, 1]) * rates.reshape([1, 1, 1, half]);
     let (cos, sin) = (angles.clone().cos().cast(dtype), angles.sin().cast(dtype));
     let x = x.reshape([batch, tokens, width / (2 * half), 2 * half]);

@@ -4,8 +4,9 @@ mod cpu;
 mod gpu;
 
 use crate::cpu::half;
-use crate::device::{Call, GpuKernel, Implementation, Kernels, default_workspace, select};
-use crate::raw::reshaped;
+use crate::device::{
+    self, Call, CpuKernel, GpuKernel, Implementation, Kernels, default_workspace, select,
+};
 use crate::shape::pieces;
 use burn::module::Param;
 use burn::tensor::quantization::{QuantMode, QuantScheme, QuantValue};
@@ -97,15 +98,21 @@ impl Converted {
         Self { stored, dtype, implementation }
     }
 
-    /// The rows in blocks that are each a small share of the matrix.
-    pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// The rows in blocks that are each a small share of the matrix, for a matmul with so many `results`.
+    pub fn blocks(&self, results: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         const LEAST_BLOCKS: usize = 8;
         /// A smaller block saves too little to pay for its matmul's overhead.
         const LEAST_ELEMENTS: usize = 1 << 14;
         let [count, width] = self.stored.dims();
         let most = default_workspace(&self.stored.device()) / self.dtype.size();
-        let elements = (count * width / LEAST_BLOCKS).max(LEAST_ELEMENTS).min(most);
-        pieces(count, elements / width)
+        // On a GPU, adding up the blocks' products takes a temporary as large as the results anyway.
+        let least = if self.implementation == Implementation::Gpu {
+            results.max(LEAST_ELEMENTS)
+        } else {
+            LEAST_ELEMENTS
+        };
+        let elements = (count * width / LEAST_BLOCKS).max(least).min(most);
+        device::rounds(&self.stored.device(), pieces(count, elements / width))
     }
 
     pub fn rows(&self, rows: Rows) -> Tensor<2> {
@@ -117,18 +124,22 @@ impl Converted {
             (_, Rows::Listed(rows)) if !is_quantized(&stored) => {
                 half::cast(stored.select(0, rows), self.dtype)
             }
-            (Implementation::Gpu, rows) => {
+            (implementation, rows) => {
                 let (count, dtype) = (rows.len(), self.dtype);
                 let (first, listed) = match rows {
                     Rows::Between(range) => (range.start, None),
                     Rows::Listed(rows) => (0, Some(rows.into_dispatch())),
                 };
                 let inputs = [stored.into_dispatch()].into_iter().chain(listed);
-                Tensor::from_dispatch(gpu::Dequantize { first, count, dtype }.launch_one(inputs))
-            }
-            (_, rows) => {
-                let dims = [rows.len(), stored.dims()[1]];
-                half::cast(reshaped(cpu::dequantize(stored, rows), &dims), self.dtype)
+                match implementation {
+                    Implementation::Gpu => Tensor::from_dispatch(
+                        gpu::Dequantize { first, count, dtype }.launch_one(inputs),
+                    ),
+                    _ => half::cast(
+                        Tensor::from_dispatch(cpu::Dequantize { first, count }.launch_one(inputs)),
+                        dtype,
+                    ),
+                }
             }
         }
     }

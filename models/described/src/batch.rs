@@ -132,7 +132,7 @@ impl Batch {
                         false => self.stock_cross_entropy(net, &device).forward(logits.reshape(dims), labels),
                     }
                 }
-                _ if uses_library => burn_lean::mean(cast(output)),
+                _ if uses_library => burn_lean::mean(output),
                 _ => mean(output, is_lean || !net.shows_faults),
             }
         })

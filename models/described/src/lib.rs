@@ -12,7 +12,7 @@ use burn_repro_codegen::{python, rust};
 use burn_repro_graph::{Choice, Error, File, KEEP_PERCENTS, Net, Recomputation};
 use burn_repro_model::text::some_of;
 use burn_repro_model::{
-    Evidence, Job, Knob, Mode, Model, Precision, Program, Remedy, Session, Settings, Variant,
+    Evidence, Job, Knob, Mode, Model, Precision, Program, Remedy, Rule, Session, Settings, Variant,
     Verdict,
 };
 use std::sync::{Mutex, PoisonError};
@@ -56,18 +56,8 @@ impl Described {
     }
 
     fn reference(&self, job: &Job, names_layers: bool) -> String {
-        let net = self.resolve(&job.settings).expect("the sizes were checked");
-        let compiles = job.variant == Variant::COMPILED.name;
-        let cure = python::Cure {
-            is_lean: job.is_lean() || compiles,
-            compiles,
-            segments: recomputed(&net, job).segments,
-            // PyTorch's chunked loss is the slower one, so it is only for where memory counts.
-            fuses_head: training::fused_head(&net, job).is_some()
-                && net.labels.is_plain()
-                && job.knob(KEEP_PERCENT).is_none_or(|percent| percent < 100),
-        };
-        python::reference(&net, job.steps, &cure, names_layers)
+        let net = as_run(self.resolve(&job.settings).expect("the sizes were checked"), job);
+        python::reference(&net, job.steps, &pytorch_cure(&net, job), names_layers)
     }
 
     /// The first number of the input, where it is written as one.
@@ -109,15 +99,42 @@ impl Model for Described {
 
     fn remedy(&self, job: &Job) -> Remedy {
         let Ok(whole) = self.resolve(&job.settings) else { return Remedy::default() };
-        let net = as_run(whole.clone(), job);
-        let mut remedy = remedy::of(&net, job, &recomputed(&net, job));
-        if let Some((_, unused)) = whole.graph.without_unused() {
-            remedy.changes.insert(
-                0,
-                format!("leave out {}, which the loss does not depend on", some_of(&unused)),
-            );
+        remedy::of(&whole, job, &recomputed(&as_run(whole.clone(), job), job))
+    }
+
+    fn can_apply_changes_in_turn(&self) -> bool {
+        true
+    }
+
+    fn inexact_options(&self, settings: &Settings) -> Vec<Vec<String>> {
+        let Ok(net) = self.resolve(settings) else { return Vec::new() };
+        let half = (net.dtype == Precision::F32).then_some("dtype=bf16");
+        let small_state = matches!(net.optimizer, Some(Rule::Adam | Rule::AdamW))
+            .then_some("optimizer=adamw8bit");
+        let adapters =
+            (!net.graph.nodes.iter().any(|node| node.op.traits().is_adapter)).then_some("lora=16");
+        let [eight, four] = [(8, "quantize=8bit"), (4, "quantize=4bit")]
+            .map(|(bits, key)| net.tuning.bits.is_none_or(|own| own > bits).then_some(key));
+        let all = [
+            vec![small_state],
+            vec![half],
+            vec![adapters],
+            vec![half, adapters],
+            vec![half, adapters, eight],
+            vec![half, adapters, four],
+        ];
+        let mut options = Vec::<Vec<String>>::new();
+        for keys in all.map(|keys| Vec::from_iter(keys.into_iter().flatten().map(str::to_owned))) {
+            options.extend((!keys.is_empty() && !options.contains(&keys)).then_some(keys));
         }
-        remedy
+        options
+    }
+
+    fn unlike_pytorch(&self, settings: &Settings) -> Option<String> {
+        let bits = self.resolve(settings).ok()?.tuning.bits?;
+        Some(format!(
+            "PyTorch by itself cannot train over {bits}-bit weights; use --set quantize=none for it"
+        ))
     }
 
     fn precision(&self, settings: &Settings) -> Precision {
@@ -146,8 +163,20 @@ impl Model for Described {
     }
 
     fn train(&self, session: &Session) {
-        let net = self.resolve(&session.job.settings).expect("the sizes were checked");
-        training::run(session, as_run(net, session.job));
+        let mut settings = session.job.settings.clone();
+        if session.is_verifying() {
+            // Their rounding would hide a wrong gradient.
+            let is_8bit =
+                self.resolve(&settings).is_ok_and(|net| net.optimizer == Some(Rule::AdamW8Bit));
+            for (key, value) in
+                [("quantize", "none")].into_iter().chain(is_8bit.then_some(("optimizer", "adamw")))
+            {
+                settings.set_option(key, value).expect("it is one of the key's values");
+            }
+        }
+        let whole = self.resolve(&settings).expect("the sizes were checked");
+        let applied = remedy::Applied::new(&whole, session.job);
+        training::run(session, as_run(whole, session.job), applied);
     }
 
     fn verdict(&self, evidence: &Evidence) -> Verdict {
@@ -163,23 +192,42 @@ impl Model for Described {
     }
 
     fn pytorch_export(&self, job: &Job) -> Option<String> {
-        Some(python::export(
-            &self.resolve(&job.settings).expect("the sizes were checked"),
-            job.steps,
-        ))
+        let net = self.resolve(&job.settings).expect("the sizes were checked");
+        Some(python::export(&net, job.steps, &pytorch_cure(&as_run(net.clone(), job), job)))
+    }
+
+    fn can_export_lean(&self) -> bool {
+        true
     }
 
     fn program(&self, job: &Job) -> Option<Program> {
-        let checks_gradients = self.problem == Some(Problem::Mismatch);
-        Some(rust::program(self.resolve(&job.settings).ok()?, job.steps, checks_gradients))
+        let net = self.resolve(&job.settings).ok()?;
+        let lean = job.is_lean().then(|| net.without_unused()).map(|used| rust::Lean {
+            segments: recomputed(&used, job).segments,
+            is_plain: job.is_plain,
+            fuses_head: remedy::fused_head(&used, job).is_some(),
+            workspace_kib: job.knob(Knob::WORKSPACE),
+        });
+        let checks_gradients = self.problem == Some(Problem::Mismatch) && lean.is_none();
+        Some(rust::program(net, job.steps, lean, checks_gradients))
     }
 }
 
 /// `lean` leaves out what never reaches the loss.
 fn as_run(net: Net, job: &Job) -> Net {
-    match job.is_lean().then(|| net.graph.without_unused()).flatten() {
-        Some((graph, _)) => Net { graph: graph.into(), ..net },
-        None => net,
+    if job.is_lean() { net.without_unused() } else { net }
+}
+
+fn pytorch_cure(net: &Net, job: &Job) -> python::Cure {
+    let compiles = job.variant == Variant::COMPILED.name;
+    python::Cure {
+        is_lean: job.is_lean() || compiles,
+        compiles,
+        segments: recomputed(net, job).segments,
+        // PyTorch's chunked loss is the slower one, so it is only for where memory counts.
+        fuses_head: remedy::fused_head(net, job).is_some()
+            && net.labels.is_plain()
+            && job.knob(KEEP_PERCENT).is_none_or(|percent| percent < 100),
     }
 }
 
@@ -187,8 +235,8 @@ fn recomputed(net: &Net, job: &Job) -> Choice {
     match (job.knob(CHECKPOINTS), job.knob(KEEP_PERCENT)) {
         _ if !job.is_lean() || net.mode != Mode::Train => Choice::default(),
         (Some(count), _) => Choice::of(net.graph.checkpoints(count)),
-        (None, Some(percent)) => Recomputation::new(&net.graph).keeping(percent),
+        (None, Some(percent)) => Recomputation::new(net).keeping(percent),
         (None, None) if job.is_plain => Choice::default(),
-        (None, None) => Recomputation::new(&net.graph).worthwhile(),
+        (None, None) => Recomputation::new(net).worthwhile(),
     }
 }

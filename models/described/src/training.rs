@@ -1,12 +1,13 @@
 //! The loop, with the habits that the file asks for. `lean` runs each habit corrected.
 
 use crate::batch::Batch;
+use crate::remedy::{Applied, fused_head};
 use crate::steps::Sizes;
 use burn::prelude::*;
 use burn::tensor::FloatDType;
 use burn_meter::{Phase, layer};
 use burn_repro_graph::{Any, Floats, Forward, Head, Loss, Net, Network, Style, cast, ranked};
-use burn_repro_model::{Gradients, Job, Keep, Mode, Optimizer, Session, values_of};
+use burn_repro_model::{Gradients, Keep, Mode, Optimizer, Session, values_of};
 
 struct Learner {
     model: Network,
@@ -21,36 +22,26 @@ struct Loop<'a> {
     is_tracked: bool,
     /// Batch norm and dropout behave as in training only on the autodiff device.
     is_inference: bool,
+    has_lean_loss: bool,
 }
 
-/// The last layer's name, if `lean` fuses it with the loss.
-pub fn fused_head<'a>(net: &'a Net, job: &Job) -> Option<&'a str> {
-    let is_over_last_axis = net.class_axis + 1 == net.graph.types[0][net.graph.output].dims.len();
-    let is_alone = net.autocast.is_none() && net.keep != Keep::Outputs;
-    net.graph.head().filter(|_| {
-        job.is_lean()
-            && !job.is_plain
-            && net.loss == Loss::CrossEntropy
-            && is_over_last_axis
-            && is_alone
-    })
-}
-
-pub fn run(session: &Session, net: Net) {
+pub fn run(session: &Session, net: Net, applied: Applied) {
     let (job, is_lean) = (session.job, session.job.is_lean());
     let has_dropout = session.dropout(1.0) > 0.0;
     let style = Style {
         lean: (is_lean && !job.is_plain).then(|| job.conv()),
+        substitutes: applied.substitutes,
         avoids_faults: is_lean,
         has_dropout,
         // Its rounding would hide a wrong gradient, as the masks would.
         autocast: net.autocast.filter(|_| has_dropout).map(|half| FloatDType::from(half).into()),
     };
-    let forward = Forward::new(net.graph.clone(), style, &crate::recomputed(&net, job).segments)
-        .watched(session.watch());
+    let segments =
+        if applied.recomputation { crate::recomputed(&net, job).segments } else { Vec::new() };
+    let forward = Forward::new(net.graph.clone(), style, segments).watched(session.watch());
     let is_tracked = net.mode == Mode::Train || (net.mode == Mode::Forward && !is_lean);
     let is_inference = net.mode == Mode::Eval || !(is_tracked || net.graph.differs_in_training());
-    Loop { session, net, forward, is_tracked, is_inference }.run();
+    Loop { session, net, forward, is_tracked, is_inference, has_lean_loss: applied.loss }.run();
 }
 
 impl Loop<'_> {
@@ -155,7 +146,9 @@ impl Loop<'_> {
         let watch = session.watch();
         let watched =
             |name: &str, x: Floats| watch.iter().fold(x, |x, watch| watch.input(name, 0, x));
-        let loss = if let Some((name, labels)) = fused_head(net, job).zip(batch.labels()) {
+        let loss = if let Some((name, labels)) =
+            fused_head(net, job).filter(|_| self.has_lean_loss).zip(batch.labels())
+        {
             let Head { x, projection } =
                 self.forward.run_to_head(model, batch.shape, inputs, &on_stranded);
             shown = session.is_verifying().then(|| projection.clone().forward(x.clone()));
@@ -168,7 +161,8 @@ impl Loop<'_> {
             // On a GPU, Burn's own mean squared error is wrong for some shapes.
             let has_known_fault =
                 net.loss == Loss::Mse && burn_lean::has_gpu_kernels(&output.device());
-            let uses_library = job.is_lean() && (!job.is_plain || has_known_fault);
+            let uses_library =
+                job.is_lean() && (!job.is_plain && self.has_lean_loss || has_known_fault);
             match net.loss {
                 Loss::None => output,
                 _ => layer("loss", output, |output| {

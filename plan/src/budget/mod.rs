@@ -55,7 +55,7 @@ impl Search<'_> {
 
     /// On the CPU the peak with a safety margin of 3%, and on a GPU the size of the card.
     /// `None` if no memory is enough.
-    fn need(&self, prediction: &Prediction) -> Option<u64> {
+    pub fn need(&self, prediction: &Prediction) -> Option<u64> {
         let peak = prediction.peak();
         match self.target {
             Target::Flex => Some(peak.saturating_add((peak / 32).clamp(3 << 19, 256 << 20))),

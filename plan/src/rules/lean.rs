@@ -31,20 +31,24 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
     }
     let (first, memory) = (&inputs[0], inputs[0].memory());
     drop(memory.allocate(needs.scratch_before));
-    let store = |Output { dims, storage, dtype, overwrites, only_rearranges }: &Output| {
-        let is_by_channel = *storage == Storage::ChannelsLast
-            || *storage == Storage::AsFirst && has_channels_side_by_side(first);
-        let is_stored_so =
-            if is_by_channel { first.is_channels_last() } else { first.layout.is_contiguous() };
-        let size = dtype.map_or(first.element_size, |dtype| dtype.size() as u64);
-        let typed = || Tensor { element_size: size, ..first.clone() };
-        match overwrites.iter().map(|at| &inputs[*at]).find(|input| is_writable(input)) {
-            Some(overwritten) => overwritten.clone(),
-            None if *only_rearranges && is_stored_so => first.clone(),
-            None if is_by_channel => typed().like_channels_last(dims),
-            None => typed().like(dims),
-        }
-    };
+    let store =
+        |Output { dims, storage, dtype, packed_bytes, overwrites, only_rearranges }: &Output| {
+            if let Some(bytes) = packed_bytes {
+                return Tensor::new(memory, &[*bytes as usize], 1);
+            }
+            let is_by_channel = *storage == Storage::ChannelsLast
+                || *storage == Storage::AsFirst && has_channels_side_by_side(first);
+            let is_stored_so =
+                if is_by_channel { first.is_channels_last() } else { first.layout.is_contiguous() };
+            let size = dtype.map_or(first.element_size, |dtype| dtype.size() as u64);
+            let typed = || Tensor { element_size: size, ..first.clone() };
+            match overwrites.iter().map(|at| &inputs[*at]).find(|input| is_writable(input)) {
+                Some(overwritten) => overwritten.clone(),
+                None if *only_rearranges && is_stored_so => first.clone(),
+                None if is_by_channel => typed().like_channels_last(dims),
+                None => typed().like(dims),
+            }
+        };
     let outputs = needs.outputs.iter().map(store).collect();
     drop(memory.allocate(needs.scratch));
     outputs

@@ -1,6 +1,7 @@
 """Products of complex numbers, as rotary positions are often written. A value is two tensors."""
 
 from aten_shapes import joined, sliced
+from aten_fixed import of_values
 from converter import COMPLEX, Converter, handles
 from net import Unsupported, Value
 from torch.fx import Node
@@ -12,9 +13,9 @@ def _parts(c: Converter, node: Node) -> Parts:
     """The real and the imaginary part, each with a last axis of 1."""
     if not isinstance(node, Node) or not node.meta["val"].is_complex():
         raise Unsupported("of complex and real numbers")
-    if node in c.constants:
+    if node in c.constants and node not in c.values:
         true, shape = c.constants[node][..., None], (*c.shape(node), 1)
-        return c.data_of(true.real, shape), c.data_of(true.imag, shape)
+        c.values[node] = tuple(of_values(c, part, shape) for part in (true.real, true.imag))
     if not isinstance(c.values.get(node), tuple):
         raise Unsupported("of complex numbers")
     parts: Parts = c.values[node]

@@ -271,6 +271,30 @@ handles("randn", "randn_like")(partial(_noise, "normal"))
 handles("rand", "rand_like")(partial(_noise, "uniform"))
 
 
+def _spread(kind: str, c: Converter, offset: Any, factor: Any) -> Value:
+    y = scaled(c, _noise(kind, c), factor)
+    return combined(c, "add", y, offset) if offset else y
+
+
+handles("uniform")(lambda c, _, least, most, *__: _spread("uniform", c, least, most - least))
+
+
+@handles("normal")
+def _normal(c: Converter, *arguments: Any) -> Value:
+    is_in_place = c.node.target._schema.is_mutable  # type: ignore[union-attr]
+    mean, deviation = arguments[is_in_place : 2 + is_in_place]
+    return combined(c, "add", combined(c, "mul", _noise("normal", c), deviation), mean)
+
+
+@handles("randint", "randint_like")
+def _randint(c: Converter, *arguments: Any) -> Value:
+    schema = c.node.target._schema.arguments  # type: ignore[union-attr]
+    given = {one.name: value for one, value in zip(schema, arguments, strict=True)}
+    least, beyond = given.get("low", 0), given["high"]
+    y = c.emit("floor", _spread("uniform", c, least, beyond - least))
+    return c.emit("minimum", y, value=beyond - 1)
+
+
 @handles("bernoulli")
 def _bernoulli(c: Converter, _like: Node, p: Any = None, *_: Any) -> Value:
     if not isinstance(p, int | float):

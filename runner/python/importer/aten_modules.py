@@ -9,6 +9,7 @@ import limits
 import masks
 import torch
 from aten_math import by_transposed, product, reduced, scaled
+from aten_shapes import swapped
 from constants import is_filled_with, op_name, visible
 from converter import Converter, flat, handles
 from net import Size, Unsupported, Value
@@ -84,7 +85,7 @@ def _addmm(c: Converter, bias: Node, x: Node, weight: Node, beta: float, alpha: 
         and len(c.out) == 2
         and c.owns(weight, bias)
     ):
-        y = c.emit("linear", c.tensor(x), out=c.out[1], bias=True)
+        y = c.emit("linear", c.tensor(x), out=c.out[1], bias=True, inputs_first=True)
         return c.weighted(y, ("weight", weight, _whole), ("bias", bias, _whole))
     y = scaled(c, product(c, c.tensor(x), c.tensor(weight)), alpha)
     return y if beta == 0 else c.emit("add", y, scaled(c, c.tensor(bias), beta))
@@ -111,21 +112,9 @@ def _looked_up(c: Converter, weight: Node, indices: Node, by_frequency: bool) ->
         limits.of_lookup(c, indices, count)
     if not _is_table(c, weight):
         return c.emit("take", c.tensor(weight), tokens, axis=0)
-    tokens = c.emit("int", tokens, below=count) if tokens.is_float else tokens
+    tokens = c.emit("int", tokens, below=count) if tokens.is_float or tokens.is_exact else tokens
     y = c.weighted(c.emit("embedding", tokens, count=count, out=out), ("weight", weight, _whole))
     return y if indices.meta["val"].dim() else c.emit("reshape", y, shape=c.out)
-
-
-@handles("one_hot")
-def _one_hot(c: Converter, labels: Node, classes: int) -> Value:
-    if not isinstance(classes, int) or classes < 1:
-        raise Unsupported("without a fixed num_classes")
-    c.limit_indices(c.raw(labels), classes)
-    column = c.reshape(c.tensor(labels), (*c.out[:-1], 1))
-    # The classes are counted in the file, where a constant would be drawn at random.
-    ones = c.data_of(torch.ones(classes), (classes,))
-    numbers = c.emit("sub", c.emit("cumsum", ones, axis=0), value=1)
-    return c.emit("equal", column, numbers, like=c.out)
 
 
 @handles("embedding_bag")
@@ -292,7 +281,7 @@ handles("native_dropout")(_only_first(_dropout))
 
 @handles("feature_dropout")
 def _feature_dropout(c: Converter, x: Node, p: float, trains: bool) -> Value:
-    if not trains or not p:
+    if not trains or not p or not c.source.has_dropout:
         return c.raw(x)
     y, shape = c.tensor(x), (*c.out[:2], *[1] * (len(c.out) - 2))
     return c.emit("mul", y, scaled(c, c.emit("noise", None, shape=shape, p=1 - p), 1 / (1 - p)))
@@ -379,6 +368,15 @@ def _before_repeating(c: Converter, heads: Node) -> Node:
     return node if is_repeat and c.shape(steps[2]) == (batch, shared, 1, *rest) else heads
 
 
+def _before_splitting(x: Value) -> Value | None:
+    """The `[batch, tokens, width]` of which `x` is the heads, if it is a view of one."""
+    if x.layer.op != "permute" or x.layer.keys["axes"] != [0, 2, 1, 3]:
+        return None
+    split = x.layer.reads["from"][0]
+    whole = split.layer.reads["from"][0] if split.layer.op == "reshape" else split
+    return whole if len(whole.shape) == 3 and whole.shape[:2] == split.shape[:2] else None
+
+
 @handles("scaled_dot_product_attention")
 def _attention(c: Converter, *arguments: Any) -> Value:
     mask, dropout, is_causal, scale = arguments[3:7]
@@ -398,7 +396,12 @@ def _attention(c: Converter, *arguments: Any) -> Value:
             mask, is_causal, window = None, True, pattern.window
     keys = {"causal": is_causal, "window": window, "scale": scale, "dropout": dropout}
     if mask is not None and not is_filled_with(seen, 1):
-        keys["bias" if mask.meta["val"].is_floating_point() else "mask"] = c.raw(mask)
+        is_added = mask.meta["val"].is_floating_point()
+        keys |= {"bias": c.tensor(mask)} if is_added else {"mask": c.raw(mask)}
+    if len(joined := [x for x in map(_before_splitting, (q, k, v)) if x]) == 3:
+        (batch, heads, tokens, _), width = q.shape, v.shape[3]
+        y = c.emit("attention", *joined, heads=heads, like=(batch, tokens, heads * width), **keys)
+        return c.reshape(swapped(c, c.reshape(y, (batch, tokens, heads, width)), 1, 2), c.out)
     return c.reshape(
         replace(c.emit("attention", q, k, v, **keys), shape=(*q.shape[:3], v.shape[3])), c.out
     )

@@ -32,6 +32,15 @@ class _NotRandom(TorchDispatchMode):
             return args[0].clone(), torch.ones_like(result[1])
         if name in ("bernoulli", "bernoulli_"):
             return result.fill_(args[1] if len(args) > 1 else kwargs.get("p", 0.5))
+        if name in ("randint", "randint_like"):
+            given = dict(zip((one.name for one in func._schema.arguments), args, strict=False))
+            return result.fill_(given["high"] - 1)
+        if name in ("uniform", "uniform_"):
+            return result.fill_(args[2] if len(args) > 2 else 1)
+        if name in ("normal", "normal_"):
+            mean, deviation = (*args[name == "normal_" :], None, None)[:2]
+            deviation = 1 if deviation is None else deviation
+            return result.fill_(0).add_(0 if mean is None else mean).add_(deviation)
         return result.fill_(1) if name in ("rand", "randn", "rand_like", "randn_like") else result
 
 

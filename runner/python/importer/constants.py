@@ -10,6 +10,8 @@ from torch import Tensor, fx
 from tracing import Traced
 
 MOST_ELEMENTS = 1 << 27
+# The most numbers that a file lists for one constant. Equal neighbours count as one.
+MOST_LISTED = 4096
 # By op, the argument of which only the shape and the type matter.
 LIKE = dict.fromkeys(("zeros_like", "ones_like", "full_like", "empty_like"), 0)
 LIKE |= dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_empty"), 0)
@@ -25,6 +27,23 @@ def op_name(node: fx.Node) -> str:
 def is_number(node: fx.Node) -> bool:
     kinds = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
     return isinstance(node.meta.get("val"), kinds)
+
+
+def mutates(node: fx.Node) -> bool:
+    return getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+
+
+def runs(value: Tensor) -> tuple[Tensor, Tensor]:
+    """Its values in row-major order, and how often each comes in a row."""
+    values, counts = value.reshape(-1).double().unique_consecutive(return_counts=True)
+    return values, counts
+
+
+def may_be_learned(buffer: Tensor) -> bool:
+    """A buffer of one value waits to be filled, and one that is too long to list can be loaded."""
+    if not buffer.is_floating_point() or buffer.numel() < 2:
+        return False
+    return buffer.numel() > 1 << 24 or not 1 < len(runs(buffer)[0]) <= MOST_LISTED
 
 
 def _is_random(node: fx.Node) -> bool:
@@ -106,9 +125,9 @@ def visible(mask: Tensor | None) -> Tensor | None:
 
 def description(value: Tensor) -> dict[str, Any]:
     """The keys of a [data] entry whose random values are of this one's kind."""
-    if value.dtype == torch.bool and not is_filled_with(value, 0) and not is_filled_with(value, 1):
+    least, most = (0, 1) if value.is_meta else (value.min().item(), value.max().item())
+    if value.dtype == torch.bool:
         return {"flags": True}
-    least, most = (0, 0) if value.is_meta else (value.min().item(), value.max().item())
-    if not value.is_floating_point() and value.dtype != torch.bool and least == 0:
+    if not value.is_floating_point() and least == 0:
         return {"below": int(most) + 1}
     return {"range": [float(f"{min(max(end, -1e9), 1e9):.6g}") for end in (least, most)]}

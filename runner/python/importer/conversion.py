@@ -3,9 +3,14 @@
 from typing import Any
 
 import aten_complex  # noqa: F401
+import aten_fixed  # noqa: F401
 import aten_modules  # noqa: F401
 import aten_recurrent  # noqa: F401
+import aten_scatter  # noqa: F401
 import limits
+import many_axes  # noqa: F401
+import recognising
+import saving
 import tracing
 from converter import HANDLERS, Converter
 from net import Net, Unsupported
@@ -53,10 +58,8 @@ def _net(source: Source, traced: tracing.Traced) -> Net:
 
 def _training(source: Source, net: Net, order: dict[str, Any]) -> dict[str, Any]:
     has_classes = source.is_classifier and net.output_rank > 1
-    top = {
-        "title": order["title"],
-        "loss": order["loss"] or ("cross_entropy" if has_classes else "mse"),
-    }
+    usual = "mean" if source.returns_loss else "cross_entropy" if has_classes else "mse"
+    top = {"title": order["title"], "loss": order["loss"] or usual}
     if top["loss"] == "cross_entropy" and net.output_rank == 3:
         last = next(
             (layer for layer in reversed(net.layers) if layer.op in ("linear", "matmul", "conv1d")),
@@ -94,10 +97,16 @@ def convert(source: Source, order: dict[str, Any]) -> tuple[Net, dict[str, Any],
             if open_names:
                 continue
             raise
+        recognising.in_layers(net)
+        net.freeze_detached()
+        net.give_names()
+        saving.describe(source, net)
         for name in stated.keys() - net.sizes.keys():
             net.note(f"The model does not leave `{name}` open, so it is fixed at {stated[name]}.")
         if net.constants:
-            net.note("Its masks, positions and other fixed tensors are [data], with random values.")
+            net.note(
+                "The file cannot compute some fixed tensors. They are [data], with random values."
+            )
         top = _training(source, net, order)
         for note in source.notes:
             net.note(note)

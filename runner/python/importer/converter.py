@@ -9,7 +9,7 @@ import constants
 import sympy
 import torch
 from constants import is_number, op_name
-from net import Layer, Net, Size, Unsupported, Value, View
+from net import CONSTANTS, Layer, Net, Size, Unsupported, Value, View
 from regions import autocast_of
 from sources import Source
 from torch import Tensor, fx
@@ -21,6 +21,10 @@ Handler = Callable[..., Value | Sequence[Callable[[], Value]] | tuple[Value, Val
 HANDLERS: dict[str, Handler] = {}
 # Starts the name of an op that reads or gives complex numbers.
 COMPLEX = "complex "
+# Each is offered every op before its handler. It gives `None` unless the op is one of its cases.
+SPECIAL_CASES: list[Callable[["Converter", fx.Node], Any]] = []
+# The names in HANDLERS of the functions that write a constant, and that make one from sizes.
+CONSTANT, FACTORY = "a constant", "factory "
 # A field's name in Burn, the argument that holds it, and its view in Burn's layout.
 Field = tuple[str, fx.Node | None, View]
 
@@ -64,7 +68,11 @@ class Converter:
         self.parameters: dict[fx.Node, tuple[str, Tensor]] = {}
         self.owners: dict[int, Layer] = {}
         self.as_floats: dict[Value, Value] = {}
-        self.data: list[tuple[Tensor, Value]] = []
+        # The constants as the file computes them, those that it lists, and the layers of both.
+        self.exact: dict[fx.Node, Value] = {}
+        self.listed: list[tuple[Tensor, Value]] = []
+        self.constant_layers: list[Layer] = []
+        self.is_in_constant = False
         self.masks: dict[fx.Node, Any] = {}
         self.unsupported: list[tuple[str, str]] = []
         self.constants = constants.evaluate(traced, self._placeholders())
@@ -77,10 +85,18 @@ class Converter:
         """Sorts them into inputs, parameters, and the buffers that it returns."""
         program, known, given = self.traced.program, {}, iter(self.source.inputs)
         stored = {**program.state_dict, **program.constants}
+        module, names = self.source.module, self.net.tensor_names
+        for name, own in (
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(),
+        ):
+            names.setdefault(id(own), []).append(name)
         for node, spec in zip(self.nodes, program.graph_signature.input_specs, strict=False):
             name = (spec.target or "").removeprefix("inner.")
             if spec.kind.name == "PARAMETER":
                 self.parameters[node] = name, self.source.module.get_parameter(name)
+            elif spec.persistent and self._is_learned(node, name):
+                self.parameters[node] = name, module.get_buffer(name)
             elif spec.kind.name != "USER_INPUT":
                 value = stored[spec.target or ""]
                 is_stand_in = (
@@ -88,6 +104,7 @@ class Converter:
                 )
                 if isinstance(value, Tensor):
                     known[node] = value.to("meta") if is_stand_in else value.detach().clone()
+                    names[id(known[node])] = [name]
             else:
                 at, is_int = len(self.net.inputs), next(given).is_int
                 name = self.source.keywords[at] if self.source.keywords else f"input{at + 1}"
@@ -97,6 +114,16 @@ class Converter:
                 self.net.inputs.append(layer)
                 self.values[node] = Value(layer, self.shape(node), not is_int)
         return known
+
+    def _is_learned(self, node: fx.Node, name: str) -> bool:
+        """Whether a buffer's values are a checkpoint's to give, as those of a frozen norm are."""
+        if name not in self.source.is_learned:
+            own = self.source.module.get_buffer(name)
+            is_statistic = any(
+                "_norm" in op_name(use) or constants.mutates(use) for use in node.users
+            )
+            self.source.is_learned[name] = not is_statistic and constants.may_be_learned(own)
+        return self.source.is_learned[name]
 
     def _live(self) -> set[fx.Node]:
         live = {self.nodes[-1].args[0][-1]}
@@ -125,13 +152,21 @@ class Converter:
 
     def emit(self, op: str, x: Value | None, *others: Value, **keys: Any) -> Value:
         """The result has the shape of `x`, unless `like` or the op's `shape` gives another."""
+        if not self.source.has_dropout:
+            keys.pop("dropout", None)
+            if op == "dropout" and x:
+                return x
         shape = keys.pop("like", None) or keys.get("shape") or (x.shape if x else ())
         reads = {"from": [x] if x else [], "with": list(others)}
         reads |= {key: [keys.pop(key)] for key in list(keys) if isinstance(keys[key], Value)}
         keys = {key: value for key, value in keys.items() if value is not None}
         layer = Layer(op, self.path, keys, {key: named for key, named in reads.items() if named})
-        layer.autocast = autocast_of(self.node)
-        self.net.layers.append(layer)
+        if self.is_in_constant or op == "float" and x and x.is_exact:
+            layer.path = CONSTANTS
+            self.constant_layers.append(layer)
+        else:
+            layer.autocast = autocast_of(self.node)
+            self.net.layers.append(layer)
         return Value(layer, tuple(shape), op != "int")
 
     def limit_size(self, size: Size, most: int) -> None:
@@ -156,18 +191,19 @@ class Converter:
 
     def raw(self, node: fx.Node) -> Value:
         """An argument as a value of any kind."""
+        if node in self.constants:
+            exact: Value = HANDLERS[CONSTANT](self, node)  # type: ignore[assignment]
+            return exact if self.is_in_constant else replace(exact, is_float=False, is_exact=True)
         if node not in self.values:
-            self.values[node] = (
-                self._parameter(node)
-                if node in self.parameters
-                else self.data_of(self.constants[node], self.shape(node))
-            )
+            self.values[node] = self._parameter(node)
         value: Value = self.values[node]
         return value
 
     def tensor(self, node: fx.Node) -> Value:
         """An argument as floats. Integers are exact in those, and flags are 0 and 1."""
-        value = self.raw(node)
+        return self.floats(self.raw(node))
+
+    def floats(self, value: Value) -> Value:
         if not value.is_float and value not in self.as_floats:
             self.as_floats[value] = self.emit("float", value)
         return self.as_floats.get(value, value)
@@ -189,23 +225,10 @@ class Converter:
     def add_parameter(self, name: str, weight: Tensor) -> None:
         shape = tuple(weight.shape) or (1,)
         layer = self.emit("parameter", None, shape=shape, trainable=weight.requires_grad).layer
+        if not isinstance(weight, torch.nn.Parameter) and len(weight.unique()) == 1:
+            layer.keys["value"] = float(weight.unique())
         layer.path, layer.weights = name, {"weight": (weight, flat)}
         self.owners[id(weight)] = layer
-
-    def data_of(self, true: Tensor, shape: tuple[Size, ...]) -> Value:
-        for other, value in self.data:
-            is_alike = value.shape == shape and (other.dtype, other.device) == (
-                true.dtype,
-                true.device,
-            )
-            if is_alike and (true.is_meta or torch.equal(other, true.reshape(other.shape))):
-                return value
-        keys = {"shape": shape} | constants.description(true)
-        layer = Layer("", f"{self.path}.constant".lstrip("."), keys)
-        self.net.inputs.append(layer)
-        self.net.constants[layer] = true
-        self.data.append((true, Value(layer, shape, "range" in keys)))
-        return self.data[-1][1]
 
     def owns(self, *arguments: fx.Node | None) -> bool:
         """Whether these are parameters that only ever go into this op, together."""
@@ -233,7 +256,7 @@ class Converter:
             self.owners.update({id(weight): y.layer for weight, _ in own.values()})
         return y
 
-    def _arguments(self, node: fx.Node) -> list[Any]:
+    def arguments(self, node: fx.Node) -> list[Any]:
         """All of them in the schema's order, with sizes in place of their nodes."""
         schema = node.target._schema.arguments  # type: ignore[union-attr]
         rest = [node.kwargs.get(one.name, one.default_value) for one in schema[len(node.args) :]]
@@ -248,17 +271,18 @@ class Converter:
         if node.target is operator.getitem:
             results = self.values[node.all_input_nodes[0]]
             return results if isinstance(results, Value) else results[node.args[1]]()
+        for case in SPECIAL_CASES:
+            if (result := case(self, node)) is not None:
+                return result
         name = COMPLEX * any(map(_is_complex, [node, *node.all_input_nodes])) + op_name(node)
         if name not in HANDLERS or not hasattr(node.target, "_schema"):
             raise Unsupported("of complex numbers" if name.startswith(COMPLEX) else "")
-        return HANDLERS[name](self, *self._arguments(node))
+        return HANDLERS[name](self, *self.arguments(node))
 
     def changes_a_view(self) -> bool:
         """Whether an op in place reaches further than the graph's edges say."""
         for node in self.nodes:
-            if node not in self.constants and getattr(
-                getattr(node.target, "_schema", None), "is_mutable", False
-            ):
+            if node not in self.constants and constants.mutates(node):
                 changed = node.all_input_nodes[0]
                 if _is_view(changed) or any(_is_view(user) for user in changed.users):
                     return True
@@ -273,6 +297,7 @@ class Converter:
         return sorted(names - HANDLERS.keys() - {"getitem", "view_as_real"})
 
     def run(self) -> Net:
+        """The layers, some of them unused and none with a name."""
         for node in self._computed():
             self.node = node
             try:
@@ -305,6 +330,4 @@ class Converter:
             if layer.keys.get("below", 0) is None:
                 layer.keys["below"] = 2
         self.net.output_rank = len(output.shape)
-        self.net.drop_unused()
-        self.net.freeze_detached()
-        self.net.give_names()
+        self.net.layers[:0] = self.constant_layers

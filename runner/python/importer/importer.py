@@ -19,7 +19,7 @@ def _answers(order: dict[str, Any]) -> Iterator[dict[str, Any]]:
     # Imported here, so that a missing PyTorch is reported like any other failure.
     from checking import Original
     from conversion import convert
-    from sources import Input, load
+    from sources import HubOptions, Input, load
 
     # The user's files may have the names of these.
     for name, module in list(sys.modules.items()):
@@ -37,7 +37,8 @@ def _answers(order: dict[str, Any]) -> Iterator[dict[str, Any]]:
         Input([tuple(axis) for axis in one["axes"]], one["is_int"]) for one in order["inputs"]
     ]
     yield {"progress": "Building the model"}
-    source = load(order["source"], inputs, has_weights=False)
+    source = load(order["source"], inputs, has_weights=False, options=HubOptions(order["batch"]))
+    source.has_dropout, is_learned = order["has_dropout"], source.is_learned
     yield {"progress": "Exporting the model"}
     net, top, text = convert(source, order)
     yield {"text": text, "notes": net.notes}
@@ -47,7 +48,9 @@ def _answers(order: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if original is None:
             # The file above is what gets checked. This model only has to be run.
             yield {"progress": "Building the model with weights, for the check"}
-            source = load(order["source"], inputs, has_weights=True)
+            options = HubOptions(order["batch"], order["is_pretrained"])
+            source = load(order["source"], inputs, has_weights=True, options=options)
+            source.has_dropout, source.is_learned = order["has_dropout"], is_learned
             net = convert(source, order)[0]
             original = Original(source, net, top["loss"], top.get("class_axis", 1))
         request = json.loads(line)

@@ -9,6 +9,8 @@ from torch import Tensor
 # A whole number, or a SymPy expression of the file's sizes.
 Size = Any
 View = Callable[[Tensor], Tensor]
+# The module of the layers that depend on no input and no weight. They come first.
+CONSTANTS = "constants"
 
 
 class Unsupported(Exception):
@@ -41,6 +43,8 @@ class Value:
     is_float: bool = True
     # Tells a further result of the layer from its first.
     suffix: str = ""
+    # A constant that is still in f32, whatever the net's type.
+    is_exact: bool = False
 
 
 @dataclass
@@ -49,12 +53,17 @@ class Net:
     # The first is the file's `input`, and the others are its [data].
     inputs: list[Layer] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
-    # The true values of the data that the model computes by itself.
+    # The true values of the constants that the file cannot compute, and draws at random.
     constants: dict[Layer, Tensor] = field(default_factory=dict)
     # Tokens whose embeddings PyTorch does not train.
     padding: set[int] = field(default_factory=set)
     # For a size, its `min` and its `max`.
     limits: dict[str, dict[str, int]] = field(default_factory=dict)
+    # The original's names for each of its tensors, by that tensor's `id`.
+    tensor_names: dict[int, list[str]] = field(default_factory=dict)
+    # The file's [checkpoint].
+    unused_tensors: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)
     output_rank: int = 0
     notes: list[str] = field(default_factory=list)
 
@@ -68,6 +77,8 @@ class Net:
             if layer in needed or layer.weights:
                 needed |= {layer, *(value.layer for value in layer.sources())}
         self.layers = [layer for layer in self.layers if layer in needed]
+        self.constants = {layer: true for layer, true in self.constants.items() if layer in needed}
+        self.inputs = [x for x in self.inputs if x in needed or x.path != CONSTANTS]
 
     def freeze_detached(self) -> None:
         """Weights that reach the output only through `detach` get no gradient, and do not train."""

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,13 @@ class Input:
 
 
 @dataclass
+class HubOptions:
+    # Of the inputs that are not given.
+    batch: int
+    is_pretrained: bool = False
+
+
+@dataclass
 class Source:
     module: nn.Module
     inputs: list[Input]
@@ -60,6 +68,13 @@ class Source:
     # The type of its weights, where they were built in another.
     stated_dtype: torch.dtype | None = None
     notes: list[str] = field(default_factory=list)
+    # Its name or folder, if it is from Hugging Face.
+    hub_name: str = ""
+    has_dropout: bool = True
+    # It is known once the model has been called.
+    returns_loss: bool = False
+    # For each buffer that has been met, whether the file makes it a frozen weight.
+    is_learned: dict[str, bool] = field(default_factory=dict)
 
     @property
     def input_dtype(self) -> torch.dtype:
@@ -88,12 +103,19 @@ class Called(nn.Module):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self.inner, self.keywords = source.module, source.keywords
+        self.found_loss = partial(setattr, source, "returns_loss", True)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if self.keywords:
             result = self.inner(**dict(zip(self.keywords, inputs, strict=False)))
         else:
             result = self.inner(*inputs)
+        leaves = torch.utils._pytree.tree_leaves(result)
+        numbers = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad and not x.dim()]
+        loss = result.get("loss") if isinstance(result, Mapping) else None
+        if loss is not None or len(numbers) == 1:
+            self.found_loss()
+            return (numbers[0] if loss is None else loss).reshape(-1)
         if isinstance(result, Mapping):
             result = result.get("logits", result.get("last_hidden_state", dict(result)))
         leaves = torch.utils._pytree.tree_leaves(result)
@@ -161,7 +183,7 @@ def _torchvision(name: str, inputs: list[Input]) -> Source:
     return Source(models.get_model(name, **options), inputs or [default], is_classifier=True)
 
 
-def _hugging_face(name: str, inputs: list[Input]) -> Source:
+def _hugging_face(name: str, inputs: list[Input], options: HubOptions) -> Source:
     import transformers
     from transformers.models.auto import modeling_auto
 
@@ -171,8 +193,8 @@ def _hugging_face(name: str, inputs: list[Input]) -> Source:
         raise Refusal(f"the config of `{name}` cannot be used: {error}") from error
     if getattr(config, "quantization_config", None):
         raise Refusal(
-            f"`{name}` has a quantization_config, and scenario files have no quantized weights "
-            "yet. Import the model that it was quantized from"
+            f"`{name}` has a quantization_config, whose format is not one of Burn's. Import the "
+            "model that it was quantized from, with --quantize 4bit or 8bit"
         )
     stated = [kind for kind in config.architectures or [] if "For" in kind or "Head" in kind]
     tables = [getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in HEADS]
@@ -184,15 +206,23 @@ def _hugging_face(name: str, inputs: list[Input]) -> Source:
     config.use_cache = False
     dtype = getattr(config, "dtype", None)
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    model = getattr(transformers, kind)(config).train()
+    built = getattr(transformers, kind)
+    try:
+        model = (
+            built.from_pretrained(name, config=config, dtype=torch.float32, use_safetensors=True)
+            if options.is_pretrained
+            else built(config)
+        ).train()
+    except OSError as error:
+        raise Refusal(f"the weights of `{name}` cannot be loaded: {error}") from error
     keywords = [model.main_input_name, *["decoder_input_ids"] * config.is_encoder_decoder]
     defaults = [_usual_input(keyword, config) for keyword in keywords[len(inputs) :]]
-    inputs = inputs + defaults
     for later in defaults:
-        later.axes[0] = inputs[0].axes[0]
+        later.axes[0] = inputs[0].axes[0] if inputs else ("batch", options.batch)
+    inputs = inputs + defaults
     keywords += ["attention_mask", "token_type_ids"]
     has_head = "For" in kind or "Head" in kind
-    source = Source(model.float(), inputs, keywords, has_head, dtype)
+    source = Source(model.float(), inputs, keywords, has_head, dtype, hub_name=name)
     if has_head and kind not in stated:
         source.notes.append(f"The config names no head, so the usual one is added: this is {kind}.")
     return source
@@ -269,19 +299,19 @@ class _Checkpoints:
         return function(*arguments, **own)
 
 
-def _build(text: str, inputs: list[Input]) -> Source:
+def _build(text: str, inputs: list[Input], options: HubOptions) -> Source:
     kind, _, name = text.partition(":")
     if kind == "torchvision":
         return _torchvision(name, inputs)
     if kind == "hf":
-        return _hugging_face(name, inputs)
+        return _hugging_face(name, inputs, options)
     path, _, name = text.rpartition(":")
     if path.endswith(".py"):
         return _from_file(Path(path), name, inputs)
     raise Refusal(f"`{text}` is not torchvision:NAME, hf:NAME, FILE.py:CALLABLE or FILE.pt2")
 
 
-def load(text: str, inputs: list[Input], has_weights: bool) -> Source:
+def load(text: str, inputs: list[Input], has_weights: bool, options: HubOptions) -> Source:
     torch.manual_seed(0)
     # Before the model's code imports it by name.
     if not isinstance(checkpoints := torch.utils.checkpoint.checkpoint, _Checkpoints):
@@ -291,7 +321,7 @@ def load(text: str, inputs: list[Input], has_weights: bool) -> Source:
         source = _exported(Path(text), inputs)
     else:
         with contextlib.nullcontext() if has_weights else _without_weights():
-            source = _build(text, inputs)
+            source = _build(text, inputs, options)
     _stand_ins(source.module)
     checkpoints.notes = source.notes
     return source

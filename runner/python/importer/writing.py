@@ -37,9 +37,15 @@ def _expression(size: Any, is_operand: bool = False) -> str:
     return f"({text})" if is_operand else text
 
 
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name, ensure_ascii=False)
+
+
 def _toml(value: Any) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+        return (
+            "{ " + ", ".join(f"{_key(key)} = {_toml(item)}" for key, item in value.items()) + " }"
+        )
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_toml, value))}]"
     if isinstance(value, sympy.Basic):
@@ -181,6 +187,11 @@ def write(net: Net, top: dict[str, Any]) -> str:
         lines += ["", "[quick]", f"batch = {min(net.sizes['batch'], least)}"]
     if net.inputs[1:]:
         lines += ["", "[data]", *(f"{_toml(x.name)} = {_toml(x.keys)}" for x in net.inputs[1:])]
+    if net.unused_tensors:
+        lines += ["", "[checkpoint]", f"unused = {_toml(net.unused_tensors)}"]
+    if net.renamed:
+        rules = (f"{_toml(own)} = {_toml(stored)}" for own, stored in net.renamed.items())
+        lines += ["", "[checkpoint.renamed]", *rules]
     for block in blocks_of(folded):
         lines += _block(block, name_of)
     return "\n".join(lines) + "\n"

@@ -16,9 +16,7 @@ const SEARCH_TIMEOUT: Duration = Duration::from_secs(180);
 
 pub fn plan(args: &PlanArgs) -> Result<Exit> {
     let scenario = Scenario::load(&args.scenario)?;
-    let built_for =
-        if Backend::Cuda.check_built(None).is_ok() { Backend::Cuda } else { Backend::Flex };
-    let backend = args.backend.named().unwrap_or(built_for);
+    let backend = args.backend.named().unwrap_or(Backend::built_for());
     let job = jobs::single(&scenario, &args.workload)?;
     let goal = goal(args, &job)?;
     let engine =

@@ -103,6 +103,11 @@ impl Backend {
         self.entry().2
     }
 
+    /// What `auto` means to a command that runs nothing.
+    pub fn built_for() -> Self {
+        if cfg!(feature = "cuda") { Self::Cuda } else { Self::Flex }
+    }
+
     pub fn is_unfused(self) -> bool {
         self.name().ends_with(UNFUSED)
     }

@@ -31,6 +31,15 @@ impl Engine {
         Purpose { exchange, is_traced, skips_kernels }: Purpose,
         row: RunRow,
     ) -> Fold {
+        // `verify` checks a net without what PyTorch lacks.
+        if let Some(cause) = (backend.is_pytorch() && exchange.is_none())
+            .then(|| scenario.model.unlike_pytorch(&job.settings))
+            .flatten()
+        {
+            let mut fold = Fold::new(row);
+            fold.apply(&Event::Failed(burn_meter::events::Failure::new(Status::Skipped, cause)));
+            return fold;
+        }
         let is_by_layer =
             is_traced || exchange.as_ref().is_some_and(|order| !order.watched.is_empty());
         let reference = match backend.is_pytorch() {

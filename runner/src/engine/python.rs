@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use tempfile::TempDir;
 
-const HARNESS: [(&str, &str); 6] = [
+const HARNESS: [(&str, &str); 7] = [
     ("worker.py", include_str!("../../python/worker.py")),
     ("card.py", include_str!("../../python/card.py")),
     ("session.py", include_str!("../../python/session.py")),
     ("meter.py", include_str!("../../python/meter.py")),
     ("layers.py", include_str!("../../python/layers.py")),
+    ("recomputing.py", include_str!("../../python/recomputing.py")),
     ("events.py", include_str!("../../python/events.py")),
 ];
 const EXCHANGE: (&str, &str) = ("exchange.py", include_str!("../../python/exchange.py"));
@@ -19,10 +20,10 @@ macro_rules! importer {
     ($($name:literal)*) => { [$((concat!($name, ".py"), include_str!(concat!("../../python/importer/", $name, ".py")))),*] };
 }
 
-const IMPORTER: [(&str, &str); 19] = importer!(
+const IMPORTER: [(&str, &str); 24] = importer!(
     "importer" "aten_complex" "aten_math" "aten_modules" "aten_recurrent" "aten_shapes" "checking"
     "constants" "conversion" "converter" "folding" "limits" "masks" "net" "regions" "sources"
-    "spellings" "tracing" "writing"
+    "spellings" "tracing" "writing" "aten_fixed" "aten_scatter" "many_axes" "recognising" "saving"
 );
 
 /// A command, and the folder that must outlive it.

@@ -1,4 +1,4 @@
-//! A scenario's `stock` as a program that needs nothing of this tool.
+//! A scenario as a program that needs nothing of this tool.
 
 mod project;
 mod script;

@@ -7,12 +7,18 @@ use burn_repro_model::Job;
 use burn_repro_scenarios::Scenario;
 
 const MEASURE: &str = include_str!("../../python/script/measure.py");
+const RECOMPUTING: &str = include_str!("../../python/recomputing.py");
 const SESSION: &str = include_str!("../../python/script/stock_session.py");
 
 pub fn script(scenario: &Scenario, job: &Job) -> String {
     let main = |body: &str| format!("if __name__ == \"__main__\":\n    {body}");
     let text = match scenario.model.pytorch_export(job) {
-        Some(net) => joined(&[MEASURE, &net, &main("main(train)")]),
+        Some(net) => joined(&[
+            MEASURE,
+            if net.contains("recomputed(self") { RECOMPUTING } else { "" },
+            &net,
+            &main("main(train)"),
+        ]),
         None => {
             let (sizes, steps) = (serde_json::json!(job.settings), job.steps);
             let call =

@@ -2,7 +2,7 @@
 
 use super::{breakdown, cell, document::Document};
 use crate::engine::Backend;
-use crate::planning::{Goal, Point, Within};
+use crate::planning::{Goal, Inexact, Point, Within};
 use crate::shell;
 use burn_repro_model::text::{bytes, count};
 use burn_repro_model::{Table, Variant};
@@ -71,6 +71,13 @@ impl Budget<'_> {
             breakdown::by_kind(document, &prediction.breakdown, None);
         }
         document.code("sh", self.command(&self.flags(Variant::LEAN.name, assignments)));
+        let line = |Inexact { assignments, needs_bytes }: &Inexact| {
+            format!("`--set {}` needs {}", assignments.join(" --set "), bytes(*needs_bytes))
+        };
+        if !self.within.inexact.is_empty() {
+            document.paragraph("With any of these added it would fit. They are inexact, since they change what is computed or trained:");
+            document.list(self.within.inexact.iter().map(line).collect());
+        }
     }
 
     fn largest_sizes(&self) -> Vec<String> {
@@ -94,7 +101,7 @@ impl Budget<'_> {
     }
 
     pub fn json(&self) -> Value {
-        let Within { stock, lean_by_default, lean, curve, choice, fits } = self.within;
+        let Within { stock, lean_by_default, lean, curve, choice, fits, inexact } = self.within;
         let size = |largest: &Option<Largest>| largest.as_ref().map(|largest| largest.size);
         let flags = |variant: Variant, largest: &Option<Largest>| {
             largest.as_ref().map(|largest| self.flags_of_largest(variant.name, largest))
@@ -112,6 +119,7 @@ impl Budget<'_> {
             "needs_bytes": choice.need,
             "by_kind": choice.prediction.breakdown.by_kind,
             "curve": curve,
+            "inexact": inexact,
         })
     }
 }

@@ -9,24 +9,35 @@ use burn_meter::RunRow;
 use burn_meter::ledger::Breakdown;
 use burn_repro_model::Table;
 use burn_repro_model::text::{bytes, milliseconds, percent};
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 /// What the layers that a cure runs twice took in the measured forward pass.
 fn extra_ms(cure: &Cure, measured: &Breakdown) -> Option<f64> {
-    let twice: HashSet<&str> = cure.recomputed.iter().map(String::as_str).collect();
-    let is_inside = |name: &str| name.match_indices('.').any(|(at, _)| twice.contains(&name[..at]));
-    let layers = measured
-        .layers
-        .iter()
-        .filter(|layer| twice.contains(&*layer.name) || is_inside(&layer.name));
-    let time = layers.filter_map(|layer| layer.forward_ms).reduce(|sum, time| sum + time);
-    time.or(twice.is_empty().then_some(0.0))
+    let mut again = HashMap::<&str, f64>::new();
+    cure.recomputed.iter().for_each(|name| *again.entry(name).or_default() += 1.0);
+    let times = |name: &str| {
+        again
+            .get(name)
+            .or_else(|| name.match_indices('.').find_map(|(at, _)| again.get(&name[..at])))
+    };
+    let added =
+        measured.layers.iter().filter_map(|layer| Some(layer.forward_ms? * times(&layer.name)?));
+    added.reduce(|sum, time| sum + time).or(again.is_empty().then_some(0.0))
+}
+
+fn saving(saved: &i64) -> String {
+    /// Less is within the error of a prediction.
+    const LEAST: u64 = 1 << 20;
+    match saved.unsigned_abs() {
+        ..LEAST => " (the peak stays)".to_owned(),
+        size => format!(" ({} {})", if *saved > 0 { "saves" } else { "adds" }, bytes(size)),
+    }
 }
 
 /// One table of the cures, and each change once.
-fn exact(
+fn exact<'a>(
     document: &mut Document,
-    outlook: &Outlook,
+    outlook: &'a Outlook,
     scenario: &str,
     run: &RunRow,
     measured: &Breakdown,
@@ -51,18 +62,27 @@ fn exact(
         .map_or_else(String::new, |step| format!(" A step takes {} now.", milliseconds(step)));
     document.paragraph(format!("A cure lowers the peak and gives the same gradients.{step}"));
     document.table(table);
+    let described = |cure: &'a Cure| {
+        cure.changes.iter().enumerate().map(|(at, change)| {
+            change.clone() + &cure.change_savings.get(at).map_or_else(String::new, saving)
+        })
+    };
     let changes = cures
         .iter()
         .zip(1..)
-        .flat_map(|(cure, number)| cure.changes.iter().map(move |change| (change, number)));
-    let line = |uses: Vec<(&String, u32)>| match Vec::from_iter(
+        .flat_map(|(cure, number)| described(cure).map(move |change| (change, number)));
+    let line = |uses: Vec<(String, u32)>| match Vec::from_iter(
         uses.iter().map(|(_, number)| number.to_string()),
     ) {
         numbers if numbers.len() == cures.len() => uses[0].0.clone(),
         numbers => format!("in cure {}: {}", numbers.join(" and "), uses[0].0),
     };
-    let mut changes = grouped(changes, |(change, _)| *change);
+    let mut changes = grouped(changes, |(change, _)| change.clone());
     changes.sort_by_key(|uses| uses.len() < cures.len());
+    if cures.iter().any(|cure| !cure.change_savings.is_empty()) {
+        document
+            .paragraph("Each change is shown with what it saves once those before it are made:");
+    }
     document.list(changes.into_iter().map(line).collect());
     let command =
         |cure: &Cure| shell::run(scenario, &format!("--backend {} {}", run.backend, cure.flags));
@@ -72,6 +92,16 @@ fn exact(
         "This runs it:"
     });
     document.code("sh", Vec::from_iter(cures.iter().map(command)).join("\n"));
+    if cures[0].can_be_exported {
+        let export =
+            |cure: &Cure| command(cure).replacen(" run ", " export ", 1) + " --output cured";
+        document.paragraph(if cures.len() > 1 {
+            "These write them as source code:"
+        } else {
+            "This writes it as source code:"
+        });
+        document.code("sh", Vec::from_iter(cures.iter().map(export)).join("\n"));
+    }
 }
 
 /// `scenario` is its name or path, for the commands.
@@ -112,6 +142,7 @@ pub fn json(outlook: &Outlook, measured: &Breakdown) -> serde_json::Value {
             "saving_bytes": cure.saving_bytes,
             "extra_ms": extra_ms(cure, measured),
             "changes": cure.changes,
+            "change_savings": cure.change_savings,
         })
     };
     outlook.cures.iter().map(cure).collect()

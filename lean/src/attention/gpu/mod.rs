@@ -9,7 +9,6 @@ use crate::device::{self, GpuKernel, default_workspace};
 use crate::linear::gpu::product;
 use crate::raw::{DynTensor, Raw, exactly, reshaped, widened};
 use crate::recompute::draw_key;
-use crate::shape::pieces;
 use burn::tensor::{DType, Tensor};
 use softmax::Softmax;
 use std::ops::Range;
@@ -101,13 +100,23 @@ impl Call {
         let per_query = batch * heads[0] * tokens[1];
         // The backward pass has two blocks of scores. At four to eight times the keys' size each, that is about
         // what a feed-forward layer needs.
-        let fitting = default_workspace(&device) / (2 * size_of::<f32>() * per_query);
-        let most = (tokens[0] / 4)
-            .clamp(4 * widths[0], 8 * widths[0])
-            .max(LEAST_SCORES / per_query)
-            .min(fitting)
-            .max(ALIGNMENT);
+        let preferred =
+            (tokens[0] / 4).clamp(4 * widths[0], 8 * widths[0]).max(LEAST_SCORES / per_query);
+        // Each block also adds to the whole gradients of the keys and values, which would outweigh the scores of only a
+        // few queries. So in a very long sequence a block's scores may take as much as the queries do.
+        let fitting = (default_workspace(&device) / (2 * size_of::<f32>() * per_query))
+            .max(widths[0] * tokens[0] / tokens[1]);
+        let most = preferred.min(fitting).max(ALIGNMENT);
         let size = if tokens[0] <= most { most } else { most / ALIGNMENT * ALIGNMENT };
+        // Earlier causal queries have fewer keys, so more of them make as many scores.
+        let ending_at = move |end: usize| {
+            let count =
+                if is_causal { (size * tokens[0] / end).min(preferred).max(size) } else { size };
+            end.saturating_sub(count).next_multiple_of(ALIGNMENT)..end
+        };
+        let ranges = std::iter::successors(Some(ending_at(tokens[0])), move |later| {
+            (later.start > 0).then(|| ending_at(later.start))
+        });
         let block = move |queries: Range<usize>| {
             let oldest = window.map_or(0, |keys| (queries.start + 1).saturating_sub(keys));
             Block {
@@ -119,10 +128,7 @@ impl Call {
                 queries,
             }
         };
-        device::rounds(
-            &device,
-            Vec::from_iter(pieces(tokens[0], size)).into_iter().rev().map(block),
-        )
+        device::rounds(&device, ranges.map(block))
     }
 
     fn of_queries(&self, x: &Tensor<4>, block: &Block) -> Tensor<4> {

@@ -8,7 +8,7 @@ const MULTIPLIERS: [u32; 2] = [0x85eb_ca6b, 0xc2b2_ae35];
 
 /// Each input bit flips each output bit about half of the time.
 #[cube]
-fn mix(value: u32) -> u32 {
+pub(crate) fn mix(value: u32) -> u32 {
     let first = (value ^ (value >> 16)) * comptime!(MULTIPLIERS[0]);
     let second = (first ^ (first >> 13)) * comptime!(MULTIPLIERS[1]);
     second ^ (second >> 16)

@@ -11,6 +11,7 @@ pub(crate) struct Adam {
     pub betas: [f64; 2],
     pub epsilon: f64,
     pub weight_decay: f64,
+    pub has_8bit_state: bool,
 }
 
 /// One step's constants, with the bias corrections folded in:

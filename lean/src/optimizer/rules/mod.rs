@@ -23,7 +23,15 @@ impl Rule {
     }
 
     pub fn can_split(&self) -> bool {
-        self.formula().split().is_some()
+        self.formula().split().is_some() && self.with_8bit_state().is_none()
+    }
+
+    pub fn with_8bit_state(&self) -> Option<Adam> {
+        if let Self::Adam(adam @ Adam { has_8bit_state: true, .. }) = self {
+            Some(*adam)
+        } else {
+            None
+        }
     }
 
     pub fn split_formula(&self) -> &dyn SplitFormula {

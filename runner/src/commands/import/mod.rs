@@ -7,7 +7,7 @@ use crate::stamp::Stamp;
 use crate::verify::Check;
 use crate::views::{self, print, progress::tell};
 use crate::{Exit, shell};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn_repro_model::{Settings, text::count};
 use burn_repro_scenarios::Scenario;
 use serde_json::json;
@@ -20,11 +20,45 @@ pub fn import(args: &ImportArgs) -> Result<Exit> {
     let keys = [("loss", &args.loss), ("optimizer", &args.optimizer)].map(|(key, value)| {
         value.as_ref().map_or_else(String::new, |value| format!("{key} = {}\n", json!(value)))
     });
-    let trial = format!("{}input = [2, 2]\nlayers = [{{ op = 'relu' }}]", keys.concat());
+    let layers = "[{ op = 'linear', out = 2 }, { op = 'layer_norm' }]";
+    let trial = format!("{}{}input = [2, 2]\nlayers = {layers}", keys.concat(), tuning_keys(args));
     let checked = burn_repro_graph::File::parse(&trial)?.resolve(&Settings::default());
     checked.map_err(burn_repro_graph::Error::without_place)?;
 
+    ensure!(
+        !args.pretrained || args.source.starts_with("hf:"),
+        "--pretrained takes its weights from Hugging Face, so it needs a source like hf:NAME"
+    );
+    ensure!(
+        !args.no_dropout || !trace::is_trace(&args.source),
+        "--no-dropout is for PyTorch models; capture the Burn model with a rate of 0"
+    );
+
     if trace::is_trace(&args.source) { trace::import(args) } else { pytorch::import(args) }
+}
+
+/// The top-level keys that `--dtype`, `--lora` and `--quantize` stand for.
+fn tuning_keys(args: &ImportArgs) -> String {
+    let keys = [
+        ("dtype", json!(args.dtype)),
+        ("lora", json!(args.lora)),
+        ("quantize", json!(args.quantize)),
+    ];
+    keys.into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(key, value)| format!("{key} = {value}\n"))
+        .collect()
+}
+
+/// The file with those keys before its `input`.
+fn with_tuning(text: &str, args: &ImportArgs) -> String {
+    let is_replaced = |line: &&str| {
+        args.dtype.is_some() && ["dtype = ", "autocast = "].iter().any(|key| line.starts_with(key))
+    };
+    let (top, rest) = text.split_at(text.find("\ninput = ").map_or(0, |at| at + 1));
+    String::from_iter(top.split_inclusive('\n').filter(|line| !is_replaced(line)))
+        + &tuning_keys(args)
+        + rest
 }
 
 /// A model as the text of a scenario file.
@@ -37,9 +71,10 @@ struct Converted<'a> {
 /// Writes the file, runs `check` if that is asked for, and reports both.
 fn finish(
     args: &ImportArgs,
-    Converted { text: body, notes }: Converted,
+    Converted { text: as_built, notes }: Converted,
     check: impl FnOnce(&Scenario, &Settings) -> Result<Check>,
 ) -> Result<Exit> {
+    let body = &with_tuning(as_built, args);
     let (text, output) = (STAMP.on(body, ""), args.output.to_string_lossy());
     let scenario = Scenario::parse(&output, &text);
     let (settings, scenario) = scenario
@@ -49,7 +84,12 @@ fn finish(
     notes.iter().for_each(|note| tell(format_args!("note: {note}")));
 
     let (params, layers) = scenario.model.param_count(&settings).unwrap_or_default();
-    let check = args.check.then(|| check(&scenario, &settings)).transpose();
+    // The original has no adapters, so it is held against the file without them.
+    let check = args.check.then(|| {
+        let scenario = Scenario::parse(&output, as_built)?;
+        check(&scenario, &scenario.settings(false, &[])?)
+    });
+    let check = check.transpose();
     let check = check.inspect_err(|cause| tell(format_args!("the check failed: {cause:#}")));
     if args.json {
         views::print_json(

@@ -26,6 +26,10 @@ pub fn import(args: &ImportArgs) -> Result<Exit> {
         "inputs": with_one_batch(&args.inputs),
         "loss": args.loss.as_deref().map(usual_spelling),
         "optimizer": args.optimizer,
+        "is_pretrained": args.pretrained,
+        // Fine-tuning on one card takes one sequence at a time.
+        "batch": if args.lora.is_some() { 1 } else { 2 },
+        "has_dropout": !args.no_dropout,
     }));
     let answer = match answer {
         Ok(answer) => answer,

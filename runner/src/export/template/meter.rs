@@ -47,10 +47,15 @@ impl Meter {
     }
 }
 
-pub fn limit() -> Option<f64> {
-    let text = std::env::args().skip(1).collect::<String>().to_uppercase().replace([' ', '='], "");
+pub fn limit(flags: &str) -> Option<f64> {
+    let text = flags.to_uppercase().replace([' ', '='], "");
     let Some(size) = text.strip_prefix("--FAIL-ABOVE") else { return text.is_empty().then_some(f64::INFINITY) };
     let (number, unit) = size.split_at(size.find(char::is_alphabetic).unwrap_or(size.len()));
     let power = ["", "K", "M", "G", "T"].iter().position(|name| *name == unit.trim_end_matches(['I', 'B']))?;
     Some(number.parse::<f64>().ok()? * if unit.contains('I') { 1024f64 } else { 1e3 }.powi(power as i32))
+}
+
+pub fn refuse(cause: &str) -> ! {
+    eprintln!("{cause}");
+    std::process::exit(2)
 }

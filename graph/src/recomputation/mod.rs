@@ -3,14 +3,20 @@
 //! It is the problem that Checkmate and Rockmate solve (arXiv 1910.02653, 2307.01236), on the nodes
 //! in their order and with each run at most twice. A dynamic programme goes along them, and keeps at
 //! each place a spread of the best trades between what has been kept and what is to be recomputed.
+//! The choice is then moved to the borders of the net's blocks, and a bound below its reach is met by nesting segments.
+
+mod aligning;
+mod nesting;
 
 use crate::costs::Unit;
 use crate::graph::Graph;
+use crate::net::Net;
+use crate::outline::Outline;
+use crate::segments::Segment;
 use std::collections::HashSet;
-use std::ops::Range;
 
 /// What is tried for `keep_percent`, the quickest first. 0 is the least that there is.
-pub const KEEP_PERCENTS: [u64; 9] = [100, 70, 50, 35, 25, 18, 12, 8, 0];
+pub const KEEP_PERCENTS: [u64; 10] = [100, 70, 50, 35, 25, 18, 12, 8, 5, 0];
 /// The multiply-adds that take as long as a segment's bookkeeping.
 const PER_SEGMENT: f64 = 5e6;
 /// Up to this many units, every segment is a candidate.
@@ -21,6 +27,8 @@ const SHORT: usize = 12;
 struct Stretch {
     end: usize,
     is_recomputed: bool,
+    /// Whether it is a segment that reaches into a block without covering it.
+    cuts_a_block: bool,
     kept: f64,
     /// While the backward pass is in it, with what it keeps.
     needs: f64,
@@ -40,8 +48,8 @@ struct Path {
 
 #[derive(Default)]
 pub struct Choice {
-    /// Of nodes, in order.
-    pub segments: Vec<Range<usize>>,
+    /// In order.
+    pub segments: Vec<Segment>,
     /// Over the work of a step without recomputation.
     pub extra_work: f64,
     peak: f64,
@@ -49,12 +57,14 @@ pub struct Choice {
 
 impl Choice {
     /// Segments that were not chosen by their work, which stays unknown.
-    pub fn of(segments: Vec<Range<usize>>) -> Self {
+    pub fn of(segments: Vec<Segment>) -> Self {
         Self { segments, ..Self::default() }
     }
 }
 
-pub struct Recomputation {
+pub struct Recomputation<'a> {
+    graph: &'a Graph,
+    outline: &'a Outline,
     units: Vec<Unit>,
     /// By the unit that they start at.
     stretches: Vec<Vec<Stretch>>,
@@ -62,8 +72,9 @@ pub struct Recomputation {
     lasting: f64,
 }
 
-impl Recomputation {
-    pub fn new(graph: &Graph) -> Self {
+impl<'a> Recomputation<'a> {
+    pub fn new(Net { graph, outline, .. }: &'a Net) -> Self {
+        let borders = aligning::Borders::of(outline);
         let (units, crossing) = (graph.units(), graph.crossing());
         let longest = 24 + 3 * units.len().isqrt();
         let from = |start: usize| {
@@ -71,6 +82,7 @@ impl Recomputation {
             let mut all = vec![Stretch {
                 end: start + 1,
                 is_recomputed: false,
+                cuts_a_block: false,
                 kept,
                 needs: kept + passing,
                 work: 0.0,
@@ -92,11 +104,15 @@ impl Recomputation {
                 let (last, across) =
                     (all[all.len() - 1].end, |end: usize| crossing[units[end].nodes.start]);
                 let is_narrow = across(end) <= across(end - 1) && 5 * (end - last) >= last - start;
-                if inner > inputs && (end - start <= SHORT || is_narrow) {
+                let nodes = units[start].nodes.start..unit.nodes.end;
+                if inner > inputs
+                    && (end - start <= SHORT || is_narrow || borders.is_a_block(&nodes))
+                {
                     let work = work - if unit.can_be_unread { unit.work } else { 0.0 };
                     all.push(Stretch {
                         end,
                         is_recomputed: true,
+                        cuts_a_block: borders.are_crossed_by(&nodes),
                         kept: inputs,
                         needs: most + inputs - kept.min(inputs),
                         work,
@@ -107,6 +123,8 @@ impl Recomputation {
         };
         let weights = graph.weights.iter().map(|(shape, _)| shape.iter().product::<usize>() as f64);
         Self {
+            graph,
+            outline,
             stretches: (0..units.len()).map(from).collect(),
             units,
             lasting: 3.0 * weights.sum::<f64>(),
@@ -125,7 +143,7 @@ impl Recomputation {
         Choice { peak: self.units.iter().fold((0.0, 0.0), add).1, ..Choice::default() }
     }
 
-    fn within(&self, bound: f64) -> Option<Choice> {
+    fn within(&self, bound: f64, may_cut_blocks: bool) -> Option<Choice> {
         let (count, breadth) = (self.units.len(), (6000 / self.units.len().max(1)).clamp(4, 64));
         let mut paths = vec![Vec::new(); count + 1];
         paths[0].push(Path::default());
@@ -133,10 +151,9 @@ impl Recomputation {
             paths[start] = best_trades(std::mem::take(&mut paths[start]), breadth);
             let (here, later) = paths[start..].split_first_mut()?;
             for (number, path) in here.iter().enumerate() {
-                for stretch in self.stretches[start]
-                    .iter()
-                    .filter(|stretch| path.kept + stretch.needs <= bound)
-                {
+                for stretch in self.stretches[start].iter().filter(|stretch| {
+                    path.kept + stretch.needs <= bound && (may_cut_blocks || !stretch.cuts_a_block)
+                }) {
                     later[stretch.end - start - 1].push(Path {
                         kept: path.kept + stretch.kept,
                         work: path.work + stretch.work,
@@ -151,10 +168,9 @@ impl Recomputation {
         let (mut segments, mut end, mut path) = (Vec::new(), count, best);
         while end > 0 {
             let (start, number) = path.from;
-            segments.extend(
-                path.is_recomputed
-                    .then(|| self.units[start].nodes.start..self.units[end - 1].nodes.end),
-            );
+            segments.extend(path.is_recomputed.then(|| {
+                Segment::from(self.units[start].nodes.start..self.units[end - 1].nodes.end)
+            }));
             (end, path) = (start, paths[start][number]);
         }
         segments.reverse();
@@ -168,19 +184,29 @@ impl Recomputation {
 
     /// The least work that holds at most this share of what the net otherwise would, or else comes nearest to it.
     pub fn keeping(&self, percent: usize) -> Choice {
+        let (once, bound) =
+            (self.recomputing_once(percent), self.whole().peak * percent as f64 / 100.0);
+        let nested = (once.peak > bound).then(|| self.nested(bound)).flatten();
+        nested
+            .filter(|nested| nested.peak < nesting::WORTHWHILE * once.peak)
+            .unwrap_or_else(|| self.aligned(once))
+    }
+
+    /// [`Self::keeping`], where no node runs more than twice and segments end anywhere.
+    fn recomputing_once(&self, percent: usize) -> Choice {
         let whole = self.whole();
         let (mut failed, mut best) = (whole.peak * percent as f64 / 100.0, whole);
         if percent >= 100 {
             return best;
         }
-        if let Some(choice) = self.within(failed) {
+        if let Some(choice) = self.within(failed, true) {
             return choice;
         }
         // From the same bounds for every share that is out of reach, so that they all get one answer.
         failed = 0.0;
         for _ in 0..9 {
             let bound = failed.midpoint(best.peak);
-            match self.within(bound) {
+            match self.within(bound, true) {
                 Some(choice) => best = choice,
                 None => failed = bound,
             }
@@ -197,7 +223,7 @@ impl Recomputation {
             (allowed.sum::<f64>() / (3.0 * self.forward_work()), self.whole().peak);
         let mut best = self.whole();
         for percent in KEEP_PERCENTS.into_iter().skip(1).filter(|_| whole > f64::from(1 << 18)) {
-            let next = self.keeping(percent as usize);
+            let next = self.recomputing_once(percent as usize);
             if next.extra_work > allowed
                 || next.peak < best.peak
                     && 25.0 * (best.peak - next.peak) < self.lasting + best.peak
@@ -209,7 +235,11 @@ impl Recomputation {
                 break;
             }
         }
-        if 10.0 * (whole - best.peak) >= self.lasting + whole { best } else { self.whole() }
+        if 10.0 * (whole - best.peak) >= self.lasting + whole {
+            self.aligned(best)
+        } else {
+            self.whole()
+        }
     }
 }
 
@@ -247,12 +277,41 @@ mod tests {
     #[test]
     fn cheap_ops_go_first_and_each_lower_bound_costs_more() {
         let net = net();
-        let all = Recomputation::new(&net.graph);
-        let choices = [100, 70, 50, 35, 0].map(|percent| all.keeping(percent));
+        let all = Recomputation::new(&net);
+        let choices = [100, 70, 50, 35, 0].map(|percent| all.recomputing_once(percent));
         assert!(choices[0].segments.is_empty() && choices[1].extra_work < 0.02);
-        assert!(choices[1].segments.iter().all(|nodes| nodes.len() == 2));
+        assert!(choices[1].segments.iter().all(|segment| segment.nodes.len() == 2));
         assert!(choices[3].peak <= 0.35 * choices[0].peak && choices[4].extra_work < 0.34);
         assert!(choices.is_sorted_by(|a, b| a.peak >= b.peak && a.extra_work <= b.extra_work));
+    }
+
+    #[test]
+    fn segments_follow_the_blocks_where_that_costs_little() {
+        let net = net();
+        let all = Recomputation::new(&net);
+        for percent in [70, 50, 35] {
+            let (free, chosen) = (all.recomputing_once(percent), all.keeping(percent));
+            let is_cut = |block: &&Outline| {
+                chosen.segments.iter().any(|segment| block.is_cut_by(&segment.nodes))
+            };
+            assert!(!net.outline.blocks().iter().any(is_cut), "{percent}");
+            assert!(all.lasting + chosen.peak <= 1.05 * (all.lasting + free.peak), "{percent}");
+        }
+    }
+
+    #[test]
+    fn a_deep_net_nests_its_segments_and_takes_tokens_in_chunks() {
+        let net = crate::File::parse(&NET.replace("repeat = 8", "repeat = 32"))
+            .unwrap()
+            .resolve(&Default::default())
+            .unwrap();
+        let all = Recomputation::new(&net);
+        let (once, nested) = (all.recomputing_once(0), all.keeping(0));
+        assert!(nested.peak < 0.5 * once.peak && nested.extra_work > once.extra_work);
+        assert_eq!(
+            Segment::all(&nested.segments).iter().filter(|segment| segment.chunk.is_some()).count(),
+            32
+        );
     }
 
     /// Every way through the stretches of a short net.
@@ -267,10 +326,11 @@ mod tests {
     #[test]
     fn it_finds_what_trying_everything_does() {
         let file = crate::File::parse(&NET.replace("repeat = 8", "repeat = 3")).unwrap();
-        let all = Recomputation::new(&file.resolve(&Default::default()).unwrap().graph);
+        let net = file.resolve(&Default::default()).unwrap();
+        let all = Recomputation::new(&net);
         for share in [0.9, 0.8, 0.7, 0.6] {
             let bound = share * all.whole().peak;
-            let found = all.within(bound).unwrap().extra_work * 3.0 * all.forward_work();
+            let found = all.within(bound, true).unwrap().extra_work * 3.0 * all.forward_work();
             assert!((found / least_work(&all, 0, 0.0, bound) - 1.0).abs() < 1e-9, "{share}");
         }
     }

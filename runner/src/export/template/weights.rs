@@ -1,0 +1,69 @@
+//! Loads a safetensors file under the original model's names, which `tensor-names.tsv` has.
+
+use burn::store::{ModuleStore, SafetensorsStore, bridge, burn_pack};
+use burn::{module::ModuleMapper, module::Param, prelude::*, tensor::DType};
+use std::collections::BTreeMap;
+
+fn rows(field: &str) -> impl Iterator<Item = Vec<&'static str>> {
+    let all = include_str!("../tensor-names.tsv").lines().map(|line| Vec::from_iter(line.split('\t')));
+    all.filter(move |row| row[0] == field)
+}
+
+/// The error has a line for each tensor that is missing, extra or of another shape.
+pub fn load<M: Module>(model: M, file: &str) -> Result<M, String> {
+    let stored = SafetensorsStore::from_file(file).get_all_tensors().map_err(|e| format!("{file}: {e}"))?.clone();
+    let mut loader = Loader { unused: stored.keys().cloned().collect(), stored, ..Loader::default() };
+    let (model, plain) = (model.map(&mut loader), |name: &str| name.replace(|c| matches!(c, '*' | '0'..='9'), ""));
+    let extra = loader.unused.iter().filter(|name| rows("-").all(|row| !plain(name).ends_with(&plain(row[2]))));
+    loader.errors.extend(extra.map(|name| format!("the file has `{name}`, and the model does not")));
+    if loader.errors.is_empty() { Ok(model) } else { Err(loader.errors.join("\n")) }
+}
+
+#[derive(Default)]
+struct Loader {
+    stored: BTreeMap<String, burn_pack::Tensor>,
+    unused: Vec<String>,
+    path: Vec<String>,
+    errors: Vec<String>,
+}
+
+impl Loader {
+    fn read<const D: usize>(&mut self, dims: [usize; D], device: &Device) -> Result<Option<Tensor<D>>, String> {
+        let field = self.path.join(".");
+        let row = rows(&field).next().ok_or(format!("tensor-names.tsv lacks `{field}`"))?;
+        let (layout, names) = (Vec::from_iter(row[1].split(' ')), &row[2..]);
+        let Some(usual) = names.first() else { return Ok((row[1] == "zeros").then(|| Tensor::zeros(dims, device))) };
+        let stored = names.iter().find_map(|name| self.stored.get(*name)).ok_or(format!("the file lacks `{usual}`"))?;
+        self.unused.retain(|name| !names.contains(&name.as_str()));
+        // A recurrent layer's gates are parts of one tensor.
+        let [part, parts] = [1, 2].map(|at| layout.get(at).and_then(|n| n.parse().ok()).unwrap_or(at - 1));
+        let (mut shape, is_transposed) = (dims.to_vec(), layout[0] == "transposed");
+        shape.rotate_left(usize::from(is_transposed));
+        shape[0] *= parts;
+        let long = |dims: &[usize]| Vec::from_iter(dims.iter().copied().filter(|size| *size > 1));
+        if long(&stored.shape) != long(&shape) && (layout[0] != "flattened" || stored.shape.num_elements() != dims[0]) {
+            return Err(format!("`{}` is {:?}, and the model needs {shape:?}", stored.name, &stored.shape[..]));
+        }
+        let (bytes, _, dtype) = bridge::to_data(stored).map_err(|e| format!("`{usual}`: {e}"))?.into_parts();
+        let all = Tensor::<D>::from_data(TensorData::from_bytes(bytes, shape, dtype), device);
+        let own = all.chunk(parts, 0).remove(part);
+        Ok(Some(if is_transposed { own.transpose().reshape([-1]).reshape(dims) } else { own }))
+    }
+}
+
+impl ModuleMapper for Loader {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.to_owned());
+    }
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let found = self.read(param.lazy_shape().dims(), &param.lazy_device());
+        let Ok(Some(new)) = found.map_err(|error| self.errors.push(error)) else { return param };
+        param.map(|old| match old.dtype() {
+            DType::QFloat(scheme) => new.quantize_dynamic(&scheme),
+            dtype => new.cast(dtype).set_require_grad(old.is_require_grad()),
+        })
+    }
+}

@@ -1,0 +1,128 @@
+"""Holds exported programs against PyTorch, with a model's real weights from Hugging Face and a real input."""
+
+import argparse
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from exported import Miss, Workspace, call
+from huggingface_hub import hf_hub_download
+from safetensors.torch import save_file
+
+ROOT = Path(__file__).parent.parent
+MODELS = [
+    "distilbert/distilgpt2",
+    "google-bert/bert-base-uncased",
+    "microsoft/resnet-50",
+    "google/vit-base-patch16-224",
+]
+TOLERANCE = 1e-4
+# It prints the loss of the net, in eval mode, on the tensors of a file.
+DRIVER = """
+use burn::{prelude::*, store::{ModuleStore, SafetensorsStore, bridge}};
+fn main() {
+    let (files, device) = (Vec::from_iter(std::env::args()), Device::flex());
+    let model = reproducer::weights::load(reproducer::model::Net::new(&device), &files[1]);
+    let model = model.unwrap_or_else(|errors| panic!("{errors}"));
+    let given = SafetensorsStore::from_file(&files[2]).get_all_tensors().unwrap().clone();
+    let read = |name: &str| bridge::to_data(&given[name]).unwrap();
+    let logits = model.forward(ARGUMENTS);
+    let classes = *logits.dims().last().unwrap() as i64;
+    let criterion = nn::loss::CrossEntropyLossConfig::new().init(&device);
+    let loss = criterion.forward(logits.reshape([-1, classes]), Tensor::from_data(read("labels"), &device));
+    println!("{}", loss.into_scalar::<f32>());
+}
+"""
+
+
+def real_input(name: str, model: Any) -> dict[str, torch.Tensor]:
+    """Three samples, of another length than the import's: the project's README, or pictures of a fractal."""
+    if model.main_input_name == "input_ids":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        tokens = tokenizer((ROOT / "README.md").read_text(), return_tensors="pt").input_ids
+        rows = tokens[0, : 3 * 48].view(3, 48)
+        return {"x": rows[:, :-1].contiguous(), "labels": rows[:, 1:].flatten()}
+    from PIL import Image
+
+    fractal = Image.effect_mandelbrot((448, 448), (-2, -1.5, 1, 1.5), 100)
+    images = [
+        Image.merge("RGB", [fractal.rotate(30 * at * band) for band in range(3)]) for at in range(3)
+    ]
+    pixels = transformers.AutoImageProcessor.from_pretrained(name)(images, return_tensors="pt")
+    return {"x": pixels.pixel_values, "labels": torch.tensor([1, 500, 999])}
+
+
+def reference(name: str, given: Path) -> float:
+    """Writes the input, and gives PyTorch's loss on it."""
+    config = transformers.AutoConfig.from_pretrained(name)
+    model = getattr(transformers, config.architectures[0]).from_pretrained(
+        name, dtype=torch.float32
+    )
+    tensors = real_input(name, model)
+    save_file(tensors | {"zeros": torch.zeros_like(tensors["x"])}, given)
+    with torch.no_grad():
+        logits = model.eval()(tensors["x"]).logits
+    return float(F.cross_entropy(logits.flatten(0, -2), tensors["labels"]))
+
+
+def exported_loss(workspace: Workspace, scenario: str, variant: str, files: list[Path]) -> float:
+    project = files[1].with_name("project")
+    call(workspace.tool, "export", scenario, "--variant", variant, "--output", project)
+    source = (project / "src/model.rs").read_text()
+    inputs = re.findall(r"pub fn forward\(&self(.*)\)", source)[0].count("Tensor<")
+    # The zoo's BERT also takes its tokens' types.
+    names = ["x", "zeros"][:inputs]
+    arguments = ", ".join(f'Tensor::from_data(read("{name}"), &device)' for name in names)
+    (driver := project.with_name("driver.rs")).write_text(DRIVER.replace("ARGUMENTS", arguments))
+    return float(call(workspace.compile(project, driver), *files))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "models", nargs="*", default=MODELS, help="NAME, or NAME=SCENARIO for one of the zoo"
+    )
+    args, workspace, misses = parser.parse_args(), Workspace.built(), 0
+    for name, _, scenario in (model.partition("=") for model in args.models):
+        with tempfile.TemporaryDirectory() as folder:
+            files = [
+                Path(hf_hub_download(name, "model.safetensors")),
+                Path(folder, "given.safetensors"),
+            ]
+            expected = reference(name, files[1])
+            try:
+                if not scenario:
+                    scenario = f"{folder}/model.toml"
+                    call(
+                        workspace.tool,
+                        "import",
+                        f"hf:{name}",
+                        "--output",
+                        scenario,
+                        "--python",
+                        sys.executable,
+                    )
+                losses = [
+                    exported_loss(workspace, scenario, variant, files)
+                    for variant in ("stock", "lean")
+                ]
+            except Miss as miss:
+                print(f"{name}: MISS: {miss}", flush=True)
+                misses += 1
+                continue
+        error = max(abs(loss - expected) for loss in losses)
+        misses += not error <= TOLERANCE
+        print(
+            f"{name}: PyTorch {expected:.6f}, stock {losses[0]:.6f}, lean {losses[1]:.6f}, error {error:.1e}",
+            flush=True,
+        )
+    return int(misses > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
