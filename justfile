@@ -77,6 +77,7 @@ test *args:
 # rustfmt, clippy, ruff, mypy, import cycles and the docs' links. DOCS_RS lets the CUDA build type-check without its LLVM download.
 lint:
     cargo fmt --all --check
+    rustfmt --edition 2024 --check docs/fine-tune.rs
     cargo clippy --locked --workspace --all-targets -- -D warnings
     DOCS_RS=1 cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
     ruff format --check .
@@ -130,9 +131,14 @@ import-check *args:
     cargo build --release
     python3 scripts/import_table.py "{{ target }}/release/burn-repro" "$@"
 
-# Exported programs against `run --variant stock`: every built-in scenario, and random nets
+# Exported programs against `run`, for every built-in scenario and random nets: just export-check [--variant lean]
 export-check *args:
     python3 scripts/check_export.py "$@"
+
+# Exported programs with real weights against PyTorch, and the example of docs/fine-tuning.md
+pretrained-check *args:
+    python3 scripts/check_pretrained.py "$@"
+    python3 scripts/check_fine_tuning.py
 
 # Predicted against measured peaks, on a hundred random nets
 plan-check: (survey "plan")

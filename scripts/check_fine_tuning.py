@@ -71,7 +71,8 @@ def main() -> int:
         expected = in_pytorch(*with_adapters(first, table), tokens)
     error = max(abs(own / other - 1) for own, other in zip(found, expected, strict=True))
     print(
-        f"The loss goes from {found[0]:.4f} to {found[-1]:.4f}, and in PyTorch from {expected[0]:.4f} to {expected[-1]:.4f}."
+        f"The loss goes from {found[0]:.4f} to {found[-1]:.4f}, "
+        f"and in PyTorch from {expected[0]:.4f} to {expected[-1]:.4f}."
     )
     print(f"The largest relative difference in {STEPS} steps is {error:.1e}.")
     return int(not error <= TOLERANCE)

@@ -1,4 +1,4 @@
-"""Holds exported programs against PyTorch, with a model's real weights from Hugging Face and a real input."""
+"""Holds exported programs against PyTorch, with real weights from Hugging Face."""
 
 import argparse
 import re
@@ -34,14 +34,15 @@ fn main() {
     let logits = model.forward(ARGUMENTS);
     let classes = *logits.dims().last().unwrap() as i64;
     let criterion = nn::loss::CrossEntropyLossConfig::new().init(&device);
-    let loss = criterion.forward(logits.reshape([-1, classes]), Tensor::from_data(read("labels"), &device));
+    let labels = Tensor::from_data(read("labels"), &device);
+    let loss = criterion.forward(logits.reshape([-1, classes]), labels);
     println!("{}", loss.into_scalar::<f32>());
 }
 """
 
 
 def real_input(name: str, model: Any) -> dict[str, torch.Tensor]:
-    """Three samples, of another length than the import's: the project's README, or pictures of a fractal."""
+    """The README, or pictures of a fractal, at another batch and length than the import's."""
     if model.main_input_name == "input_ids":
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         tokens = tokenizer((ROOT / "README.md").read_text(), return_tensors="pt").input_ids
@@ -118,7 +119,8 @@ def main() -> int:
         error = max(abs(loss - expected) for loss in losses)
         misses += not error <= TOLERANCE
         print(
-            f"{name}: PyTorch {expected:.6f}, stock {losses[0]:.6f}, lean {losses[1]:.6f}, error {error:.1e}",
+            f"{name}: PyTorch {expected:.6f}, stock {losses[0]:.6f}, lean {losses[1]:.6f}, "
+            f"error {error:.1e}",
             flush=True,
         )
     return int(misses > 0)

@@ -1,4 +1,4 @@
-"""Builds an exported project against the workspace's own libraries, which takes seconds where Cargo would take minutes."""
+"""Builds an exported project on the workspace's own libraries, which takes only seconds."""
 
 import json
 import subprocess
@@ -35,7 +35,7 @@ class Workspace:
         return cls(*(Path(files[name][0]) for name in ("burn-repro", "burn", "burn_lean")))
 
     def compile(self, project: Path, main: Path | None = None) -> Path:
-        """The program, with no warning from rustfmt or clippy. `main` takes the place of the project's own."""
+        """The program, free of rustfmt's and clippy's warnings. `main` replaces its own."""
         flags = ["--edition=2024", "-Dwarnings", *(f"-Aclippy::{name}" for name in ALLOWED)]
         flags += [f"--extern=burn={self.burn}", f"-Ldependency={self.burn.parent}"]
         if "burn-lean" in (project / "Cargo.toml").read_text():

@@ -24,8 +24,14 @@ pub fn assert_runs(input: &[usize], layers: &str, output: &[usize]) {
     let [stock, lean] = [None, Some(burn_lean::Conv::new())].map(|lean| {
         let y = Forward::new(
             net.graph.clone(),
-            Style { lean, avoids_faults: false, has_dropout: false, autocast: None },
-            &[],
+            Style {
+                substitutes: usize::MAX,
+                lean,
+                avoids_faults: false,
+                has_dropout: false,
+                autocast: None,
+            },
+            Vec::new(),
         )
         .run(&model, 0, vec![x.clone()], &drop);
         assert_eq!(y.shape().to_vec(), output);

@@ -53,8 +53,13 @@ impl Weights {
     pub(crate) fn fields(&self) -> Vec<String> {
         struct List(Vec<String>, Vec<String>);
         impl ModuleVisitor for List {
-            fn enter_module(&mut self, name: &str, _: &str) {
-                self.0.push(name.to_owned());
+            fn enter_module(&mut self, name: &str, container: &str) {
+                // A variant only chooses the rank.
+                self.0.push(if container.starts_with("Enum:") {
+                    String::new()
+                } else {
+                    name.to_owned()
+                });
             }
 
             fn exit_module(&mut self, _: &str, _: &str) {
@@ -62,7 +67,7 @@ impl Weights {
             }
 
             fn visit_float<const D: usize>(&mut self, _: &Param<Tensor<D>>) {
-                self.1.push(self.0.join("."));
+                self.1.push(self.0.join(".").trim_start_matches('.').to_owned());
             }
         }
         let mut list = List(Vec::new(), Vec::new());

@@ -29,6 +29,50 @@ fn every_scenario_exports_with_burn_as_its_only_dependency() {
 }
 
 #[test]
+fn a_cure_has_its_savings_and_a_command_that_exports_it() {
+    let (sandbox, job) = (
+        Sandbox::new(),
+        "gpt2 --quick --set tokens=256 --set depth=4 --set vocab=4000 --backend flex",
+    );
+    let printed = sandbox.run(&format!("explain {job}")).exits(0).says("h.*.ln_1").stdout;
+    let command =
+        printed.lines().find_map(|line| line.trim().strip_prefix("burn-repro export ")).unwrap();
+    sandbox.run(&format!("export {command}")).exits(0);
+    assert!(read(&sandbox, "cured/Cargo.toml").contains("burn-lean = "));
+    assert!(read(&sandbox, "cured/src/model.rs").contains("burn_lean::checkpoint("));
+
+    let cure = sandbox.run(&format!("explain {job} --json")).exits(0).json()["cures"][0].take();
+    let savings = Vec::from_iter(
+        cure["change_savings"].as_array().unwrap().iter().map(|bytes| bytes.as_i64().unwrap()),
+    );
+    assert_eq!(
+        (savings.len(), Some(savings.iter().sum())),
+        (cure["changes"].as_array().unwrap().len(), cure["saving_bytes"].as_i64())
+    );
+    assert!(savings.iter().filter(|bytes| **bytes > 1 << 20).count() > 2, "{cure}");
+}
+
+#[test]
+fn lean_gpt2_is_short_and_pytorch_follows_the_same_flags() {
+    let sandbox = Sandbox::new();
+    sandbox.run("export gpt2 --variant lean --backend flex --output project").exits(0);
+    let files = std::fs::read_dir(sandbox.path("project/src")).unwrap();
+    let lines: usize = files
+        .map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap().lines().count())
+        .sum();
+    assert!(lines < 250, "{lines}");
+    for (percent, recomputes) in [(100, false), (25, true)] {
+        sandbox
+            .run(&format!(
+                "export gpt2 --variant lean --set keep_percent={percent} --to pytorch --output s.py"
+            ))
+            .exits(0);
+        assert_eq!(read(&sandbox, "s.py").contains("recomputed(self"), recomputes);
+    }
+    sandbox.run("export c3d-512 --variant lean --output other").exits(2).says("model crate");
+}
+
+#[test]
 fn only_an_unedited_export_is_overwritten() {
     let sandbox = Sandbox::new();
     std::fs::create_dir(sandbox.path("mine")).unwrap();
@@ -78,7 +122,8 @@ fn a_version_that_does_not_compile_is_a_row_with_the_first_error() {
     let sandbox = Sandbox::new();
     std::fs::create_dir_all(sandbox.path("checkout/crates/burn/src")).unwrap();
     let features =
-        "std optim autodiff flex simd rayon wgpu cuda fusion autotune ".replace(' ', " = []\n");
+        "std optim autodiff flex simd rayon wgpu vulkan metal rocm cuda fusion autotune "
+            .replace(' ', " = []\n");
     sandbox.write(
         "checkout/crates/burn/Cargo.toml",
         format!(

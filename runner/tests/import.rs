@@ -29,6 +29,7 @@ fn each_module_is_its_file_at_any_batch_and_on_both_frameworks() {
             .run(&format!("import net.py:{name} --{flags} --output net.toml --check --json"))
             .exits(0)
             .json();
+        assert!(!imported["notes"].to_string().contains("random values"), "{imported}");
         assert!(imported["check"]["tensors"].as_u64() > Some(3), "{imported}");
         let row = sandbox
             .run("run net.toml --backend flex --variant stock --set batch=5 --json")
@@ -182,6 +183,9 @@ fn the_file_keeps_types_classes_and_limits_and_names_what_it_drops() {
         ("mixed_precision --input 2,8", "autocast = false"),
         ("checkpointed --input 2,8", "torch.utils.checkpoint"),
         ("four_classes --input 2,8 --input 2:int", "below = 4"),
+        ("spelt_out_llama --input 2,tokens=6,16 --check", "op = \"rotary\", "),
+        ("spelt_out_llama --input 2,tokens=6,16", "op = \"rms_norm\""),
+        ("own_loss --input 2,8 --input 2,3", "loss = \"mean\""),
         ("few_positions --input 2,tokens=6,8", "max = 40"),
     ] {
         let (sandbox, outcome) = import_faithfully(source);
@@ -210,7 +214,7 @@ fn a_program_that_was_exported_in_eval_mode_says_so() {
 #[ignore = "needs PyTorch"]
 fn a_refusal_names_its_cause_in_a_few_lines() {
     for (source, cause) in [
-        ("sums_over_edges --input 4,8 --input 4:int", "index_add"),
+        ("largest_over_edges --input 4,8 --input 4:int", "index_reduce (by amax)"),
         ("gradient_penalty --input 2,8", "second derivatives"),
     ] {
         let outcome = import_faithfully(source).1.exits(2).says(cause);

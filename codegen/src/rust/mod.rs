@@ -58,7 +58,7 @@ pub fn files(program: &Program, caption: &str) -> Result<Files, syn::Error> {
         "{}{}
         fn main() -> ExitCode {{
             {arguments}
-            let Some(limit) = meter::limit(&args.concat()) else {{ meter::refuse(\"{usage}\") }};
+            let limit = meter::limit(&args).unwrap_or_else(|| meter::refuse(\"{usage}\"));
             {pool}let (device, mut meter) = (Device::default().autodiff(), Meter::default());
             {run_check}{train};
             if meter.report(limit) {and_is_right} {{ ExitCode::SUCCESS }} else {{ ExitCode::FAILURE }}
@@ -73,7 +73,7 @@ pub fn files(program: &Program, caption: &str) -> Result<Files, syn::Error> {
         ),
     );
     Ok(Files {
-        main: format!("// {caption}\n\n{check_module}mod meter;\n{model_module}\n{functions}"),
+        main: format!("// {caption}\n{check_module}mod meter;\n{model_module}\n{functions}"),
         model,
     })
 }

@@ -106,9 +106,9 @@ pub fn program(mut net: Net, steps: u32, lean: Option<Lean>, checks_gradients: b
 /// The statement that binds `criterion` and the loss, as [`loss`] gives them. `stock` binds Burn's criterion.
 fn lean_loss(net: &Net, fuses_head: bool, stock: String) -> (String, String) {
     let (axis, rank) = (net.class_axis, net.graph.types[0][net.graph.output].dims.len());
-    let criterion = match net.labels.is_plain() {
-        true => "let criterion = burn_lean::CrossEntropy::new();\n".to_owned(),
-        false => stock + "let criterion = burn_lean::CrossEntropy::from(&criterion);\n",
+    let (binding, criterion) = match net.labels.is_plain() {
+        true => (String::new(), "burn_lean::CrossEntropy::new()"),
+        false => (stock, "burn_lean::CrossEntropy::from(&criterion)"),
     };
     let moved =
         if axis + 1 < rank { format!(".movedim({axis}, {})", rank - 1) } else { String::new() };
@@ -121,12 +121,12 @@ fn lean_loss(net: &Net, fuses_head: bool, stock: String) -> (String, String) {
                 .to_owned(),
         ),
         Loss::CrossEntropy if fuses_head => {
-            (criterion, "criterion.forward_with_head(head, x, target.clone())".to_owned())
+            (binding, format!("{criterion}.forward_with_head(head, x, target.clone())"))
         }
         Loss::CrossEntropy => (
-            format!("{criterion}let rows = [target.dims()[0], output.dims()[{axis}]];\n"),
+            format!("{binding}let rows = [target.dims()[0], output.dims()[{axis}]];\n"),
             format!(
-                "criterion.forward(burn_lean::layout::reshape(output{moved}, rows), target.clone())"
+                "{criterion}.forward(burn_lean::layout::reshape(output{moved}, rows), target.clone())"
             ),
         ),
     }

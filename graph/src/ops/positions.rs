@@ -48,17 +48,13 @@ impl Op for Positions {
 
     fn rust(&self, call: &mut Rust) -> String {
         let x = call.input(0);
-        call.helper(ADD);
         call.layer("Embedding", format!("{}, {}", self.count.unwrap_or(x[1]), x[2]), &[]);
-        "add_positions($0, &$m)".to_owned()
+        format!(
+            "$0 + $m.forward(Tensor::arange(0..{}, device).unsqueeze())",
+            call.of_shapes(|dims| dims[0][1].as_i64())
+        )
     }
 }
-
-const ADD: &str = "
-fn add_positions(x: Tensor<3>, table: &Embedding) -> Tensor<3> {
-    let positions = Tensor::arange(0..x.dims()[1] as i64, &x.device());
-    x + table.forward(positions.unsqueeze())
-}";
 
 #[test]
 fn gives_the_shape_that_it_states() {

@@ -398,3 +398,17 @@ fn a_weight_that_becomes_shared_is_not_stepped_wrongly() {
         layer = optimizer.step(0.1, layer, gradients);
     }
 }
+
+#[test]
+fn rotary_with_the_usual_rates_is_rotary() {
+    for_each_case(12, |rng, device| {
+        let (heads, half) = (rng.usize(1..4), rng.usize(1..9));
+        let x = leaf([rng.usize(1..3), rng.usize(1..40), 2 * heads * half], device);
+        let rates = Vec::from_iter((0..half).map(|pair| 50f64.powf(pair as f64 / -(half as f64))));
+        assert_same(
+            &[flat(&x)],
+            || burn_lean::rotary(x.clone(), heads, 50.0),
+            || burn_lean::rotary_with_rates(x.clone(), &rates),
+        );
+    });
+}

@@ -103,7 +103,7 @@ fn each_pointwise_loss_is_burns() {
         );
         assert_same(
             &leaves,
-            || burn_lean::mean(cast(x() + 1.0)) * factor,
+            || burn_lean::mean(x() + 1.0) * factor,
             || (x() + 1.0).reshape([len]).mean() * factor,
         );
         let labels = Tensor::<1, Int>::random([len], Distribution::Uniform(0.0, 2.0), device);

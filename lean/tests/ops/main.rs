@@ -8,6 +8,7 @@ mod attention;
 mod clipping;
 mod common;
 mod conv;
+mod eight_bit;
 mod fused;
 #[cfg(feature = "cubecl")]
 mod gpu;

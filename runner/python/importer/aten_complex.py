@@ -1,7 +1,7 @@
 """Products of complex numbers, as rotary positions are often written. A value is two tensors."""
 
-from aten_shapes import joined, sliced
 from aten_fixed import of_values
+from aten_shapes import joined, sliced
 from converter import COMPLEX, Converter, handles
 from net import Unsupported, Value
 from torch.fx import Node

@@ -1,4 +1,4 @@
-"""Views that pass through more axes than a file's tensors may have, as cutting a volume into windows does."""
+"""Views with more axes than a file's tensors may have, as when a volume is cut into windows."""
 
 import math
 from dataclasses import dataclass
@@ -10,11 +10,8 @@ from converter import MAX_RANK, SPECIAL_CASES, Converter
 from net import Size, Unsupported, Value
 from torch.fx import Node
 
-# They keep the order of the values.
-RESHAPES = (
-    "view _unsafe_view reshape flatten unflatten squeeze unsqueeze view_as reshape_as clone "
-    "contiguous alias"
-).split()
+KEEP_ORDER = ["view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"]
+KEEP_ORDER += ["view_as", "reshape_as", "clone", "contiguous", "alias"]
 
 
 @dataclass
@@ -55,11 +52,11 @@ def _case(c: Converter, node: Node) -> Any:
     if all(len(_shape(c, one)) <= MAX_RANK for one in (node, *node.all_input_nodes)):
         return None
     name, first = op_name(node), node.all_input_nodes[0]
-    if name not in (*RESHAPES, "permute", "transpose") or first in c.constants:
+    if name not in (*KEEP_ORDER, "permute", "transpose") or first in c.constants:
         raise Unsupported(f"on a tensor of more than {MAX_RANK} axes")
     given = c.values.get(first)
     x, shape = given.values if isinstance(given, Wide) else c.tensor(first), _shape(c, first)
-    if name not in RESHAPES:
+    if name not in KEEP_ORDER:
         axes, numbers = list(range(len(shape))), c.arguments(node)[1:]
         if name == "transpose":
             axes[numbers[0]], axes[numbers[1]] = axes[numbers[1]], axes[numbers[0]]

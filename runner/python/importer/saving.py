@@ -20,7 +20,7 @@ def _usual_name(layer: Layer, field: str) -> str:
 
 
 def _name_tensors(net: Net) -> dict[str, list[str]]:
-    """Gives layers their `tensors`. For each name that the file has, it returns all the tensor's."""
+    """Gives layers their `tensors`. It maps each name in the file to all that the tensor has."""
     used = {}
     for layer in net.layers:
         parent, others = layer.name.rpartition(".")[0] + ".", {}

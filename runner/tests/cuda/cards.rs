@@ -169,3 +169,18 @@ fn a_memory_limit_imitates_the_card_with_its_context() {
     let tight = Card::of(24 << 10).row(&format!("{job} --memory-limit {without_context}"));
     assert!(tight["error"].as_str().unwrap().contains("context of 350 MiB"), "{tight}");
 }
+
+#[test]
+#[cfg_attr(feature = "autotune", ignore = "tuning this net takes minutes")]
+fn the_longest_sequence_runs_with_adapters_over_quantized_weights() {
+    let card = Card::of(1 << 10);
+    let job = "llama-135m --set batch=1 --set depth=6 --set vocab=4096 --set dtype=bf16 --set lora=8 --set quantize=4bit --set optimizer=adamw8bit --steps 2";
+    let budget = card.json(&format!("plan {job} --budget 1GiB --over tokens"))["budget"].take();
+    assert!(
+        number(&budget["largest"]["lean"]) > 10 * number(&budget["largest"]["stock"]),
+        "{budget}"
+    );
+    let row =
+        card.row(&format!("llama-135m {}", budget["largest_flags"]["lean"].as_str().unwrap()));
+    assert_eq!(row["status"], "ok", "{}", row["error"]);
+}

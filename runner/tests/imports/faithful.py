@@ -54,11 +54,38 @@ def few_positions():
     return Function(forward, places=nn.Embedding(40, 8))
 
 
-def sums_over_edges():
-    def forward(m, x, edges):
-        return torch.zeros_like(x).index_add(0, edges, m.body(x))
+def largest_over_edges():
+    def forward(m, x, target):
+        return torch.zeros_like(x).index_reduce(0, target, m.mix(x), "amax")
 
-    return Function(forward, body=nn.Linear(8, 8))
+    return Function(forward, mix=nn.Linear(8, 8))
+
+
+def own_loss():
+    def forward(m, x, target):
+        y = m.head(x)
+        return (y - target).abs().mean(), y
+
+    return Function(forward, head=nn.Linear(8, 3))
+
+
+class RootMeanSquare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(16))
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.scale
+
+
+def spelt_out_llama():
+    def forward(m, x):
+        q = m.query(m.norm(x)).unflatten(2, (2, 8)).transpose(1, 2)
+        rates = torch.tensor([1, 0.5, 0.1, 0.07])
+        angles = torch.outer(torch.arange(x.shape[1]), rates).repeat(1, 2)
+        return q * angles.cos() + torch.cat([-q[..., 4:], q[..., :4]], -1) * angles.sin()
+
+    return Function(forward, norm=RootMeanSquare(), query=nn.Linear(16, 16))
 
 
 def gradient_penalty():

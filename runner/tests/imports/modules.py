@@ -140,6 +140,44 @@ def quantised():
     return Function(forward, first=nn.Linear(8, 8), codes=nn.Embedding(5, 8))
 
 
+def graph_net():
+    """--input 6,8 --input edges=9:int --input edges=9:int"""
+
+    def forward(m, x, source, target):
+        messages, spread = m.before(x)[source], target[:, None].expand(-1, 8)
+        sums = torch.zeros_like(x).index_add(0, target, messages, alpha=0.5)
+        means = x.scatter_reduce(0, spread, messages, "mean", include_self=False)
+        return m.after(sums.scatter_add(0, spread, messages.tanh()) + means)
+
+    return Function(forward, before=nn.Linear(8, 8), after=nn.Linear(8, 3))
+
+
+def windows():
+    """--input 2,4,4,6,5"""
+
+    def forward(m, x):
+        cut = x.view(x.shape[0], 2, 2, 2, 2, 3, 2, 5).permute(0, 1, 3, 5, 2, 4, 6, 7)
+        mixed = m.mix(cut.reshape(-1, 8, 5)).view(x.shape[0], 2, 2, 3, 2, 2, 2, 5)
+        return mixed.permute(0, 7, 3, 6, 2, 5, 1, 4).reshape(x.shape[0], 5, -1)
+
+    return Function(forward, mix=nn.Linear(5, 5))
+
+
+def diffusion():
+    """--input 3,tokens=5,8"""
+    signal = torch.linspace(0.99, 0.9, 50).cumprod(0)
+
+    def forward(m, x):
+        step, length = torch.randint(0, 50, (x.shape[0],)), x.shape[1]
+        kept = signal[step].view(-1, 1, 1)
+        angles = torch.arange(length)[:, None] * torch.exp(torch.arange(0, 8, 2) * -0.5)
+        y = kept.sqrt() * x + (1 - kept).sqrt() * torch.randn_like(x) + m.time(step)[:, None]
+        y = m.mix(y + torch.cat([angles.sin(), angles.cos()], 1))
+        return torch.ones(length, length).tril() @ y
+
+    return Function(forward, time=nn.Embedding(50, 8), mix=nn.Linear(8, 8))
+
+
 def unsupported():
     def forward(m, x):
         return m.spectral(x) + m.sorter(x)

@@ -1,6 +1,6 @@
 use burn::{module::ModuleVisitor, module::Param, prelude::*};
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::{sync::atomic::AtomicU64, sync::atomic::Ordering::Relaxed, time::Instant};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{alloc::GlobalAlloc, alloc::Layout, alloc::System, time::Instant};
 
 #[global_allocator]
 static HEAP: Heap = Heap(AtomicU64::new(0), AtomicU64::new(0));
@@ -47,8 +47,8 @@ impl Meter {
     }
 }
 
-pub fn limit(flags: &str) -> Option<f64> {
-    let text = flags.to_uppercase().replace([' ', '='], "");
+pub fn limit(flags: &[String]) -> Option<f64> {
+    let text = flags.concat().to_uppercase().replace([' ', '='], "");
     let Some(size) = text.strip_prefix("--FAIL-ABOVE") else { return text.is_empty().then_some(f64::INFINITY) };
     let (number, unit) = size.split_at(size.find(char::is_alphabetic).unwrap_or(size.len()));
     let power = ["", "K", "M", "G", "T"].iter().position(|name| *name == unit.trim_end_matches(['I', 'B']))?;

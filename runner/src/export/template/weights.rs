@@ -1,27 +1,23 @@
-//! Loads a safetensors file under the original model's names, which `tensor-names.tsv` has.
-
 use burn::store::{ModuleStore, SafetensorsStore, bridge, burn_pack};
 use burn::{module::ModuleMapper, module::Param, prelude::*, tensor::DType};
-use std::collections::BTreeMap;
 
 fn rows(field: &str) -> impl Iterator<Item = Vec<&'static str>> {
     let all = include_str!("../tensor-names.tsv").lines().map(|line| Vec::from_iter(line.split('\t')));
     all.filter(move |row| row[0] == field)
 }
 
-/// The error has a line for each tensor that is missing, extra or of another shape.
+/// Loads a safetensors file by the original names. The error lists each tensor that is missing, extra or misshapen.
 pub fn load<M: Module>(model: M, file: &str) -> Result<M, String> {
     let stored = SafetensorsStore::from_file(file).get_all_tensors().map_err(|e| format!("{file}: {e}"))?.clone();
-    let mut loader = Loader { unused: stored.keys().cloned().collect(), stored, ..Loader::default() };
+    let mut loader = Loader { unused: stored.keys().cloned().collect(), stored, path: Vec::new(), errors: Vec::new() };
     let (model, plain) = (model.map(&mut loader), |name: &str| name.replace(|c| matches!(c, '*' | '0'..='9'), ""));
     let extra = loader.unused.iter().filter(|name| rows("-").all(|row| !plain(name).ends_with(&plain(row[2]))));
     loader.errors.extend(extra.map(|name| format!("the file has `{name}`, and the model does not")));
     if loader.errors.is_empty() { Ok(model) } else { Err(loader.errors.join("\n")) }
 }
 
-#[derive(Default)]
 struct Loader {
-    stored: BTreeMap<String, burn_pack::Tensor>,
+    stored: std::collections::BTreeMap<String, burn_pack::Tensor>,
     unused: Vec<String>,
     path: Vec<String>,
     errors: Vec<String>,
@@ -45,8 +41,7 @@ impl Loader {
             return Err(format!("`{}` is {:?}, and the model needs {shape:?}", stored.name, &stored.shape[..]));
         }
         let (bytes, _, dtype) = bridge::to_data(stored).map_err(|e| format!("`{usual}`: {e}"))?.into_parts();
-        let all = Tensor::<D>::from_data(TensorData::from_bytes(bytes, shape, dtype), device);
-        let own = all.chunk(parts, 0).remove(part);
+        let own = Tensor::from_data(TensorData::from_bytes(bytes, shape, dtype), device).chunk(parts, 0).remove(part);
         Ok(Some(if is_transposed { own.transpose().reshape([-1]).reshape(dims) } else { own }))
     }
 }

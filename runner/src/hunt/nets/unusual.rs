@@ -16,6 +16,7 @@ pub const STEPS: &[Step] = &[
     (2, of_images),
     (1, of_tokens),
     (2, of_parts),
+    (2, scattered),
 ];
 
 fn op(name: &str) -> String {
@@ -56,7 +57,9 @@ fn view(net: &mut Growing) {
 fn broadcast(net: &mut Growing) {
     let ((naming, x), shape, join) =
         (net.naming(), narrower(net), net.pick(&["add", "sub", "mul", "maximum", "minimum"]));
-    let other = match net.rng.u8(..6) {
+    let other = match net.rng.u8(..8) {
+        6 => format!("op = \"arange\", count = {}", shape[shape.len() - 1]),
+        7 => format!("op = \"constant\", shape = {shape:?}, values = [1.25]"),
         0 => format!("op = \"noise\", shape = {shape:?}"),
         1 => format!("op = \"full\", shape = {shape:?}, value = 0.75"),
         2 => format!("op = {:?}, axes = [{}], keep = true", net.pick(&["mean", "sum"]), net.axis()),
@@ -149,6 +152,18 @@ fn indexed(net: &mut Growing) {
     let shape = if name == "take" { vec![shape[axis]] } else { shape };
     let indices = net.data(&format!("shape = {shape:?}, below = {count}"));
     net.add_one(format!("op = {name:?}, axis = {axis}, with = {indices:?}"));
+}
+
+fn scattered(net: &mut Growing) {
+    let (axis, name, (naming, x)) =
+        (net.axis(), net.pick(&["index_add", "scatter_add"]), net.naming());
+    let shape = if name == "index_add" { vec![net.shape[axis]] } else { net.shape.clone() };
+    let indices = net.data(&format!("shape = {shape:?}, below = {}", net.shape[axis]));
+    net.add(&[
+        naming,
+        op("tanh"),
+        format!("op = {name:?}, axis = {axis}, with = [{x:?}, {indices:?}]"),
+    ]);
 }
 
 fn matmul(net: &mut Growing) {
