@@ -73,7 +73,7 @@ fn foreign_and_newer_files_are_refused_untouched() {
     let (folder, ours) = stored(&[record("")]);
     let path = folder.path().join("runs.csv");
     let phases = fs::read(folder.path().join("phases.csv")).unwrap();
-    for (text, cause) in [("name,age\nx,3", "`name`"), (&ours.replace("\n2,", "\n3,"), "schema 3")]
+    for (text, cause) in [("name,age\nx,3", "`name`"), (&ours.replace("\n3,", "\n4,"), "schema 4")]
     {
         fs::write(&path, text).unwrap();
         let error = append(&folder, &record("")).unwrap_err().to_string();

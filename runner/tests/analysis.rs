@@ -105,7 +105,7 @@ fn a_report_covers_the_latest_invocation_and_keeps_notes_as_text() {
     let headings: Vec<&str> = report.lines().filter_map(|line| line.strip_prefix("## ")).collect();
     assert_eq!(
         headings,
-        ["Describe the bug", "To Reproduce", "Expected behavior", "Additional context"]
+        ["Summary", "Describe the bug", "To Reproduce", "Expected behavior", "Additional context"]
     );
     let page = std::fs::read_to_string(sandbox.path("page.html")).unwrap();
     assert!(

@@ -45,7 +45,7 @@ fn each_thread_gets_its_cause_and_the_parts_add_up() {
         .exits(0)
         .says("is in temporal")
         .says("burn_lean::chunked")
-        .says("Expect a peak of");
+        .says("expected peak");
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn every_scenario_exports_with_burn_as_its_only_dependency() {
 fn a_cure_has_its_savings_and_a_command_that_exports_it() {
     let (sandbox, job) = (
         Sandbox::new(),
-        "gpt2 --quick --set tokens=256 --set depth=4 --set vocab=4000 --backend flex",
+        "gpt2 --quick --set tokens=256 --set batch=8 --set depth=12 --set vocab=1000 --backend flex",
     );
     let printed = sandbox.run(&format!("explain {job}")).exits(0).says("h.*.ln_1").stdout;
     let command =

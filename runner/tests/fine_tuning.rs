@@ -39,7 +39,7 @@ fn each_key_lowers_the_peak_as_predicted_and_the_inexact_ones_say_so() {
 fn adapters_train_in_f32_over_any_base_and_both_variants_agree() {
     let sandbox = Sandbox::new();
     let job =
-        format!("{SMALL_LLAMA} --backend flex --set lora=4 --set dtype=bf16 --set quantize=8bit");
+        format!("{SMALL_LLAMA} --backend flex --set lora=64 --set dtype=bf16 --set quantize=8bit");
     let rows = sandbox.run(&format!("run {job} --json")).exits(0).json();
     assert!((number(&rows[0]["loss"]) / number(&rows[1]["loss"]) - 1.0).abs() < 0.02, "{rows}");
     let planned = sandbox.run(&format!("plan {job} --variant lean --json")).exits(0).json();

@@ -29,7 +29,7 @@ fn the_grouped_convolution_is_found_with_no_hint_and_a_hunt_resumes() {
         .run(&format!("verify {folder}/scenario.toml --backends flex --json"))
         .exits(1)
         .json();
-    assert_eq!(checks[0]["first_layer"], "1:conv1d");
+    assert_eq!(checks[0]["origin"]["op"], "conv1d", "{checks}");
     let issue = std::fs::read_to_string(sandbox.path(&format!("{folder}/issue.md"))).unwrap();
     assert!(
         issue.contains("fn main()")

@@ -19,6 +19,11 @@ pub struct Files {
     pub model: String,
 }
 
+const LIMIT: &str = r#"let limit = meter::limit(std::env::args().skip(1)).unwrap_or_else(|| meter::refuse("usage: --fail-above SIZE"));"#;
+const WEIGHTS_AND_LIMIT: &str = r#"let mut args = Vec::from_iter(std::env::args().skip(1));
+let file = args.windows(2).position(|pair| pair[0] == "--weights").and_then(|at| args.drain(at..at + 2).nth(1));
+let limit = meter::limit(args).unwrap_or_else(|| meter::refuse("usage: [--weights FILE] [--fail-above SIZE]"));"#;
+
 /// `caption` is one line for a comment. It fails if a handwritten model is not valid Rust.
 pub fn files(program: &Program, caption: &str) -> Result<Files, syn::Error> {
     let model = match &program.model {
@@ -30,22 +35,14 @@ pub fn files(program: &Program, caption: &str) -> Result<Files, syn::Error> {
         None => ("", "", ""),
     };
     let loads_weights = program.tensor_names.is_some();
-    let [model_module, model_items, arguments, usage, file] = match loads_weights {
+    let [model_module, model_items, flags, file] = match loads_weights {
         true => [
             "",
-            "reproducer::{model::*, weights}",
-            r#"let mut args = Vec::from_iter(std::env::args().skip(1));
-            let file = args.windows(2).position(|pair| pair[0] == "--weights").and_then(|at| args.drain(at..at + 2).nth(1));"#,
-            "it takes --weights FILE and --fail-above SIZE",
+            "reproducer::model::*, reproducer::weights",
+            WEIGHTS_AND_LIMIT,
             ", file.as_deref()",
         ],
-        false => [
-            "mod model;\n",
-            "model::*",
-            "let args = Vec::from_iter(std::env::args().skip(1));",
-            "it takes only --fail-above SIZE",
-            "",
-        ],
+        false => ["mod model;\n", "model::*", LIMIT, ""],
     };
     let (pool, train) = match (program.is_lean, format!("train(&device, &mut meter{file})")) {
         (true, train) => (
@@ -57,8 +54,7 @@ pub fn files(program: &Program, caption: &str) -> Result<Files, syn::Error> {
     let functions = format!(
         "{}{}
         fn main() -> ExitCode {{
-            {arguments}
-            let limit = meter::limit(&args).unwrap_or_else(|| meter::refuse(\"{usage}\"));
+            {flags}
             {pool}let (device, mut meter) = (Device::default().autodiff(), Meter::default());
             {run_check}{train};
             if meter.report(limit) {and_is_right} {{ ExitCode::SUCCESS }} else {{ ExitCode::FAILURE }}
@@ -69,7 +65,7 @@ pub fn files(program: &Program, caption: &str) -> Result<Files, syn::Error> {
     let functions = imports::gathered(
         &functions,
         &format!(
-            "use meter::Meter;\nuse {model_items};\nuse std::{{process::ExitCode, time::Instant}};\n"
+            "use {{meter::Meter, {model_items}}};\nuse std::{{process::ExitCode, time::Instant}};\n"
         ),
     );
     Ok(Files {

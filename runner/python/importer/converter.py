@@ -71,7 +71,7 @@ class Converter:
         # The constants as the file computes them, those that it lists, and the layers of both.
         self.exact: dict[fx.Node, Value] = {}
         self.listed: list[tuple[Tensor, Value]] = []
-        self.constant_layers: list[Layer] = []
+        self.constant_layers: dict[str, Layer] = {}
         self.is_in_constant = False
         self.masks: dict[fx.Node, Any] = {}
         self.unsupported: list[tuple[str, str]] = []
@@ -163,7 +163,9 @@ class Converter:
         layer = Layer(op, self.path, keys, {key: named for key, named in reads.items() if named})
         if self.is_in_constant or op == "float" and x and x.is_exact:
             layer.path = CONSTANTS
-            self.constant_layers.append(layer)
+            # Repeated modules fold into one block only if they share their equal constants.
+            sources = [(key, id(one.layer)) for key, named in layer.reads.items() for one in named]
+            layer = self.constant_layers.setdefault(repr((op, keys, sources)), layer)
         else:
             layer.autocast = autocast_of(self.node)
             self.net.layers.append(layer)
@@ -330,4 +332,4 @@ class Converter:
             if layer.keys.get("below", 0) is None:
                 layer.keys["below"] = 2
         self.net.output_rank = len(output.shape)
-        self.net.layers[:0] = self.constant_layers
+        self.net.layers[:0] = self.constant_layers.values()

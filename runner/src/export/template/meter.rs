@@ -47,8 +47,8 @@ impl Meter {
     }
 }
 
-pub fn limit(flags: &[String]) -> Option<f64> {
-    let text = flags.concat().to_uppercase().replace([' ', '='], "");
+pub fn limit(flags: impl IntoIterator<Item = String>) -> Option<f64> {
+    let text = String::from_iter(flags).to_uppercase().replace([' ', '='], "");
     let Some(size) = text.strip_prefix("--FAIL-ABOVE") else { return text.is_empty().then_some(f64::INFINITY) };
     let (number, unit) = size.split_at(size.find(char::is_alphabetic).unwrap_or(size.len()));
     let power = ["", "K", "M", "G", "T"].iter().position(|name| *name == unit.trim_end_matches(['I', 'B']))?;
