@@ -65,6 +65,7 @@ fn verify_names_the_layer_of_each_finding_and_whether_fusion_is_its_cause() {
         ("gpu-gelu", "2:gelu", false),
         ("gpu-strided-conv3d", "2:conv3d", false),
         ("gpu-mean", "loss", false),
+        ("gpu-one-channel", "1:conv2d", true),
         ("gpu-bilinear-backward", "2:upsample", false),
     ] {
         let sandbox = Sandbox::new();

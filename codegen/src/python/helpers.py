@@ -40,18 +40,22 @@ class Adapted(nn.Module):
 
 
 class Noise(nn.Module):
-    """Random values of a shape. With `is_fixed` they are all `fixed`, so that two runs agree."""
+    """Random values of a shape. With `is_fixed` they are all `fixed`, so that two runs agree.
 
-    def __init__(self, draw: Callable[[Tensor], Tensor], fixed: float) -> None:
+    A mask is random only in training, as dropout is.
+    """
+
+    def __init__(self, draw: Callable[[Tensor], Tensor], fixed: float, is_mask: bool = False) -> None:
         super().__init__()
-        self.draw, self.fixed, self.is_fixed = draw, fixed, False
+        self.draw, self.fixed, self.is_fixed, self.is_mask = draw, fixed, False, is_mask
         # It follows the model to its device.
         self.anchor: Tensor
         self.register_buffer("anchor", torch.empty(0, dtype=torch.bool), persistent=False)
 
     def forward(self, shape: list[int]) -> Tensor:
         empty = torch.empty(shape, device=self.anchor.device)
-        return empty.fill_(self.fixed) if self.is_fixed else self.draw(empty)
+        is_fixed = self.is_fixed or (self.is_mask and not self.training)
+        return empty.fill_(self.fixed) if is_fixed else self.draw(empty)
 
 
 class OnDevice(nn.Module):

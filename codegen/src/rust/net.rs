@@ -64,9 +64,11 @@ pub fn program(mut net: Net, steps: u32, lean: Option<Lean>, checks_gradients: b
         let read = tensors.iter().map(|(name, _)| name).filter(|name| !name.starts_with('_'));
         let moved = String::from_iter(read.map(|name| format!("let {name} = {name}.clone().to_device(device);\n")));
         let shapes = if mentions(&draws, "shapes") || mentions(&forward, "shapes") { "let shapes = 0;\n" } else { "" };
+        // `verify` reads the output too. That decides which ops fuse, and so whether some faults show.
+        let read = if forward.starts_with("let output") { "let _ = output.to_data();\n" } else { "" };
         constants.fill(&format!(
             "fn is_right(device: &Device) -> bool {{\n{shapes}{draws}\
-             check::gradients(&Net::new(device), device, |model, device| {{\n{moved}{forward}{criterion}{loss}\n}})\n}}\n\n"
+             check::gradients(&Net::new(device), device, |model, device| {{\n{moved}{forward}{read}{criterion}{loss}\n}})\n}}\n\n"
         ))
     });
     let is_updated = schedule.optimizer.is_some() && !schedule.rebuilds_model;

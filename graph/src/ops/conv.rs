@@ -131,11 +131,12 @@ impl Op for Conv {
     }
 
     fn traits(&self) -> Traits {
-        let has_known_fault = match self.kernel.len() {
-            1 => self.groups.value() > 1 && self.stride[0] > 1,
-            3 => (0..3).any(|axis| self.kernel[axis] * self.dilation[axis] < self.stride[axis]),
-            _ => false,
-        };
+        let has_known_fault = self.out.value() == 1
+            || match self.kernel.len() {
+                1 => self.groups.value() > 1 && self.stride[0] > 1,
+                3 => (0..3).any(|axis| self.kernel[axis] * self.dilation[axis] < self.stride[axis]),
+                _ => false,
+            };
         Traits { has_workspace: true, has_known_fault, ..Traits::keeping(1).in_half() }
     }
 

@@ -299,4 +299,6 @@ def _randint(c: Converter, *arguments: Any) -> Value:
 def _bernoulli(c: Converter, _like: Node, p: Any = None, *_: Any) -> Value:
     if not isinstance(p, int | float):
         raise Unsupported("with a chance for each value")
+    if not c.source.has_dropout:
+        return c.emit("full", None, shape=c.out, value=p)
     return c.emit("noise", None, shape=c.out, p=p)

@@ -57,7 +57,26 @@ pub const ALL: &[Known] = &[
     },
     Known {
         name: "gpu-one-channel",
-        is_shown_by: |fault| is_gpu_stock(fault) && is_wrong(fault, &["mse"], Sign::Output),
+        is_shown_by: |fault| {
+            let mut shapes = fault.layer.iter().flat_map(|layer| &layer.output_shapes);
+            let has_one_channel = shapes.any(|shape| shape.get(1) == Some(&1));
+            is_gpu_stock(fault)
+                && fault.sign == Some(Sign::HiddenByWatching)
+                && (fault.op().starts_with("conv") || fault.op().contains("pool"))
+                && has_one_channel
+        },
+    },
+    Known {
+        name: "gpu-fused-mask",
+        is_shown_by: |fault| {
+            is_gpu_stock(fault)
+                && fault.text.contains("masked_fill")
+                && fault.error.contains("out of range for slice of length 0")
+        },
+    },
+    Known {
+        name: "gpu-mean-backward",
+        is_shown_by: |fault| is_gpu_stock(fault) && is_wrong(fault, &["mean"], Sign::InputGradient),
     },
 ];
 

@@ -15,7 +15,7 @@ fn root_mean_square(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     (values.map(|value| value * value).sum::<f64>() / len).sqrt()
 }
 
-fn is_gradient(name: &str) -> bool {
+pub fn is_gradient(name: &str) -> bool {
     name.starts_with("gradient.")
 }
 
@@ -84,6 +84,13 @@ impl Reference {
     pub fn faintness(&self, name: &str) -> f64 {
         let usual = if is_gradient(name) { self.largest_gradient } else { 1.0 };
         self.scales.get(name).map_or(1.0, |scale| usual / scale)
+    }
+
+    /// Whether even the largest gradient is mostly rounding, going by its errors against `f64`.
+    pub fn has_only_rounding(&self, against_f64: &Errors) -> bool {
+        let mut largest =
+            against_f64.iter().filter(|(name, _)| is_gradient(name) && self.faintness(name) == 1.0);
+        largest.any(|(_, error)| error.is_finite() && *error > 0.5)
     }
 
     pub fn store(&self) -> &Store {

@@ -328,13 +328,16 @@ impl<'a> Verification<'a> {
         let rounding = self.own_rounding()?;
         let noises = (0..REDRAWS).map(|draw| Ok(self.redrawn_reference(nudge, draw)?.1.clone()));
         let noises = noises.collect::<io::Result<Vec<Errors>>>()?;
+        let is_all_rounding = self.reference.has_only_rounding(&rounding);
         let limit = |name: &str| {
             let moves = noises.iter().filter_map(|noise| noise.get(name).copied());
             let moves = Vec::from_iter(moves.filter(|moved| moved.is_finite()));
             let cancelled = CANCELLED_MULTIPLE * moves.iter().copied().fold(0.0, f64::max);
             let is_noise = errors::in_layer(&rounding, name).any(|share| share > NOISE_SHARE);
             let cancelled = if is_noise { f64::INFINITY } else { cancelled };
-            let cancelled = cancelled.min(TOLERANCE * self.reference.faintness(name));
+            let is_gradient = errors::is_gradient(name);
+            let most = if is_all_rounding && is_gradient { CANCELLED_MULTIPLE } else { TOLERANCE };
+            let cancelled = cancelled.min(most * self.reference.faintness(name));
             // Another formula rounds differently where a sum cancels, and nudges do not show that.
             let last_digit = f64::from(f32::EPSILON) * self.reference.faintness(name);
             let floor = FLOOR_MULTIPLE * median(moves).unwrap_or(0.0);

@@ -112,6 +112,23 @@ fn a_mistake_below_the_noise_of_tf32_is_found() {
     assert!(!wrong.passed && wrong.worst.unwrap().holds());
 }
 
+#[test]
+fn gradients_that_are_all_rounding_may_differ_by_rounding_and_no_more() {
+    let passes_with = |other_gradient: f32| {
+        let execute = |candidate: Candidate, order: ExchangeOrder| {
+            let in_f32 = if candidate == Candidate::REFERENCE { 3e-8 } else { other_gradient };
+            let gradient = if order.in_f64 { 0.0 } else { in_f32 };
+            let exchange = FolderExchange(order);
+            exchange.given("weight.w", &[1], &|| vec![1.0]);
+            exchange.found("gradient.w", &[1], &[gradient]);
+            Ok(())
+        };
+        let other = Candidate { backend: Backend::Cuda, ..Candidate::REFERENCE };
+        Verification::start(&execute).unwrap().check_all(&[other], None).unwrap()[0].passed
+    };
+    assert!(passes_with(-3e-8) && !passes_with(1e-4));
+}
+
 /// Twelve residual blocks of five layers. `planted` is the place and the faulty form of one.
 fn deep_net(seed: u64, planted: Option<(usize, &str)>) -> String {
     const FUNCTIONS: [&str; 4] = [

@@ -63,7 +63,9 @@ pub fn listen(event: &Event) {
                 .and_then(|order| order.work.as_ref())
                 .is_some_and(|work| work.exchange.is_some()) =>
         {
-            take_survived_panic().into_iter().for_each(|panic| fail(panic));
+            if let Some(panic) = take_survived_panic() {
+                fail(panic);
+            }
         }
         Event::PhaseStarted { .. } => IN_PHASE.store(true, SeqCst),
         Event::PhaseEnded { .. } => IN_PHASE.store(false, SeqCst),
