@@ -71,6 +71,9 @@ impl Conv {
         if let Some(bias) = bias.filter(|_| !self.is_unread) {
             y = plan.add_bias(y, bias);
         }
+        if !self.is_unread {
+            y = super::with_plain_strides(y);
+        }
 
         let wants_bias = of_bias.as_ref().is_some_and(graph::Source::is_tracked);
         let (x, weight) =
