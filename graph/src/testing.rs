@@ -5,7 +5,7 @@ use crate::{File, Forward, Style, ranked};
 use burn::prelude::*;
 use burn::tensor::Distribution;
 
-fn graph(input: &[usize], layers: &str) -> Result<crate::Net, crate::Error> {
+pub fn graph(input: &[usize], layers: &str) -> Result<crate::Net, crate::Error> {
     File::parse(&format!("input = {input:?}\nlayers = [{layers}]"))?.resolve(&Default::default())
 }
 

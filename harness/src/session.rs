@@ -400,7 +400,10 @@ impl<'a> Session<'a> {
         if !self.purpose.has_values() || self.device.clone().inner() == Device::flex() {
             return;
         }
-        let total = tensors().into_iter().map(first_element).reduce(Tensor::add);
+        // Adapters are in f32 whatever the other weights are in.
+        let elements = tensors().into_iter().map(first_element);
+        let total =
+            elements.map(|element| element.cast(burn::tensor::DType::F32)).reduce(Tensor::add);
         if let Some(Err(error)) = total.map(Tensor::try_into_data) {
             self.meter.device_failed(&error);
         }

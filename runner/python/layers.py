@@ -85,9 +85,12 @@ class Layers:
     def _end(self, outputs: object, marks_backward: bool) -> None:
         call, tensors = next(self.calls), _tensors(outputs)
         for node in (tensor.grad_fn for tensor in tensors if marks_backward):
+            if node is None or not self.meter.is_traced:
+                continue
+            notes: Any = node.metadata
             # A layer that passes a tensor on has no backward pass of its own.
-            if self.meter.is_traced and node is not None and "is_marked" not in node.metadata:
-                node.metadata["is_marked"] = True  # type: ignore[index]
+            if "is_marked" not in notes:
+                notes["is_marked"] = True
                 node.register_prehook(lambda _: self.meter.mark("backward", call=call))
         shapes, size = [list(own.shape) for own in tensors], sum(own.nbytes for own in tensors)
         self.meter.mark("layer_end", call=call, outputs=shapes, bytes=size)

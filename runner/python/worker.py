@@ -54,7 +54,10 @@ def execute(order: dict[str, Any], threads: int) -> None:
     emit("loaded")
     device, work = open_device(order, threads), order["work"]
     reference = load(work["reference"] if work else "")
-    for round_ in work["rounds"] if work else [{"pass": "time", "is_traced": False}]:
+    rounds: list[dict[str, Any]] = (
+        work["rounds"] if work else [{"pass": "time", "is_traced": False}]
+    )
+    for round_ in rounds:
         meter = Meter(device, round_["pass"], round_["is_traced"])
         session = Session(work, meter, DTYPES[order["precision"]]) if work else None
         meter.announce(order["backend"], order["precision"])

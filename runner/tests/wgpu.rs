@@ -49,6 +49,7 @@ fn lean_is_right_where_burn_has_a_known_fault() {
         include_str!("../../docs/findings/gpu-gelu.toml"),
         include_str!("../../docs/findings/gpu-one-channel.toml"),
         include_str!("../../docs/findings/gpu-strided-conv3d.toml"),
+        "input = [1, 1, 4, 4]\nlayers = [{ op = 'group_norm', groups = 1 }, { op = 'sin' }]",
     ] {
         sandbox.write("net.toml", text);
         sandbox

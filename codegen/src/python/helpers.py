@@ -45,7 +45,9 @@ class Noise(nn.Module):
     A mask is random only in training, as dropout is.
     """
 
-    def __init__(self, draw: Callable[[Tensor], Tensor], fixed: float, is_mask: bool = False) -> None:
+    def __init__(
+        self, draw: Callable[[Tensor], Tensor], fixed: float, is_mask: bool = False
+    ) -> None:
         super().__init__()
         self.draw, self.fixed, self.is_fixed, self.is_mask = draw, fixed, False, is_mask
         # It follows the model to its device.

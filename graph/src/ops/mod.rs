@@ -45,7 +45,6 @@ mod slice;
 mod slice_assign;
 mod split;
 mod tile;
-mod unfused_attention;
 mod upsample;
 
 /// What every op's file needs.

@@ -129,7 +129,7 @@ impl Conv {
         let y = if self.is_unread {
             shaped(of_rank(geometry.output()), &x)
         } else {
-            with_plain_strides(plan.forward(&x, &weight, bias.as_ref()))
+            crate::raw::with_plain_strides(plan.forward(&x, &weight, bias.as_ref()))
         };
 
         plan.has_held(&x);
@@ -195,16 +195,6 @@ impl Conv {
         let plan =
             Plan::by_shape(geometry, workspace, dtype, select(&KERNELS, Call::on(device, dtype)));
         plan.with_gpu_kernels(self.workspace.unwrap_or(usize::MAX))
-    }
-}
-
-/// Burn's fused kernels misread a channels-last tensor that has one channel.
-fn with_plain_strides<const D: usize>(y: Tensor<D>) -> Tensor<D> {
-    let dims = y.dims();
-    if dims[1] == 1 && crate::has_gpu_kernels(&y.device()) {
-        y.flatten::<2>(1, D - 1).reshape(dims)
-    } else {
-        y
     }
 }
 

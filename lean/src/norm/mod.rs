@@ -136,7 +136,9 @@ impl Norm {
             };
             norm.in_the_weights_types(gradients).map(Some).collect()
         };
-        graph::attach(sources, any_rank(y), backward).into_dispatch()
+        let y = any_rank(y);
+        let y = if matches!(kind, Kind::Groups(_)) { crate::raw::with_plain_strides(y) } else { y };
+        graph::attach(sources, y, backward).into_dispatch()
     }
 
     /// A group norm as a layer norm of each group, followed by Burn's own scale and shift.

@@ -171,7 +171,7 @@ handles(f"{FACTORY}scalar_tensor")(lambda c, value, *_: _filled(c, value))
 
 @handles(f"{FACTORY}arange")
 def _arange(c: Converter, *arguments: Any) -> Value:
-    schema = c.node.target._schema.arguments  # type: ignore[union-attr]
+    schema = c.node.target._schema.arguments
     given = {one.name: value for one, value in zip(schema, arguments, strict=True)}
     y = scaled(c, counting(c, c.out[0]), given.get("step", 1))
     return combined(c, "add", y, given["start"]) if given.get("start") else y

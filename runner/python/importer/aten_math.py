@@ -281,14 +281,14 @@ handles("uniform")(lambda c, _, least, most, *__: _spread("uniform", c, least, m
 
 @handles("normal")
 def _normal(c: Converter, *arguments: Any) -> Value:
-    is_in_place = c.node.target._schema.is_mutable  # type: ignore[union-attr]
+    is_in_place = c.node.target._schema.is_mutable
     mean, deviation = arguments[is_in_place : 2 + is_in_place]
     return combined(c, "add", combined(c, "mul", _noise("normal", c), deviation), mean)
 
 
 @handles("randint", "randint_like")
 def _randint(c: Converter, *arguments: Any) -> Value:
-    schema = c.node.target._schema.arguments  # type: ignore[union-attr]
+    schema = c.node.target._schema.arguments
     given = {one.name: value for one, value in zip(schema, arguments, strict=True)}
     least, beyond = given.get("low", 0), given["high"]
     y = c.emit("floor", _spread("uniform", c, least, beyond - least))

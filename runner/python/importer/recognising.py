@@ -60,7 +60,7 @@ def _rates(c: Converter, cos: Node, sin: Node, axis: int) -> Tensor | None:
     half = cosines.shape[2] // 2
     stored = [c.constants[one] for one in constants.ancestors(c.constants, cos) if not one.args]
     # The model's own numbers have more digits than an angle that is read back.
-    guesses = [own.double() for own in stored if own.shape == (half,)]
+    guesses: list[Tensor] = [own.double() for own in stored if own.shape == (half,)]
     for rates in (*guesses, sines[0, 1, :half].atan2(cosines[0, 1, :half])):
         angles = torch.arange(cosines.shape[1])[:, None] * rates.repeat(2)
         errors = (cosines - angles.cos()).abs().maximum((sines - angles.sin()).abs())

@@ -49,7 +49,8 @@ def _published(source: Source) -> set[str]:
             )
             return set()
     files = Path(source.hub_name).glob("model*.safetensors")
-    return {name for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+    opened: list[Any] = [safe_open(file, "pt") for file in files]
+    return {name for file in opened for name in file.keys()}  # noqa: SIM118
 
 
 def _earlier_names(model: Any) -> dict[str, str]:

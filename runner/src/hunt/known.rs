@@ -1,8 +1,9 @@
-//! The faults that `docs/burn-findings.md` lists, and how each shows.
+//! The faults that `docs/burn-findings.md` lists, how each shows, and which faults have one cause.
 
 use super::fault::Fault;
 use crate::condition::Condition;
 use crate::engine::Backend;
+use crate::verify::Candidate;
 use crate::verify::locate::Sign;
 
 pub struct Known {
@@ -79,6 +80,38 @@ pub const ALL: &[Known] = &[
         is_shown_by: |fault| is_gpu_stock(fault) && is_wrong(fault, &["mean"], Sign::InputGradient),
     },
 ];
+
+impl Fault {
+    pub fn known(&self) -> Option<&'static Known> {
+        ALL.iter().find(|known| (known.is_shown_by)(self))
+    }
+
+    /// The same for faults that are taken to have one cause. It is also the name of their folder.
+    pub fn cause(&self) -> String {
+        if let Some(known) = self.known() {
+            return known.name.to_owned();
+        }
+        let subject = self.subjects[0];
+        let variant =
+            if subject.variant == "stock" || subject.backend == Candidate::REFERENCE.backend {
+                ""
+            } else {
+                subject.variant
+            };
+        let pass = match self.sign {
+            Some(Sign::InputGradient | Sign::WeightGradient) => "backward".to_owned(),
+            // Crashes in one op are told apart by their messages, numbers aside.
+            _ if self.condition == Condition::Crashed => {
+                let words =
+                    String::from_iter(self.error.chars().filter(|c| c.is_alphabetic()).take(60));
+                format!("{:04x}", crc32fast::hash(words.as_bytes()) as u16)
+            }
+            _ => String::new(),
+        };
+        let parts = [self.kind(), subject.backend.base().name(), variant, self.op(), &pass];
+        Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("-")
+    }
+}
 
 #[test]
 fn each_has_its_file() {

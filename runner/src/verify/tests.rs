@@ -2,11 +2,16 @@
 
 use super::*;
 use crate::exchange::FolderExchange;
-use crate::shrink::parsed;
 use burn::nn::{BatchNormConfig, LinearConfig};
 use burn::prelude::*;
 use burn_meter::Meter;
 use burn_repro_model::{Exchange, Job, Rule, Session, testing::exclusive};
+
+fn parsed(text: &str) -> (burn_repro_scenarios::Scenario, burn_repro_model::Settings) {
+    let scenario = burn_repro_scenarios::Scenario::parse("net", text).unwrap();
+    let settings = scenario.settings(false, &[]).unwrap();
+    (scenario, settings)
+}
 
 /// `tamper` sits between two layers, and is given the variant.
 fn verify(
@@ -166,8 +171,7 @@ fn origin_of(right: &str, faulty: impl Fn(&[String]) -> String) -> (String, loca
             return Err(Failure::new(Status::Oom, "a process keeps one float type"));
         }
         let (scenario, settings) =
-            parsed(&if own == candidate { faulty(&order.watched) } else { right.to_owned() })
-                .unwrap();
+            parsed(&if own == candidate { faulty(&order.watched) } else { right.to_owned() });
         let (job, meter, exchange) = (
             Job::new("stock", settings, 1, 0),
             Meter::times_only(&Device::flex()),
@@ -177,7 +181,7 @@ fn origin_of(right: &str, faulty: impl Fn(&[String]) -> String) -> (String, loca
         Ok(())
     };
     let (check, (scenario, settings)) =
-        (Verification::start(&execute).unwrap().check_one(candidate, None), parsed(right).unwrap());
+        (Verification::start(&execute).unwrap().check_one(candidate, None), parsed(right));
     assert!(!check.passed);
     let layers = layers::of_file(&scenario, &settings).unwrap();
     let origin =

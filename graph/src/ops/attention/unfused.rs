@@ -1,4 +1,3 @@
-
 /// What sets one attention apart from another, beside its tensors.
 struct AttentionSettings {
     /// `None` is one over the square root of a head's width.
@@ -20,7 +19,8 @@ fn unfused_attention(
     let scale = settings.scale.unwrap_or((q.dims()[3] as f64).sqrt().recip());
     let scores = bias.into_iter().fold(q.matmul(k.transpose()) * scale, Tensor::add);
     let [_, _, queries, keys] = scores.dims();
-    let future = settings.is_causal.then(|| Tensor::<2, Bool>::tril_mask([queries, keys], 0, &v.device()));
+    let future =
+        settings.is_causal.then(|| Tensor::<2, Bool>::tril_mask([queries, keys], 0, &v.device()));
     let masks = hidden.into_iter().chain(future.map(Tensor::unsqueeze));
     let scores = masks.fold(scores, |scores, mask| scores.mask_fill(mask, settings.fill));
     let weights = match settings.is_quiet {

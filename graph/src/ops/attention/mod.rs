@@ -2,6 +2,8 @@
 //!
 //! All three are `[batch, heads, tokens, width]`, or with the key `heads` `[batch, tokens, width]`.
 
+mod unfused_op;
+
 use super::prelude::*;
 use burn::tensor::module::attention;
 use burn::tensor::ops::AttentionModuleOptions;
@@ -23,7 +25,7 @@ struct Attention {
 fn parse(layer: &mut Layer) -> Arc<dyn Op> {
     layer.read_with(2, 2);
     if layer.keys.flag("fused") == Some(false) {
-        return super::unfused_attention::parse(layer);
+        return unfused_op::parse(layer);
     }
     let (has_mask, has_bias, keys) =
         (layer.read_operand("mask"), layer.read_operand("bias"), &mut layer.keys);
@@ -61,7 +63,7 @@ impl Attention {
 }
 
 /// Masks and a bias must broadcast to the scores.
-pub(super) fn check_against_scores(operands: &[Operand], dims: [usize; 4]) -> Result<(), Error> {
+fn check_against_scores(operands: &[Operand], dims: [usize; 4]) -> Result<(), Error> {
     let scores = checked("its scores", constants(&dims))?;
     operands.iter().try_for_each(|Operand { dims: own, sizes, name, .. }| {
         require(values(&broadcast(&scores, sizes, name)?) == dims, || {
@@ -294,7 +296,7 @@ impl Op for Attention {
 }
 
 /// A call of [`burn_lean::Attention`], with further `settings` as calls of its methods.
-pub(super) fn lean_rust(
+fn lean_rust(
     settings: impl Iterator<Item = String>,
     heads: Option<Size>,
     scale: Option<f64>,
@@ -311,7 +313,7 @@ pub(super) fn lean_rust(
     )
 }
 
-pub(super) const SPLIT_HEADS: &str = "
+const SPLIT_HEADS: &str = "
 fn split_heads(x: Tensor<3>, heads: usize) -> Tensor<4> {
     let [batch, tokens, width] = x.dims();
     x.reshape([batch, tokens, heads, width / heads]).swap_dims(1, 2)
@@ -323,12 +325,12 @@ fn repeat_heads(x: Tensor<4>, times: usize) -> Tensor<4> {
     x.unsqueeze_dim::<5>(2).expand([batch, heads, times, tokens, width]).flatten(1, 2)
 }";
 
-const OUTSIDE_WINDOW: &str = include_str!("attention/outside_window.rs");
-const WITH_DROPOUT: &str = include_str!("attention/with_dropout.rs");
+const OUTSIDE_WINDOW: &str = include_str!("outside_window.rs");
+const WITH_DROPOUT: &str = include_str!("with_dropout.rs");
 
 // `stock` runs the very functions that are exported.
-include!("attention/outside_window.rs");
-include!("attention/with_dropout.rs");
+include!("outside_window.rs");
+include!("with_dropout.rs");
 
 #[test]
 fn gives_the_shape_that_it_states() {

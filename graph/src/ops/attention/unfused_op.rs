@@ -1,7 +1,7 @@
 //! `attention` with `fused = false`: two matmuls and a softmax, as most Burn models write it.
 
-use super::attention::SPLIT_HEADS;
-use super::prelude::*;
+use super::SPLIT_HEADS;
+use crate::ops::prelude::*;
 
 #[derive(Debug)]
 struct Unfused {
@@ -62,7 +62,7 @@ impl Op for Unfused {
         require(!self.is_causal || q[2] == k[2], || {
             "`causal` needs as many keys as queries".into()
         })?;
-        super::attention::check_against_scores(&inputs[3..], [q[0], q[1], q[2], k[2]])?;
+        super::check_against_scores(&inputs[3..], [q[0], q[1], q[2], k[2]])?;
         let (queries, values) = (inputs[0].sizes, inputs[2].sizes);
         floats([&queries[..queries.len() - 1], &values[values.len() - 1..]].concat())
     }
@@ -160,7 +160,7 @@ impl Op for Unfused {
                 }),
             ];
             let masks = (3 + usize::from(self.has_bias)..call.inputs()).map(mask);
-            return super::attention::lean_rust(
+            return super::lean_rust(
                 settings.into_iter().flatten().chain(masks),
                 self.heads,
                 self.scale,
@@ -196,10 +196,10 @@ impl Op for Unfused {
     }
 }
 
-const UNFUSED: &str = include_str!("attention/unfused.rs");
+const UNFUSED: &str = include_str!("unfused.rs");
 
 // `stock` runs the very function that is exported.
-include!("attention/unfused.rs");
+include!("unfused.rs");
 
 #[test]
 fn gives_the_shape_that_it_states() {
