@@ -76,6 +76,14 @@ pub const ALL: &[Known] = &[
         },
     },
     Known {
+        name: "gpu-repeat-backward",
+        is_shown_by: |fault| {
+            is_gpu_stock(fault)
+                && is_wrong(fault, &["tile"], Sign::InputGradient)
+                && !fault.exceeds_one("times")
+        },
+    },
+    Known {
         name: "gpu-mean-backward",
         is_shown_by: |fault| is_gpu_stock(fault) && is_wrong(fault, &["mean"], Sign::InputGradient),
     },

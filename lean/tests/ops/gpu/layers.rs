@@ -102,7 +102,8 @@ fn a_label_that_is_no_class_gives_no_plausible_loss() {
             let [logits, _] = case.pair([2, 5], 0.0);
             let first = logits.clone().narrow(1, 0, 1).reshape([2]);
             assert!(values(burn_lean::binary_cross_entropy(first, labels.clone()))[0].is_nan());
-            assert!(values(burn_lean::cross_entropy(logits, labels))[0].is_nan());
+            let is_ignored = label == -100;
+            assert_eq!(values(burn_lean::cross_entropy(logits, labels))[0].is_nan(), !is_ignored);
         }
     });
 }
