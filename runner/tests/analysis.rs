@@ -17,6 +17,8 @@ fn store_changed(sandbox: &Sandbox, folder: &str, change: impl Fn(&mut Record)) 
 fn set_step(record: &mut Record, [min, median, max]: [f64; 3]) {
     (record.run.step_ms_min, record.run.step_ms, record.run.step_ms_max) =
         (Some(min), Some(median), Some(max));
+    // A run on a busy machine gets no ratio, and these times were not measured on one.
+    record.run.warnings.clear();
 }
 
 #[test]

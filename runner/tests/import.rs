@@ -177,6 +177,12 @@ fn only_what_the_model_trains_is_trained() {
 
 #[test]
 #[ignore = "needs PyTorch"]
+fn a_norm_of_zeros_has_pytorchs_gradient() {
+    import_faithfully("norms_of_padding --input 2,3,8 --check").1.exits(0);
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
 fn the_file_keeps_types_classes_and_limits_and_names_what_it_drops() {
     for (source, kept) in [
         ("half_precision --input 2,8", "dtype = \"bf16\""),

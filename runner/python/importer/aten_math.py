@@ -237,7 +237,15 @@ def _variance(c: Converter, x: Node, *rest: Any) -> Value:
     return c.emit("div", squares, value=count - (1 if correction is None else int(correction)))
 
 
-handles("std")(lambda c, *arguments: c.emit("sqrt", _variance(c, *arguments)))
+def _root(c: Converter, x: Value, order: Any = 2) -> Value:
+    """A root's slope at 0 is infinite, but PyTorch gives a norm of 0 a gradient of 0."""
+    is_zero = c.emit("equal", x, value=0)
+    positive = c.emit("masked_fill", x, mask=is_zero, value=1)
+    root = c.emit("sqrt", positive) if order == 2 else c.emit("pow", positive, exponent=1 / order)
+    return c.emit("masked_fill", root, mask=is_zero, value=0)
+
+
+handles("std")(lambda c, *arguments: _root(c, _variance(c, *arguments)))
 
 
 @handles("linalg_vector_norm", "norm")
@@ -250,9 +258,9 @@ def _norm(
         if isinstance(order, str) or order < 1:
             raise Unsupported(f"of order {order}")
         powers = c.emit("pow", c.emit("abs", c.tensor(x)), exponent=order)
-        return c.emit("pow", reduced("sum", c, powers, axes, keep), exponent=1 / order)
+        return _root(c, reduced("sum", c, powers, axes, keep), order)
     y = reduced("sum", c, c.emit("abs" if order == 1 else "square", c.tensor(x)), axes, keep)
-    return y if order == 1 else c.emit("sqrt", y)
+    return y if order == 1 else _root(c, y)
 
 
 @handles("_weight_norm")

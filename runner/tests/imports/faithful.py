@@ -99,3 +99,11 @@ def gradient_penalty():
 def never_returns():
     Path("pid").write_text(str(os.getpid()))
     time.sleep(1000)
+
+
+def norms_of_padding():
+    def forward(m, x):
+        y = m.project(F.pad(x, (0, 0, 0, 2)))
+        return F.normalize(y, dim=2) + y.norm(p=3, dim=2, keepdim=True) + y.std(2, keepdim=True)
+
+    return Function(forward, project=nn.Linear(8, 8, bias=False))
