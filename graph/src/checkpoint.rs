@@ -14,6 +14,7 @@ use toml::Value;
 pub struct Checkpoint {
     is_from_burn: bool,
     /// The start of a tensor's name, and what a checkpoint may have in its place. `*` stands for a number.
+    /// A key that starts with a dot is instead a later part of the name.
     renamed: BTreeMap<String, String>,
     /// Tensors that a checkpoint may have, and that the net does not use.
     pub unused: Vec<String>,
@@ -70,8 +71,15 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// By the longest rule that fits.
     fn other_name(&self, name: &str) -> Option<String> {
+        let start = self.with_other_start(name).unwrap_or_else(|| name.to_owned());
+        let later_parts = self.renamed.iter().filter(|(old, _)| old.starts_with('.'));
+        Some(later_parts.fold(start, |name, (old, new)| name.replace(old, new)))
+            .filter(|other| other != name)
+    }
+
+    /// By the longest rule that fits.
+    fn with_other_start(&self, name: &str) -> Option<String> {
         let fitting = self.renamed.iter().filter_map(|(old, new)| Some((matched(old, name)?, new)));
         let ((numbers, rest), new) = fitting.min_by_key(|((_, rest), _)| rest.len())?;
         Some(numbers.iter().fold(new.clone(), |new, number| new.replacen('*', number, 1)) + rest)
@@ -124,7 +132,7 @@ impl Checkpoint {
 
 #[test]
 fn the_longest_rule_renames_and_keeps_the_numbers() {
-    let rules = [("", "model."), ("layer*.blocks.*.reduce.conv", "layer*.*.conv1")];
+    let rules = [("", "model."), ("layer*.blocks", "layer*"), (".reduce.conv", ".conv1")];
     let checkpoint = Checkpoint {
         renamed: rules.map(|(old, new)| (old.into(), new.into())).into(),
         ..Default::default()
