@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from exported import Miss, Workspace, call
 from huggingface_hub import hf_hub_download
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
 MODELS = [
@@ -61,9 +62,9 @@ def real_input(name: str, model: Any) -> dict[str, torch.Tensor]:
 def reference(name: str, given: Path) -> float:
     """Writes the input, and gives PyTorch's loss on it."""
     config = transformers.AutoConfig.from_pretrained(name)
-    model = getattr(transformers, config.architectures[0]).from_pretrained(
-        name, dtype=torch.float32
-    )
+    # The config of one of timm's models names no class.
+    (kind,) = config.architectures or ["AutoModelForImageClassification"]
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
     tensors = real_input(name, model)
     save_file(tensors | {"zeros": torch.zeros_like(tensors["x"])}, given)
     with torch.no_grad():
@@ -71,8 +72,15 @@ def reference(name: str, given: Path) -> float:
     return float(F.cross_entropy(logits.flatten(0, -2), tensors["labels"]))
 
 
-def exported_loss(workspace: Workspace, scenario: str, variant: str, files: list[Path]) -> float:
-    project = files[1].with_name("project")
+def in_two_shards(weights: Path, folder: Path) -> Path:
+    tensors = list(load_file(weights).items())
+    folder.mkdir()
+    for shard in range(2):
+        save_file(dict(tensors[shard::2]), folder / f"model-{shard}.safetensors")
+    return folder
+
+
+def exported(workspace: Workspace, scenario: str, variant: str, project: Path) -> Path:
     call(workspace.tool, "export", scenario, "--variant", variant, "--output", project)
     source = (project / "src/model.rs").read_text()
     inputs = re.findall(r"pub fn forward\(&self(.*)\)", source)[0].count("Tensor<")
@@ -80,7 +88,38 @@ def exported_loss(workspace: Workspace, scenario: str, variant: str, files: list
     names = ["x", "zeros"][:inputs]
     arguments = ", ".join(f'Tensor::from_data(read("{name}"), &device)' for name in names)
     (driver := project.with_name("driver.rs")).write_text(DRIVER.replace("ARGUMENTS", arguments))
-    return float(call(workspace.compile(project, driver), *files))
+    return workspace.compile(project, driver)
+
+
+def check_refusals(program: Path, shards: Path) -> None:
+    """Spoils the shards in each way that loading must refuse."""
+    first, second = sorted(shards.iterdir())
+    tensors = load_file(first)
+    name = next(name for name in tensors if name.endswith(".weight"))
+    wrong = torch.zeros(3, 5)
+
+    def must_say(*causes: str) -> None:
+        ended = subprocess.run([program, shards], capture_output=True, text=True)
+        if ended.returncode == 0 or not all(cause in ended.stderr for cause in causes):
+            raise Miss(f"the error lacks one of {causes}: {ended.stderr[:500]}")
+
+    save_file({name: wrong}, second)
+    must_say("two files in", name)
+    first.unlink()
+    save_file({name: wrong, "stray.weight": wrong.clone()}, second)
+    must_say("the file lacks", f"`{name}` is [3, 5]", "has `stray.weight`")
+
+
+def exported_losses(
+    workspace: Workspace, scenario: str, weights: Path, given: Path
+) -> tuple[float, float]:
+    """That of `stock` from the file, and that of `lean` from shards of it."""
+    project, shards = given.with_name("project"), in_two_shards(weights, given.with_name("shards"))
+    stock = float(call(exported(workspace, scenario, "stock", project), weights, given))
+    program = exported(workspace, scenario, "lean", project)
+    lean = float(call(program, shards, given))
+    check_refusals(program, shards)
+    return stock, lean
 
 
 def main() -> int:
@@ -91,11 +130,9 @@ def main() -> int:
     args, workspace, misses = parser.parse_args(), Workspace.built(), 0
     for name, _, scenario in (model.partition("=") for model in args.models):
         with tempfile.TemporaryDirectory() as folder:
-            files = [
-                Path(hf_hub_download(name, "model.safetensors")),
-                Path(folder, "given.safetensors"),
-            ]
-            expected = reference(name, files[1])
+            weights = Path(hf_hub_download(name, "model.safetensors"))
+            given = Path(folder, "given.safetensors")
+            expected = reference(name, given)
             try:
                 if not scenario:
                     scenario = f"{folder}/model.toml"
@@ -108,10 +145,7 @@ def main() -> int:
                         "--python",
                         sys.executable,
                     )
-                losses = [
-                    exported_loss(workspace, scenario, variant, files)
-                    for variant in ("stock", "lean")
-                ]
+                losses = exported_losses(workspace, scenario, weights, given)
             except Miss as miss:
                 print(f"{name}: MISS: {miss}", flush=True)
                 misses += 1

@@ -15,7 +15,11 @@ fn every_scenario_exports_with_burn_as_its_only_dependency() {
     for scenario in sandbox.run("list --json").exits(0).json().as_array().unwrap() {
         let name = scenario["name"].as_str().unwrap();
         let outcome = sandbox.run(&format!("export {name} --output project")).exits(0);
-        assert_eq!(outcome.stderr, "", "{name}");
+        // A ViT has a weight for each patch, which fixes the size of its images.
+        match name {
+            "vit-b-16" => assert!(outcome.stderr.contains("takes only this `side`")),
+            _ => assert_eq!(outcome.stderr, "", "{name}"),
+        }
         let manifest: toml::Table = read(&sandbox, "project/Cargo.toml").parse().unwrap();
         assert_eq!(Vec::from_iter(manifest["dependencies"].as_table().unwrap().keys()), ["burn"]);
         let source = ["main", "model", "meter"]

@@ -65,11 +65,11 @@ pub fn files(program: &Program, caption: &str) -> Result<Files, syn::Error> {
     let functions = imports::gathered(
         &functions,
         &format!(
-            "use {{meter::Meter, {model_items}}};\nuse std::{{process::ExitCode, time::Instant}};\n"
+            "use {{meter::Meter, {model_items}, std::process::ExitCode, std::time::Instant}};\n"
         ),
     );
     Ok(Files {
-        main: format!("// {caption}\n{check_module}mod meter;\n{model_module}\n{functions}"),
+        main: format!("// {caption}\n{check_module}mod meter;\n{model_module}{functions}"),
         model,
     })
 }

@@ -14,10 +14,10 @@ pub fn print(Program { training, is_lean, tensor_names, .. }: &Program) -> Strin
     if let Some((binding, model)) =
         training.code.model.split_once(" = ").filter(|_| tensor_names.is_some())
     {
-        let load = "|model, file| weights::load(model, file).unwrap_or_else(|errors| meter::refuse(&errors))";
+        let or_refuse = "unwrap_or_else(|e| meter::refuse(&e))";
         (code.model, file) = (
             format!(
-                "let load = {load};\n{binding} = file.into_iter().fold({}, load);",
+                "{binding} = file.into_iter().try_fold({}, weights::load).{or_refuse};",
                 model.trim_end_matches(';')
             ),
             ", file: Option<&str>",

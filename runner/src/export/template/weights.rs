@@ -1,32 +1,37 @@
 use burn::store::{ModuleStore, SafetensorsStore, bridge, burn_pack};
-use burn::{module::ModuleMapper, module::Param, prelude::*, tensor::DType};
+use {burn::module::ModuleMapper, burn::module::Param, burn::prelude::*, std::collections::BTreeMap};
 
-fn rows(field: &str) -> impl Iterator<Item = Vec<&'static str>> {
-    let all = include_str!("../tensor-names.tsv").lines().map(|line| Vec::from_iter(line.split('\t')));
-    all.filter(move |row| row[0] == field)
+fn rows() -> impl Iterator<Item = Vec<&'static str>> {
+    include_str!("../tensor-names.tsv").lines().map(|line| line.split('\t').collect())
 }
 
-/// Loads a safetensors file by the original names. The error lists each tensor that is missing, extra or misshapen.
-pub fn load<M: Module>(model: M, file: &str) -> Result<M, String> {
-    let stored = SafetensorsStore::from_file(file).get_all_tensors().map_err(|e| format!("{file}: {e}"))?.clone();
+/// Loads a safetensors file, or a folder of shards. The error lists each tensor that is missing, extra or misshapen.
+pub fn load<M: Module>(model: M, path: &str) -> Result<M, String> {
+    let (mut stored, folder) = (BTreeMap::new(), std::fs::read_dir(path).into_iter().flatten().flatten());
+    let shards = Vec::from_iter(folder.map(|f| f.path()).filter(|f| f.to_string_lossy().ends_with(".safetensors")));
+    for file in if shards.is_empty() { vec![path.into()] } else { shards } {
+        let own = SafetensorsStore::from_file(&file).get_all_tensors().map_err(|e| format!("{file:?}: {e}"))?.clone();
+        let repeated = own.into_iter().find_map(|(name, tensor)| stored.insert(name, tensor));
+        repeated.map_or(Ok(()), |tensor| Err(format!("two files in {path} have `{}`", tensor.name)))?;
+    }
     let mut loader = Loader { unused: stored.keys().cloned().collect(), stored, path: Vec::new(), errors: Vec::new() };
     let (model, plain) = (model.map(&mut loader), |name: &str| name.replace(|c| matches!(c, '*' | '0'..='9'), ""));
-    let extra = loader.unused.iter().filter(|name| rows("-").all(|row| !plain(name).ends_with(&plain(row[2]))));
-    loader.errors.extend(extra.map(|name| format!("the file has `{name}`, and the model does not")));
+    loader.unused.retain(|name| !rows().any(|row| row[0] == "-" && plain(name).ends_with(&plain(row[2]))));
+    loader.errors.extend(loader.unused.iter().map(|name| format!("the file has `{name}`, and the model does not")));
     if loader.errors.is_empty() { Ok(model) } else { Err(loader.errors.join("\n")) }
 }
 
 struct Loader {
-    stored: std::collections::BTreeMap<String, burn_pack::Tensor>,
+    stored: BTreeMap<String, burn_pack::Tensor>,
     unused: Vec<String>,
     path: Vec<String>,
     errors: Vec<String>,
 }
 
 impl Loader {
-    fn read<const D: usize>(&mut self, dims: [usize; D], device: &Device) -> Result<Option<Tensor<D>>, String> {
-        let field = self.path.join(".");
-        let row = rows(&field).next().ok_or(format!("tensor-names.tsv lacks `{field}`"))?;
+    fn read<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result<Option<Tensor<D>>, String> {
+        let (field, dims, device) = (self.path.join("."), param.lazy_shape().dims::<D>(), &param.lazy_device());
+        let row = rows().find(|row| row[0] == field).ok_or(format!("tensor-names.tsv lacks `{field}`"))?;
         let (layout, names) = (Vec::from_iter(row[1].split(' ')), &row[2..]);
         let Some(usual) = names.first() else { return Ok((row[1] == "zeros").then(|| Tensor::zeros(dims, device))) };
         let stored = names.iter().find_map(|name| self.stored.get(*name)).ok_or(format!("the file lacks `{usual}`"))?;
@@ -54,10 +59,9 @@ impl ModuleMapper for Loader {
         self.path.pop();
     }
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let found = self.read(param.lazy_shape().dims(), &param.lazy_device());
-        let Ok(Some(new)) = found.map_err(|error| self.errors.push(error)) else { return param };
+        let Ok(Some(new)) = self.read(&param).map_err(|error| self.errors.push(error)) else { return param };
         param.map(|old| match old.dtype() {
-            DType::QFloat(scheme) => new.quantize_dynamic(&scheme),
+            burn::tensor::DType::QFloat(scheme) => new.quantize_dynamic(&scheme),
             dtype => new.cast(dtype).set_require_grad(old.is_require_grad()),
         })
     }
