@@ -265,3 +265,19 @@ fn a_configs_window_and_dtype_are_kept_and_quantization_is_refused() {
     config["quantization_config"] = serde_json::json!({ "quant_method": "gptq", "bits": 4 });
     import(&config).exits(2).says("quantization_config");
 }
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn pretrained_weights_leave_frozen_what_the_model_freezes() {
+    const SAVE_WHISPER: &str = "import sys, transformers as t
+config = t.WhisperConfig(
+    d_model=24, encoder_ffn_dim=16, decoder_ffn_dim=16, encoder_layers=1, decoder_layers=1,
+    max_source_positions=16, max_target_positions=16,
+)
+t.WhisperForConditionalGeneration(config).save_pretrained(sys.argv[1])";
+    let sandbox = Sandbox::new();
+    let python = std::env::var("BURN_REPRO_PYTHON").unwrap_or_else(|_| "python3".to_owned());
+    let mut save = std::process::Command::new(python);
+    assert!(save.args(["-c", SAVE_WHISPER]).arg(sandbox.path("saved")).status().unwrap().success());
+    sandbox.run("import hf:./saved --check --pretrained --output net.toml").exits(0).says("passed");
+}

@@ -183,6 +183,21 @@ def _torchvision(name: str, inputs: list[Input]) -> Source:
     return Source(models.get_model(name, **options), inputs or [default], is_classifier=True)
 
 
+def _pretrained(built: Any, name: str, config: Any) -> Any:
+    try:
+        model = built.from_pretrained(
+            name, config=config, dtype=torch.float32, use_safetensors=True
+        )
+    except OSError as error:
+        raise Refusal(f"the weights of `{name}` cannot be loaded: {error}") from error
+    # Loading unfreezes what the model's own constructor freezes, such as Whisper's positions.
+    with torch.device("meta"):
+        as_built = dict(built(config).named_parameters(remove_duplicate=False))
+    for path, parameter in model.named_parameters():
+        parameter.requires_grad_(as_built[path].requires_grad)
+    return model
+
+
 def _hugging_face(name: str, inputs: list[Input], options: HubOptions) -> Source:
     import transformers
     from transformers.models.auto import modeling_auto
@@ -207,14 +222,7 @@ def _hugging_face(name: str, inputs: list[Input], options: HubOptions) -> Source
     dtype = getattr(config, "dtype", None)
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     built = getattr(transformers, kind)
-    try:
-        model = (
-            built.from_pretrained(name, config=config, dtype=torch.float32, use_safetensors=True)
-            if options.is_pretrained
-            else built(config)
-        ).train()
-    except OSError as error:
-        raise Refusal(f"the weights of `{name}` cannot be loaded: {error}") from error
+    model = (_pretrained(built, name, config) if options.is_pretrained else built(config)).train()
     keywords = [model.main_input_name, *["decoder_input_ids"] * config.is_encoder_decoder]
     defaults = [_usual_input(keyword, config) for keyword in keywords[len(inputs) :]]
     for later in defaults:
