@@ -35,16 +35,6 @@ pub(crate) fn reshaped<const D: usize>(raw: Raw, dims: &[usize]) -> Tensor<D> {
     })
 }
 
-/// On a GPU, Burn's fused kernels misread a channels-last tensor that has one channel. This gives it a row-major tensor's strides.
-pub(crate) fn with_plain_strides<const D: usize>(y: Tensor<D>) -> Tensor<D> {
-    let dims = y.shape().to_vec();
-    if dims.len() < 3 || dims[1] != 1 || !crate::has_gpu_kernels(&y.device()) {
-        return y;
-    }
-    let rows: DynTensor = reshaped(y.into_dispatch(), &[dims[0], dims[2..].iter().product()]);
-    reshaped(rows.into_dispatch(), &dims)
-}
-
 /// The tensor with one axis. That copies it unless it is stored row-major with no padding.
 pub(crate) fn flat(x: DynTensor) -> Tensor<1> {
     let len = x.shape().num_elements();

@@ -129,7 +129,7 @@ impl Conv {
         let y = if self.is_unread {
             shaped(of_rank(geometry.output()), &x)
         } else {
-            crate::raw::with_plain_strides(plan.forward(&x, &weight, bias.as_ref()))
+            crate::device::with_plain_strides(plan.forward(&x, &weight, bias.as_ref()))
         };
 
         plan.has_held(&x);

@@ -72,7 +72,7 @@ impl Conv {
             y = plan.add_bias(y, bias);
         }
         if !self.is_unread {
-            y = crate::raw::with_plain_strides(y);
+            y = crate::device::with_plain_strides(y);
         }
 
         let wants_bias = of_bias.as_ref().is_some_and(graph::Source::is_tracked);

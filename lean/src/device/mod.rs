@@ -15,7 +15,7 @@ pub use select::{gpu_fallbacks, has_gpu_kernels};
 pub(crate) use workspace::default_workspace;
 pub use workspace::{gpu_workspace, imitate_buffer_limit};
 
-use crate::raw::{Raw, any_rank};
+use crate::raw::{DynTensor, Raw, any_rank, reshaped};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Distribution, Tensor};
 use burn_repro_recorder::{self as recorder, is_capture};
@@ -39,6 +39,16 @@ pub(crate) fn once_allocated<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> 
     #[cfg(feature = "cuda")]
     cuda::await_allocation(&tensor.device(), tensor.shape().num_elements());
     tensor
+}
+
+/// On a GPU, Burn's fused kernels misread a channels-last tensor that has one channel. This gives it a row-major tensor's strides.
+pub(crate) fn with_plain_strides<const D: usize>(y: Tensor<D>) -> Tensor<D> {
+    let dims = y.shape().to_vec();
+    if dims.len() < 3 || dims[1] != 1 || !has_gpu_kernels(&y.device()) {
+        return y;
+    }
+    let rows: DynTensor = reshaped(y.into_dispatch(), &[dims[0], dims[2..].iter().product()]);
+    reshaped(rows.into_dispatch(), &dims)
 }
 
 /// Drops a tensor, and shows a recording that it lived until now.

@@ -37,7 +37,7 @@ impl Stage {
             Implementation::Gpu => gpu::forward(&self, x, residual),
             Implementation::Portable(_) => (self.forward(x), None),
         };
-        let y = crate::raw::with_plain_strides(any_rank(y.into_dispatch()));
+        let y = crate::device::with_plain_strides(any_rank(y.into_dispatch()));
         let found = statistics.clone();
         // With a residual, the input alone does not tell what the activation was given.
         let gate =

@@ -137,7 +137,8 @@ impl Norm {
             norm.in_the_weights_types(gradients).map(Some).collect()
         };
         let y = any_rank(y);
-        let y = if matches!(kind, Kind::Groups(_)) { crate::raw::with_plain_strides(y) } else { y };
+        let y =
+            if matches!(kind, Kind::Groups(_)) { crate::device::with_plain_strides(y) } else { y };
         graph::attach(sources, y, backward).into_dispatch()
     }
 

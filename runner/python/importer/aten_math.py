@@ -227,7 +227,6 @@ handles("max")(partial(_extreme, "max"))
 handles("min")(partial(_extreme, "min"))
 
 
-@handles("var")
 def _variance(c: Converter, x: Node, *rest: Any) -> Value:
     axes, correction, keep = rest if len(rest) == 3 else (None, rest[0], False)
     y = c.tensor(x)
@@ -245,6 +244,7 @@ def _root(c: Converter, x: Value, order: Any = 2) -> Value:
     return c.emit("masked_fill", root, mask=is_zero, value=0)
 
 
+handles("var")(_variance)
 handles("std")(lambda c, *arguments: _root(c, _variance(c, *arguments)))
 
 
