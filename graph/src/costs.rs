@@ -68,6 +68,11 @@ impl Graph {
         PER_VALUE * moved * traits.keeps.max(1) as f64 + per_output * size(node.outputs.start)
     }
 
+    /// The multiply-adds of a forward pass, with its traffic to memory counted as such.
+    pub fn forward_work(&self) -> f64 {
+        self.nodes.iter().map(|node| self.work(node)).sum()
+    }
+
     pub(crate) fn units(&self) -> Vec<Unit> {
         let (last_uses, crossing, mut start) = (self.last_uses(), self.crossing(), 0);
         let (mut units, mut last_saver) = (Vec::new(), vec![None; self.types[0].len()]);

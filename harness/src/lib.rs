@@ -90,6 +90,11 @@ pub trait Model: Send + Sync {
         None
     }
 
+    /// A generous count of the multiply-adds in one step of any variant. A long job's time limit goes by it.
+    fn step_work(&self, _settings: &Settings) -> Option<f64> {
+        None
+    }
+
     /// What the sizes leave in doubt, though they can be run.
     fn warnings(&self, _settings: &Settings) -> Vec<String> {
         Vec::new()

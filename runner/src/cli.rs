@@ -1,6 +1,6 @@
 //! The command line.
 
-use crate::engine::{Choice, Options};
+use crate::engine::{Choice, Options, timeout};
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
@@ -82,12 +82,18 @@ pub struct Machine {
     /// Imitate a smaller card, such as 12GiB [default: the host's available memory]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = size)]
     pub memory_limit: Option<u64>,
-    /// The longest that one run may take
-    #[arg(long, value_name = "TIME", default_value = "30m", allow_hyphen_values = true, value_parser = duration)]
-    pub timeout: Duration,
+    /// The longest that one run may take [default: 30m, or more if the steps' work needs it]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, value_parser = duration)]
+    pub timeout: Option<Duration>,
     /// The interpreter for the PyTorch backends [default: $BURN_REPRO_PYTHON, or python3]
     #[arg(long, value_name = "PATH")]
     pub python: Option<PathBuf>,
+}
+
+impl Machine {
+    pub fn timeout_or_usual(&self) -> Duration {
+        self.timeout.unwrap_or(timeout::USUAL)
+    }
 }
 
 impl From<&Machine> for Options {
@@ -333,7 +339,7 @@ pub struct ExportArgs {
 }
 
 #[derive(Args)]
-#[command(mut_arg("timeout", |arg| arg.help("The longest that all the trials together may take")))]
+#[command(mut_arg("timeout", |arg| arg.help("The longest that all the trials together may take [default: 30m]")))]
 pub struct ShrinkArgs {
     /// A built-in name or the path of a TOML file
     pub scenario: String,
@@ -356,7 +362,7 @@ pub struct ShrinkArgs {
 }
 
 #[derive(Args)]
-#[command(mut_arg("timeout", |arg| arg.help("The longest that the whole hunt may take")))]
+#[command(mut_arg("timeout", |arg| arg.help("The longest that the whole hunt may take [default: 30m]")))]
 pub struct HuntArgs {
     /// Separated by commas. Each is held against stock on flex
     #[arg(long, alias = "backend", value_delimiter = ',', default_value = "auto")]

@@ -88,6 +88,13 @@ impl Model for Described {
         self.resolve(settings).ok().map(|net| (net.graph.params(), net.graph.layer_names().len()))
     }
 
+    fn step_work(&self, settings: &Settings) -> Option<f64> {
+        // One forward pass, two for the backward pass, and up to three for nested recomputation.
+        const FORWARD_PASSES: f64 = 6.0;
+        let net = self.resolve(settings).ok()?;
+        Some(FORWARD_PASSES * net.graph.forward_work() * net.accumulate as f64)
+    }
+
     fn warnings(&self, settings: &Settings) -> Vec<String> {
         let Ok(net) = self.resolve(settings) else { return Vec::new() };
         let stranded = Vec::from_iter(net.graph.stranded().into_iter().map(|(_, name)| name));

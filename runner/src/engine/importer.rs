@@ -25,7 +25,7 @@ pub struct Importer {
 impl Importer {
     /// The engine's timeout is for all its answers together.
     pub fn start(engine: &Engine) -> Result<Self, Error> {
-        let deadline = Deadline::after(engine.options.timeout);
+        let deadline = Deadline::after(engine.options.timeout_or_usual());
         let (command, _folder) = python::importer(engine.options.python.as_deref())?;
         let process = Process::start(command).map_err(Error::NoPython)?;
         Ok(Self { process, deadline, progress: engine.progress, _folder })

@@ -4,8 +4,8 @@ use super::Engine;
 use super::backend::{Backend, Kind};
 use super::order::{Round, Work};
 use super::process::Deadline;
-use super::python;
 use super::worker::Worker;
+use super::{python, timeout};
 use crate::exchange::ExchangeOrder;
 use burn_meter::events::{Event, Fold, Pass};
 use burn_meter::{RunRow, Status};
@@ -47,9 +47,13 @@ impl Engine {
             true => scenario.model.pytorch_reference(job),
             false => String::new(),
         };
+        let by_work = || {
+            let step = scenario.model.step_work(&job.settings).unwrap_or_default();
+            timeout::for_work(step * f64::from(job.steps), backend.kind())
+        };
         let worker = Worker {
             python: self.options.python.as_deref(),
-            deadline: Deadline::after(self.options.timeout),
+            deadline: Deadline::after(self.options.timeout.unwrap_or_else(by_work)),
             waiting: Some(&*self.waiting).filter(|_| {
                 exchange.is_some() && (self.reuses_all_workers || backend == Backend::Pytorch)
             }),

@@ -9,6 +9,7 @@ mod predictor;
 pub mod process;
 mod progress;
 pub mod python;
+pub mod timeout;
 mod watchdog;
 mod worker;
 
@@ -38,14 +39,18 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(180);
 pub struct Options {
     pub device: Option<usize>,
     pub memory_limit: Option<u64>,
-    /// For each run.
-    pub timeout: Duration,
+    /// For each run. Without one, it goes by the job's work.
+    pub timeout: Option<Duration>,
     pub python: Option<PathBuf>,
 }
 
 impl Options {
     pub fn unlimited(timeout: Duration) -> Self {
-        Self { device: None, memory_limit: None, timeout, python: None }
+        Self { device: None, memory_limit: None, timeout: Some(timeout), python: None }
+    }
+
+    fn timeout_or_usual(&self) -> Duration {
+        self.timeout.unwrap_or(timeout::USUAL)
     }
 }
 

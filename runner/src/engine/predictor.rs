@@ -57,7 +57,7 @@ impl Engine {
         };
         let has_choice = job.is_lean() && scenario.model.can_use_stock_ops();
         let timeout = if has_choice {
-            self.options.timeout.max(Predictor::TIMEOUT)
+            self.options.timeout_or_usual().max(Predictor::TIMEOUT)
         } else {
             Predictor::TIMEOUT
         };

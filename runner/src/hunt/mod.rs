@@ -32,7 +32,7 @@ impl<'a> Hunt<'a> {
     pub fn new(args: &'a HuntArgs, engine: &Engine, backends: Vec<Backend>) -> Result<Self> {
         let (state, deadline) = (
             State::open(&args.output, &backends, args.seed)?,
-            Deadline::after(args.machine.timeout),
+            Deadline::after(args.machine.timeout_or_usual()),
         );
         Ok(Self {
             args,

@@ -58,7 +58,7 @@ impl<'a> Trials<'a> {
         deadline: Deadline,
     ) -> Self {
         let mut fresh = engine.clone();
-        fresh.options.timeout = RUN_TIMEOUT.min(machine.timeout);
+        fresh.options.timeout = Some(RUN_TIMEOUT.min(machine.timeout_or_usual()));
         Self { machine, reusing: fresh.clone().reusing_workers(), fresh, backends, deadline }
     }
 
@@ -257,7 +257,7 @@ impl<'a> Trials<'a> {
                 ..Default::default()
             },
             machine: Machine {
-                timeout: limit.min(self.deadline.time_left()),
+                timeout: Some(limit.min(self.deadline.time_left())),
                 ..self.machine.clone()
             },
             json: false,

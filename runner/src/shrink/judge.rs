@@ -79,7 +79,7 @@ fn subjects(args: &ShrinkArgs, engine: &Engine, scenario: &Scenario) -> Result<V
 
 impl<'a> Judge<'a> {
     pub fn new(args: &'a ShrinkArgs, engine: &'a Engine, scenario: &Scenario) -> Result<Self> {
-        let deadline = Deadline::after(args.machine.timeout);
+        let deadline = Deadline::after(args.machine.timeout_or_usual());
         let (condition, subjects) = (args.condition, subjects(args, engine, scenario)?);
         Ok(Self {
             args,
@@ -267,7 +267,7 @@ impl Trial<'_> {
     fn run(&self, subject: Candidate, purpose: Purpose) -> RunRow {
         let (mut job, mut engine, mut row) =
             (self.job(subject), self.engine.clone(), RunRow::default());
-        engine.options.timeout = self.deadline.time_left();
+        engine.options.timeout = Some(self.deadline.time_left());
         if purpose.exchange.is_some() {
             job.steps = 1;
         } else if job.is_lean() {

@@ -65,7 +65,7 @@ pub fn measure(args: &CompareArgs, scenario: &Scenario, invocation: &mut Invocat
     for (program, row) in (0..args.repeat).flat_map(|_| &ready).take_while(|_| !is_interrupted()) {
         let (mut row, fresh) = (row.clone(), burn_meter::rows::blank_run());
         (row.run_id, row.started_at) = (fresh.run_id, fresh.started_at);
-        let outcome = run(Command::new(program), args.machine.timeout, &mut row);
+        let outcome = run(Command::new(program), args.machine.timeout_or_usual(), &mut row);
         invocation.store_row(row, outcome);
     }
     invocation.exit =
