@@ -1,6 +1,7 @@
-//! Branches that never reach the output.
+//! A net's branches: those that run side by side, and those that never reach the output.
 
 use crate::graph::{Graph, Node, Value};
+use crate::types::Element;
 
 impl Graph {
     /// For each node, whether the output or a node that `is_wanted` depends on it.
@@ -41,6 +42,16 @@ impl Graph {
         let names = Vec::from_iter(those(false).map(|node| node.name.as_str()));
         (!names.is_empty())
             .then(|| (Self { nodes: those(true).cloned().collect(), ..self.clone() }, names))
+    }
+
+    /// Whether some layer does not wait for the one before it. A skip connection alone is no branch.
+    pub fn has_parallel_branches(&self) -> bool {
+        let is_float = |value: &Value| self.types[0][*value].element == Element::Float;
+        let on_floats =
+            Vec::from_iter(self.nodes.iter().filter(|node| node.inputs.iter().any(is_float)));
+        let follows =
+            |pair: &[&Node]| pair[1].inputs.iter().any(|input| pair[0].outputs.contains(input));
+        !on_floats.windows(2).all(follows)
     }
 
     /// The last results of tracked branches that share no tracked tensor with the output's graph,

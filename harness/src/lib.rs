@@ -95,6 +95,11 @@ pub trait Model: Send + Sync {
         None
     }
 
+    /// Whether layers may run side by side. Timing their backward passes then takes a further run on the CPU.
+    fn has_parallel_branches(&self, _settings: &Settings) -> bool {
+        true
+    }
+
     /// What the sizes leave in doubt, though they can be run.
     fn warnings(&self, _settings: &Settings) -> Vec<String> {
         Vec::new()

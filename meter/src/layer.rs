@@ -2,6 +2,7 @@
 
 use crate::trace::{self, Mark, mark};
 use burn::tensor::Tensor;
+use sealed::Border;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -15,27 +16,41 @@ mod sealed {
     use burn::nn::LstmState;
     use burn::tensor::{Bool, Int};
 
+    /// Where in a layer its tensors are.
+    pub enum Border<'a> {
+        Input,
+        /// Each tensor is marked for the backward pass, and its shape and bytes are added to `found`.
+        Output {
+            call: u64,
+            found: &'a mut Vec<(Vec<usize>, u64)>,
+        },
+    }
+
     pub trait Sealed {
-        /// Adds each tensor's shape and bytes to `found`, and marks it for the backward pass.
-        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self;
+        fn traced(self, border: &mut Border) -> Self;
     }
 
     impl<const D: usize> Sealed for Tensor<D> {
-        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
+        fn traced(self, border: &mut Border) -> Self {
+            let Border::Output { call, found } = border else {
+                return trace::ordering::after_earlier_layers(self);
+            };
             found.push((
                 self.shape().to_vec(),
                 (self.shape().num_elements() * self.dtype().size()) as u64,
             ));
-            trace::on_backward(self, call)
+            trace::on_backward(self, *call)
         }
     }
 
     macro_rules! untracked {
         ($($kind:ty),*) => {$(
             impl<const D: usize> Sealed for Tensor<D, $kind> {
-                fn traced(self, _: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
-                    let bytes = self.shape().num_elements() * self.dtype().size();
-                    found.push((self.shape().to_vec(), bytes as u64));
+                fn traced(self, border: &mut Border) -> Self {
+                    if let Border::Output { found, .. } = border {
+                        let bytes = self.shape().num_elements() * self.dtype().size();
+                        found.push((self.shape().to_vec(), bytes as u64));
+                    }
                     self
                 }
             }
@@ -46,8 +61,8 @@ mod sealed {
     macro_rules! tuple {
         ($($item:ident $at:tt),*) => {
             impl<$($item: Sealed),*> Sealed for ($($item,)*) {
-                fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
-                    ($(self.$at.traced(call, found),)*)
+                fn traced(self, border: &mut Border) -> Self {
+                    ($(self.$at.traced(border),)*)
                 }
             }
         };
@@ -57,26 +72,26 @@ mod sealed {
     tuple!(A 0, B 1, C 2, D 3);
 
     impl<T: Sealed, const N: usize> Sealed for [T; N] {
-        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
-            self.map(|item| item.traced(call, found))
+        fn traced(self, border: &mut Border) -> Self {
+            self.map(|item| item.traced(border))
         }
     }
 
     impl<T: Sealed> Sealed for Option<T> {
-        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
-            self.map(|item| item.traced(call, found))
+        fn traced(self, border: &mut Border) -> Self {
+            self.map(|item| item.traced(border))
         }
     }
 
     impl<const D: usize> Sealed for LstmState<D> {
-        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
-            Self::new(self.cell.traced(call, found), self.hidden.traced(call, found))
+        fn traced(self, border: &mut Border) -> Self {
+            Self::new(self.cell.traced(border), self.hidden.traced(border))
         }
     }
 
     impl<T: Sealed> Sealed for Vec<T> {
-        fn traced(self, call: u64, found: &mut Vec<(Vec<usize>, u64)>) -> Self {
-            self.into_iter().map(|item| item.traced(call, found)).collect()
+        fn traced(self, border: &mut Border) -> Self {
+            self.into_iter().map(|item| item.traced(border)).collect()
         }
     }
 }
@@ -101,9 +116,10 @@ pub fn layer<I: Tensors, O: Tensors>(
     if !trace::is_tracing() {
         return forward(input);
     }
+    let input = input.traced(&mut Border::Input);
     mark(|| Mark::LayerStart { name: name.to_string() });
     let (call, mut found) = (CALLS.fetch_add(1, Relaxed), Vec::new());
-    let output = forward(input).traced(call, &mut found);
+    let output = forward(input).traced(&mut Border::Output { call, found: &mut found });
     let (outputs, bytes): (_, Vec<u64>) = found.into_iter().unzip();
     mark(|| Mark::LayerEnd { call, outputs, bytes: bytes.iter().sum() });
     output

@@ -95,6 +95,7 @@ impl Meter {
         });
         if let Some(tracer) = tracer.clone() {
             trace::set_sink(Some(Box::new(move |mark| tracer.mark(mark))));
+            trace::ordering::switch(options.pass == Pass::Time);
         }
         if output.own().is_some() && options.is_traced && !on_gpu {
             sampler::switch(heap::is_installed());
@@ -299,6 +300,7 @@ impl Drop for Meter {
     fn drop(&mut self) {
         if self.options.is_traced {
             trace::set_sink(None);
+            trace::ordering::switch(false);
         }
         if let Err(error) = self.store() {
             eprintln!("burn-meter: the run could not be stored: {error}");

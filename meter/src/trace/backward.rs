@@ -1,6 +1,6 @@
 //! Burn has no gradient hook, so a layer is marked in the backward pass by an identity op.
 
-use super::{Mark, mark};
+use super::{Mark, mark, ordering};
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, unary};
@@ -15,14 +15,22 @@ impl<B: Backend> Backward<B, 1> for Marker {
 
     fn backward(self, ops: Ops<(), 1>, gradients: &mut Gradients, _: &mut Checkpointer) {
         mark(|| Mark::Backward { call: self.0 });
+        ordering::restart();
         unary::<B, _>(ops.parents, ops.node, gradients, |gradient| gradient);
     }
 }
 
-fn marked<B: Backend>(tensor: BackendTensor<B>, call: u64) -> BackendTensor<B> {
-    let (value, node) = tensor.autodiff().into_parts();
-    let op = Backward::<B, 1>::prepare::<NoCheckpointing>(Marker(call), [node]);
-    BackendTensor::Autodiff(op.compute_bound().stateless(value))
+/// A change to a tensor's place in the graph, on whichever backend it is.
+pub(super) trait NodeEdit {
+    fn apply<B: Backend>(self, tensor: BackendTensor<B>) -> BackendTensor<B>;
+}
+
+impl NodeEdit for Marker {
+    fn apply<B: Backend>(self, tensor: BackendTensor<B>) -> BackendTensor<B> {
+        let (value, node) = tensor.autodiff().into_parts();
+        let op = Backward::<B, 1>::prepare::<NoCheckpointing>(self, [node]);
+        BackendTensor::Autodiff(op.compute_bound().stateless(value))
+    }
 }
 
 fn is_recorded<const D: usize>(tensor: &Tensor<D>) -> bool {
@@ -33,19 +41,21 @@ pub(crate) fn on_backward<const D: usize>(tensor: Tensor<D>, call: u64) -> Tenso
     if tensor.device().is_autodiff() && is_recorded(&tensor) {
         mark(|| Mark::Graph { is_tracked: tensor.is_tracked() });
     }
-    // A marker would keep what Burn's checkpointing recomputes, and so change the peak.
-    if !tensor.is_tracked()
-        || tensor.gradient_checkpointing_strategy() == Some(GradientCheckpointingStrategy::Balanced)
-    {
+    if tensor.is_tracked() { edit_node(tensor, Marker(call)) } else { tensor }
+}
+
+pub(super) fn edit_node<const D: usize>(tensor: Tensor<D>, edit: impl NodeEdit) -> Tensor<D> {
+    // A further op would keep what Burn's checkpointing recomputes, and so change the peak.
+    if tensor.gradient_checkpointing_strategy() == Some(GradientCheckpointingStrategy::Balanced) {
         return tensor;
     }
     let mut raw = tensor.into_dispatch();
     if let Kind::Autodiff(kind) = raw.kind {
         raw.kind = Kind::Autodiff(Box::new(match *kind {
-            Kind::Flex(tensor) => Kind::Flex(marked(tensor, call)),
-            Kind::Capture(tensor) => Kind::Capture(marked(tensor, call)),
+            Kind::Flex(tensor) => Kind::Flex(edit.apply(tensor)),
+            Kind::Capture(tensor) => Kind::Capture(edit.apply(tensor)),
             #[cfg(feature = "cubecl")]
-            Kind::Cube(tensor) => Kind::Cube(marked(tensor, call)),
+            Kind::Cube(tensor) => Kind::Cube(edit.apply(tensor)),
             other => other,
         }));
     }

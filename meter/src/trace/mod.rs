@@ -3,6 +3,7 @@
 mod backward;
 mod breakdown;
 mod ledger;
+pub(crate) mod ordering;
 mod packed;
 
 pub(crate) use backward::on_backward;

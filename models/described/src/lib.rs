@@ -95,6 +95,10 @@ impl Model for Described {
         Some(FORWARD_PASSES * net.graph.forward_work() * net.accumulate as f64)
     }
 
+    fn has_parallel_branches(&self, settings: &Settings) -> bool {
+        self.resolve(settings).is_ok_and(|net| net.graph.has_parallel_branches())
+    }
+
     fn warnings(&self, settings: &Settings) -> Vec<String> {
         let Ok(net) = self.resolve(settings) else { return Vec::new() };
         let stranded = Vec::from_iter(net.graph.stranded().into_iter().map(|(_, name)| name));

@@ -94,7 +94,21 @@ impl Engine {
         let [timed, by_layer] =
             [false, true].map(|is_traced| Round { pass: Pass::Time, is_traced });
         match backend.kind() {
-            Kind::BurnCpu => execute(&[both]).remove(0),
+            Kind::BurnCpu if is_traced && exchange.is_some() => execute(&[by_layer]).remove(0),
+            Kind::BurnCpu => {
+                let mut fold = execute(&[both]).remove(0);
+                // Burn interleaves the backward passes of branches, and only a pass without memory may part them.
+                if is_traced
+                    && fold.status() == Status::Ok
+                    && scenario.model.has_parallel_branches(&job.settings)
+                {
+                    let ordered = execute(&[by_layer]).remove(0);
+                    fold.adopt_times(&ordered, ..);
+                    fold.adopt_outcome(&ordered);
+                    fold.ledger.adopt_times(&ordered.ledger);
+                }
+                fold
+            }
             _ if skips_kernels => execute(&[memory]).remove(0),
             _ if exchange.is_some() => execute(&[Round { is_traced, ..timed }]).remove(0),
             Kind::PytorchCpu => {
