@@ -1,11 +1,12 @@
 //! Burn has no gradient hook, so a layer is marked in the backward pass by an identity op.
 
+use super::node_edit::{NodeEdit, edit_node};
 use super::{Mark, mark, ordering};
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, unary};
-use burn::backend::{Backend, BackendTensor, DispatchDevice, DispatchTensorKind as Kind};
-use burn::tensor::{GradientCheckpointingStrategy, Tensor};
+use burn::backend::{Backend, BackendTensor, DispatchDevice};
+use burn::tensor::Tensor;
 
 #[derive(Debug)]
 struct Marker(u64);
@@ -18,11 +19,6 @@ impl<B: Backend> Backward<B, 1> for Marker {
         ordering::restart();
         unary::<B, _>(ops.parents, ops.node, gradients, |gradient| gradient);
     }
-}
-
-/// A change to a tensor's place in the graph, on whichever backend it is.
-pub(super) trait NodeEdit {
-    fn apply<B: Backend>(self, tensor: BackendTensor<B>) -> BackendTensor<B>;
 }
 
 impl NodeEdit for Marker {
@@ -42,22 +38,4 @@ pub(crate) fn on_backward<const D: usize>(tensor: Tensor<D>, call: u64) -> Tenso
         mark(|| Mark::Graph { is_tracked: tensor.is_tracked() });
     }
     if tensor.is_tracked() { edit_node(tensor, Marker(call)) } else { tensor }
-}
-
-pub(super) fn edit_node<const D: usize>(tensor: Tensor<D>, edit: impl NodeEdit) -> Tensor<D> {
-    // A further op would keep what Burn's checkpointing recomputes, and so change the peak.
-    if tensor.gradient_checkpointing_strategy() == Some(GradientCheckpointingStrategy::Balanced) {
-        return tensor;
-    }
-    let mut raw = tensor.into_dispatch();
-    if let Kind::Autodiff(kind) = raw.kind {
-        raw.kind = Kind::Autodiff(Box::new(match *kind {
-            Kind::Flex(tensor) => Kind::Flex(edit.apply(tensor)),
-            Kind::Capture(tensor) => Kind::Capture(edit.apply(tensor)),
-            #[cfg(feature = "cubecl")]
-            Kind::Cube(tensor) => Kind::Cube(edit.apply(tensor)),
-            other => other,
-        }));
-    }
-    Tensor::from_dispatch(raw)
 }

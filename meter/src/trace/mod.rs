@@ -3,6 +3,7 @@
 mod backward;
 mod breakdown;
 mod ledger;
+mod node_edit;
 pub(crate) mod ordering;
 mod packed;
 

@@ -6,7 +6,7 @@
 //! ops that has grown past everything before it. The order decides the peak, so this is only for a
 //! pass that measures no memory.
 
-use super::backward::{NodeEdit, edit_node};
+use super::node_edit::{NodeEdit, edit_node};
 use burn::backend::autodiff::NodeId;
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
