@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -67,6 +68,9 @@ def main() -> int:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args, workspace, misses, tried = parser.parse_args(), Workspace.built(), 0, 0
     tool = workspace.tool
+    if args.to == "burn":
+        # Whether two threads hold their workspaces at the same moment is up to the scheduler.
+        os.environ["RAYON_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as name:
         folder, is_burn = Path(name), args.to == "burn"
         for scenario in scenarios(args, tool, folder):

@@ -52,7 +52,7 @@ fn pytorch_matches_for_every_op() {
 
 #[test]
 fn a_described_c3d_is_the_crates() {
-    let sandbox = Sandbox::new().with_net("c3d.toml");
+    let sandbox = Sandbox::new().with_net("c3d.toml").on_one_thread();
     sandbox.run("run c3d-512 c3d.toml --quick --steps 2 --backend flex").exits(0);
     let records = sandbox.records();
     for (own, described) in records.iter().zip(&records[2..]) {

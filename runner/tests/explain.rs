@@ -121,8 +121,10 @@ fn plan_predicts_every_scenario_and_warns_before_a_run() {
 
 #[test]
 fn what_a_budget_proposes_runs_within_it() {
-    let (sandbox, job) =
-        (Sandbox::new(), "split-regressor --set batch=2 --set width=16 --backend flex");
+    let (sandbox, job) = (
+        Sandbox::new().on_one_thread(),
+        "split-regressor --set batch=2 --set width=16 --backend flex",
+    );
     let plan = |budget: &str| {
         sandbox.run(&format!("plan {job} --budget {budget} --json")).exits(0).json()["budget"]
             .take()

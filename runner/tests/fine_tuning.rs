@@ -13,7 +13,7 @@ fn number(value: &Value) -> f64 {
 
 #[test]
 fn each_key_lowers_the_peak_as_predicted_and_the_inexact_ones_say_so() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::new().on_one_thread();
     let row = |keys: &str| {
         let job = format!(
             "{SMALL_LLAMA} --set width=256 --set hidden=1024 --set depth=4 --backend flex --variant lean {keys}"

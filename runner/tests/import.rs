@@ -113,7 +113,7 @@ fn a_deep_net_is_explained_on_one_screen() {
 
 #[test]
 fn mixed_precision_is_labelled_and_halves_the_activations() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::new().on_one_thread();
     let net = "input = [4096, 64]\nlayers = [{ op = 'pair', repeat = 16 }]\nblocks.pair.layers = [{ op = 'linear', out = 64 }, { op = 'gelu' }]";
     let [full, mixed] = ["", "autocast = 'f16'\n"].map(|line| {
         sandbox.write("net.toml", format!("{line}{net}"));

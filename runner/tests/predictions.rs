@@ -47,23 +47,41 @@ fn with_net(net: &str) -> Sandbox {
     sandbox
 }
 
+/// The measured and the predicted peak in MiB, of `stock` and then of `lean`.
+fn peaks(sandbox: &Sandbox, net: &str) -> Vec<[f64; 2]> {
+    sandbox.run("run net.toml --backend flex").exits(0);
+    let of = |record: &burn_meter::Record| {
+        [record.run.peak_bytes, record.run.predicted_bytes]
+            .map(|bytes| bytes.expect(net) as f64 / MIB)
+    };
+    sandbox.records().iter().map(of).collect()
+}
+
+fn tolerance(measured: f64) -> f64 {
+    (0.03 * measured).max(1.0)
+}
+
 #[test]
 fn predictions_hold_and_lean_is_never_above_stock() {
     for net in NETS {
-        let sandbox = with_net(net);
-        sandbox.run("run net.toml --backend flex").exits(0);
-        let peaks = |record: &burn_meter::Record| {
-            [record.run.peak_bytes, record.run.predicted_bytes]
-                .map(|bytes| bytes.expect(net) as f64 / MIB)
-        };
-        let peaks = Vec::from_iter(sandbox.records().iter().map(peaks));
-        let is_near = |[measured, predicted]: &[f64; 2]| {
-            (measured - predicted).abs() <= (0.03 * measured).max(1.0)
-        };
+        let peaks = peaks(&with_net(net).on_one_thread(), net);
+        let is_near =
+            |&[measured, predicted]: &[f64; 2]| (measured - predicted).abs() <= tolerance(measured);
         assert!(
             peaks.iter().all(is_near) && peaks[1][0] <= peaks[0][0] + 1.0,
             "{peaks:.1?} for\n{net}"
         );
+    }
+}
+
+/// A prediction is for threads that all work at once. A busy machine can only lower the peak.
+#[test]
+fn two_threads_stay_within_their_prediction() {
+    for net in NETS {
+        let peaks = peaks(&with_net(net).on_threads(2), net);
+        let is_within =
+            |&[measured, predicted]: &[f64; 2]| measured - predicted <= tolerance(measured);
+        assert!(peaks.iter().all(is_within), "{peaks:.1?} for\n{net}");
     }
 }
 
@@ -127,7 +145,8 @@ fn a_fallback_is_in_the_row_and_is_verified() {
 #[test]
 fn a_cure_names_this_nets_layers_and_saves_what_it_says() {
     let block = "{ op = 'layer_norm' }, { op = 'linear', out = 256 }, { op = 'gelu' },";
-    let sandbox = with_net(&format!("input = [2048, 256]\nlayers = [{}]", block.repeat(6)));
+    let sandbox =
+        with_net(&format!("input = [2048, 256]\nlayers = [{}]", block.repeat(6))).on_one_thread();
     let found = sandbox.run("explain net.toml --backend flex --json").exits(0).json();
     let cures = found["cures"].as_array().unwrap();
     let number = |value: &serde_json::Value| value.as_f64().unwrap();

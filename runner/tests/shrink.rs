@@ -36,7 +36,7 @@ fn what_runs_out_of_memory_still_does_when_it_is_shrunk() {
 
 #[test]
 fn a_ratio_of_peaks_holds_for_the_shrunk_net() {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::new().on_one_thread();
     sandbox.write("conv.toml", "input = [8, 8, 64, 64]\nlayers = [{ op = 'tanh', repeat = 3 }, { op = 'conv2d', out = 8, kernel = 7 }, { op = 'tanh' }]");
     let command =
         "shrink conv.toml --while 'peak-ratio>2' --backends flex --output small.toml --json";

@@ -11,14 +11,13 @@ fn code_blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a
 
 /// Saves the page's scenario as `file`, and runs each of its commands.
 fn follow(page: &str, file: &str) -> Sandbox {
-    let sandbox = Sandbox::new();
+    // The pages' figures are for two threads.
+    let sandbox = Sandbox::new().on_threads(2);
     sandbox.write(file, code_blocks(page, "toml\n").next().unwrap());
     let commands = Vec::from_iter(code_blocks(page, "sh\n").flat_map(str::lines));
     assert!(commands.len() > 2);
     for line in commands {
-        // The pages' figures are for two threads.
-        let mut command = sandbox.command(line.strip_prefix("burn-repro ").unwrap());
-        common::Outcome::from(command.env("RAYON_NUM_THREADS", "2").output().unwrap()).exits(0);
+        sandbox.run(line.strip_prefix("burn-repro ").unwrap()).exits(0);
     }
     sandbox
 }

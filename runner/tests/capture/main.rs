@@ -87,15 +87,15 @@ fn assert_faithful<M: Example>(test: &str) {
     if std::env::var_os("TRAIN").is_some() {
         return train::<M>();
     }
-    let sandbox = captured::<M>(burn_meter::recordable);
+    let sandbox = captured::<M>(burn_meter::recordable).on_one_thread();
     let imported = sandbox.run("import model.trace --output model.toml --check --json");
     let text = std::fs::read_to_string(sandbox.path("model.toml")).unwrap_or_default();
     println!("{text}");
     assert_eq!(imported.exits(0).json()["params"], trainable(&M::new(&Device::flex().autodiff())));
     M::HAS.iter().for_each(|part| assert!(text.contains(part), "no `{part}`"));
 
-    let mut own = std::process::Command::new(std::env::current_exe().unwrap());
-    own.args([test, "--exact"]).env("TRAIN", "1").current_dir(sandbox.path(""));
+    let mut own = sandbox.program(std::env::current_exe().unwrap());
+    own.args([test, "--exact"]).env("TRAIN", "1");
     common::Outcome::from(own.output().unwrap()).exits(0);
     sandbox.run(&format!("run model.toml --set batch={OTHER_BATCH} --steps 3")).exits(0);
     let [own, file] = [0, 1].map(|at| sandbox.records()[at].run.peak_bytes.unwrap() as f64);

@@ -1,11 +1,15 @@
 #![allow(dead_code, reason = "each test file uses its own share")]
 
 use burn_meter::Record;
+use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
 /// An empty working folder for the binary.
-pub struct Sandbox(tempfile::TempDir);
+pub struct Sandbox {
+    folder: tempfile::TempDir,
+    threads: Option<usize>,
+}
 
 pub struct Outcome {
     pub code: i32,
@@ -50,11 +54,21 @@ impl Outcome {
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self { folder: tempfile::tempdir().unwrap(), threads: None }
+    }
+
+    /// For a test that sets a measured peak beside another figure. Each thread has a workspace of its own,
+    /// and on a busy machine it is chance whether two hold theirs at the same moment.
+    pub fn on_one_thread(self) -> Self {
+        self.on_threads(1)
+    }
+
+    pub fn on_threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     pub fn write(&self, name: &str, text: impl AsRef<[u8]>) {
@@ -69,8 +83,15 @@ impl Sandbox {
     }
 
     pub fn command(&self, args: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_burn-repro"));
-        command.current_dir(&self.0).args(shlex::split(args).unwrap());
+        let mut command = self.program(env!("CARGO_BIN_EXE_burn-repro"));
+        command.args(shlex::split(args).unwrap());
+        command
+    }
+
+    pub fn program(&self, path: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(path);
+        command.current_dir(&self.folder);
+        command.envs(self.threads.map(|count| ("RAYON_NUM_THREADS", count.to_string())));
         command
     }
 
