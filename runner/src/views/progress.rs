@@ -6,6 +6,7 @@ use burn_meter::Record;
 use burn_meter::events::{Event, Pass};
 use burn_repro_model::text;
 use indicatif::{ProgressBar, ProgressStyle};
+use std::cell::Cell;
 use std::io::Write;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
@@ -33,13 +34,16 @@ impl Progress for Terminal {
     }
 }
 
-/// A bar over one worker's steps, hidden unless standard error is a terminal.
+/// A bar over one worker's steps or, where standard error is not a terminal, a line now and then.
 struct Steps {
     bar: ProgressBar,
     title: String,
+    last_line: Cell<Instant>,
 }
 
 impl Steps {
+    const BETWEEN_LINES: Duration = Duration::from_mins(1);
+
     fn new(title: String, steps: u32) -> Self {
         let bar = ProgressBar::new(steps.into());
         if let Ok(style) =
@@ -51,7 +55,7 @@ impl Steps {
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(500));
         }
-        Self { bar, title }
+        Self { bar, title, last_line: Cell::new(Instant::now()) }
     }
 }
 
@@ -64,7 +68,14 @@ impl RunProgress for Steps {
 
     fn show(&self, event: &Event) {
         match event {
-            Event::PhaseStarted { phase, .. } => self.bar.set_message(phase.to_string()),
+            Event::PhaseStarted { phase, step } => {
+                self.bar.set_message(phase.to_string());
+                if self.bar.is_hidden() && self.last_line.get().elapsed() >= Self::BETWEEN_LINES {
+                    self.last_line.set(Instant::now());
+                    let steps = self.bar.length().unwrap_or_default();
+                    tell(format_args!("{}: step {step} of {steps}, {phase}…", self.bar.prefix()));
+                }
+            }
             Event::StepEnded { step } => self.bar.set_position((*step).into()),
             _ => {}
         }
