@@ -50,19 +50,19 @@ impl Row {
 /// The bytes are the first run's, and each time is the median of the runs'.
 fn layers_of(summary: &Summary, records: &[Record]) -> Vec<LayerRow> {
     let with_optimizer = |record: &Record| {
+        let layers = modules::without_segments(&unpack_layers(&record.run.layers));
+        let is_timed = layers.iter().any(|layer| layer.forward_ms.is_some());
         let last_update = record.phases.iter().rfind(|row| row.phase == Phase::Optimizer);
         let update = last_update.map(|row| LayerRow {
             name: OPTIMIZER.to_owned(),
             scratch_bytes: row.peak_bytes.zip(row.live_bytes).map_or(0, |(peak, live)| {
                 peak.saturating_sub(live.max(live_before(record, row.step)))
             }),
-            backward_ms: row.time_ms,
+            backward_ms: row.time_ms.filter(|_| is_timed),
             launches: row.launches,
             ..Default::default()
         });
-        Vec::from_iter(
-            modules::without_segments(&unpack_layers(&record.run.layers)).into_iter().chain(update),
-        )
+        Vec::from_iter(layers.into_iter().chain(update))
     };
     let is_own = |record: &&Record| {
         !record.run.layers.is_empty()
@@ -123,8 +123,10 @@ impl Comparison {
             .unwrap_or(0)
             .max(1) as f64;
         let step = (0..sides.len()).map(|side| comparison.total(side, time)).fold(1e-9, f64::max);
+        let time_counts = f64::from(comparison.is_timed());
         let difference = |row: &Row| {
-            (row.spread(saved).max(row.spread(workspace)) / peak).max(row.spread(time) / step)
+            let in_bytes = row.spread(saved).max(row.spread(workspace)) / peak;
+            in_bytes.max(time_counts * row.spread(time) / step)
         };
         comparison.rows.sort_by(|a, b| difference(b).total_cmp(&difference(a)));
         comparison
@@ -132,6 +134,11 @@ impl Comparison {
 
     pub fn total(&self, side: usize, of: fn(&LayerRow) -> f64) -> f64 {
         self.rows.iter().map(|row| row.figure(side, of)).sum()
+    }
+
+    /// Whether every side has times for its layers. A user's own loop may have none.
+    pub fn is_timed(&self) -> bool {
+        (0..self.sides.len()).all(|side| self.total(side, time) > 0.0)
     }
 
     /// Between the sides with the most and the least of a figure.

@@ -67,7 +67,7 @@ pub fn conclusion(comparison: &Comparison) -> String {
             because(&gap)
         )
     });
-    let time = comparison.gap(time).map(|gap| {
+    let time = comparison.gap(time).filter(|_| comparison.is_timed()).map(|gap| {
         format!(
             "{} takes {} longer than {}, {}",
             gap.high,
@@ -79,6 +79,10 @@ pub fn conclusion(comparison: &Comparison) -> String {
     match Vec::from_iter(memory.into_iter().chain(time)).join("; ") {
         _ if comparison.sides.len() < 2 => {
             "There is only one side; name two backends or two variants to compare them.".to_owned()
+        }
+        gaps if gaps.is_empty() && !comparison.is_timed() => {
+            "The saved bytes are within 5% of each other. Not every side has times for its layers."
+                .to_owned()
         }
         gaps if gaps.is_empty() => {
             "The saved bytes and the times of all layers together are within 5% of each other."
@@ -97,4 +101,24 @@ pub fn show(document: &mut Document, comparison: &Comparison) {
     document.subheading(format!("By layer: {}", Vec::from_iter(key).join(", ")));
     document.table(table(comparison));
     document.paragraph(conclusion(comparison));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::by_layer::Row;
+
+    #[test]
+    fn a_side_without_times_is_not_the_faster_one() {
+        let between = |times: [Option<f64>; 2]| {
+            let figures =
+                times.map(|forward_ms| Some(LayerRow { forward_ms, ..Default::default() }));
+            conclusion(&Comparison {
+                sides: vec!["flex".to_owned(), "wgpu".to_owned()],
+                rows: vec![Row { name: "conv".to_owned(), figures: figures.to_vec() }],
+            })
+        };
+        assert!(between([Some(9.0), Some(1.0)]).starts_with("flex takes"));
+        assert!(between([Some(9.0), None]).ends_with("Not every side has times for its layers."));
+    }
 }
