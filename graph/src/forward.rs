@@ -10,8 +10,9 @@ use crate::weights::{Network, Weights};
 use burn::tensor::{DType, Device};
 use burn_lean::Recompute;
 use burn_meter::layer;
-use burn_meter::ledger::{Mark, mark};
+use burn_meter::ledger::{Mark, after_earlier_layers, is_ordered, mark};
 use burn_repro_model::{Watch, trainable};
+use burn_repro_recorder::map_weights;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -297,6 +298,10 @@ impl Walk {
                         count: trainable(weights).iter().map(|(_, count)| count).sum(),
                     });
                 }
+                // A lean op defers the gradient of a weight only if it is given the weight itself.
+                let in_order =
+                    weights.filter(|_| lean.is_none()).and_then(ordered_with_their_layer);
+                let weights = in_order.as_ref().or(weights);
                 let copies = style.autocast.and_then(|half| {
                     autocast::prepare(half, node.autocast(), lean.is_some(), &mut inputs, weights)
                 });
@@ -339,6 +344,16 @@ impl Walk {
             self.put(values, &written, outputs);
         }
     }
+}
+
+/// For a pass that takes the layers one at a time. Burn would leave whatever is computed from weights
+/// alone, such as an embedding or a product of adapters, to the end of the backward pass.
+fn ordered_with_their_layer(weights: &Weights) -> Option<Weights> {
+    let order = |weight: Floats| {
+        let trains = weight.dtype().is_float() && weight.is_tracked();
+        if trains { after_earlier_layers(weight) } else { weight }
+    };
+    is_ordered().then(|| map_weights(weights.clone(), order))
 }
 
 #[cfg(test)]

@@ -47,11 +47,12 @@ impl Graph {
     /// Whether some layer does not wait for the one before it. A skip connection alone is no branch.
     pub fn has_parallel_branches(&self) -> bool {
         let is_float = |value: &Value| self.types[0][*value].element == Element::Float;
-        let on_floats =
-            Vec::from_iter(self.nodes.iter().filter(|node| node.inputs.iter().any(is_float)));
+        let goes_backward =
+            |node: &&Node| node.weights.is_some() || node.inputs.iter().any(is_float);
+        let layers = Vec::from_iter(self.nodes.iter().filter(goes_backward));
         let follows =
             |pair: &[&Node]| pair[1].inputs.iter().any(|input| pair[0].outputs.contains(input));
-        !on_floats.windows(2).all(follows)
+        !layers.windows(2).all(follows)
     }
 
     /// The last results of tracked branches that share no tracked tensor with the output's graph,

@@ -95,8 +95,8 @@ pub trait Model: Send + Sync {
         None
     }
 
-    /// Whether layers may run side by side. Timing their backward passes then takes a further run on the CPU.
-    fn has_parallel_branches(&self, _settings: &Settings) -> bool {
+    /// Whether Burn may interleave its layers' backward passes. Their figures then take a further run.
+    fn interleaves_backward_passes(&self, _settings: &Settings) -> bool {
         true
     }
 

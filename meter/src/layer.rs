@@ -33,13 +33,18 @@ mod sealed {
     impl<const D: usize> Sealed for Tensor<D> {
         fn traced(self, border: &mut Border) -> Self {
             let Border::Output { call, found } = border else {
+                trace::branches::note_input(&self);
                 return trace::ordering::after_earlier_layers(self);
             };
             found.push((
                 self.shape().to_vec(),
                 (self.shape().num_elements() * self.dtype().size()) as u64,
             ));
-            trace::on_backward(self, *call)
+            let marked = trace::on_backward(self, *call);
+            if found.len() == 1 {
+                trace::branches::note_first_output(&marked);
+            }
+            marked
         }
     }
 
@@ -117,6 +122,9 @@ pub fn layer<I: Tensors, O: Tensors>(
         return forward(input);
     }
     let input = input.traced(&mut Border::Input);
+    if trace::branches::starts_a_branch() {
+        mark(|| Mark::Branch);
+    }
     mark(|| Mark::LayerStart { name: name.to_string() });
     let (call, mut found) = (CALLS.fetch_add(1, Relaxed), Vec::new());
     let output = forward(input).traced(&mut Border::Output { call, found: &mut found });

@@ -82,6 +82,7 @@ pub mod events {
 #[doc(hidden)]
 pub mod ledger {
     pub use crate::card::{Card, CardUse, Occupancy};
+    pub use crate::trace::ordering::{after_earlier_layers, is_ordered};
     pub use crate::trace::{
         Breakdown, Buffer, Kind, LayerRow, Ledger, Level, Mark, Moment, Pages, Span, listen, mark,
         unpack_layers,

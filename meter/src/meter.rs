@@ -95,7 +95,8 @@ impl Meter {
         });
         if let Some(tracer) = tracer.clone() {
             trace::set_sink(Some(Box::new(move |mark| tracer.mark(mark))));
-            trace::ordering::switch(options.pass == Pass::Time);
+            trace::ordering::switch(options.is_ordered);
+            trace::branches::switch(output.own().is_some() && times_layers);
         }
         if output.own().is_some() && options.is_traced && !on_gpu {
             sampler::switch(heap::is_installed());
@@ -171,6 +172,7 @@ impl Meter {
 
     pub(crate) fn end_step(&self) {
         self.compiles.end_step();
+        trace::branches::restart();
         self.mark(Mark::StepEnd);
         self.output.emit(Event::StepEnded { step: self.step.load(Relaxed) });
     }
@@ -301,6 +303,7 @@ impl Drop for Meter {
         if self.options.is_traced {
             trace::set_sink(None);
             trace::ordering::switch(false);
+            trace::branches::switch(false);
         }
         if let Err(error) = self.store() {
             eprintln!("burn-meter: the run could not be stored: {error}");

@@ -9,6 +9,8 @@ pub struct Options {
     pub pass: Pass,
     /// Whether to measure at the borders of layers too.
     pub is_traced: bool,
+    /// Whether a traced backward pass takes the layers one at a time. That moves the peak, so only the layers' own figures hold.
+    pub is_ordered: bool,
     /// On a GPU, a smaller card to imitate.
     pub imitated_card: Option<Card>,
     /// Makes convolutions run the kernels of a build without autotune. It needs `is_alone`.

@@ -322,3 +322,26 @@ fn a_collection_that_has_stopped_growing_needs_no_bound() {
         }
     });
 }
+
+#[test]
+fn layers_have_times_unless_they_lie_side_by_side() {
+    let are_timed = |is_branched: bool| {
+        let device = Device::flex().autodiff();
+        let meter = Meter::new(&device);
+        let model = meter.model([(); 2].map(|()| LinearConfig::new(4, 4).init(&device)));
+        let x = Tensor::<2>::ones([2, 4], &device);
+        for _ in 0..2 {
+            meter.step(|| {
+                let y = layer("block", x.clone(), |x| {
+                    let first = layer("first", x.clone(), |x| model[0].forward(x));
+                    let input = if is_branched { x } else { relu(first.clone()) };
+                    first + layer("second", input, |x| model[1].forward(x))
+                });
+                layer("loss", y, Tensor::mean).backward();
+            });
+        }
+        let layers = burn_meter::ledger::unpack_layers(&meter.record("net").run.layers);
+        Vec::from_iter(layers.iter().map(|row| row.backward_ms.is_some()))
+    };
+    alone(|| assert_eq!([false, true].map(are_timed), [[true; 4], [false; 4]]));
+}

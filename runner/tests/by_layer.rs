@@ -159,3 +159,29 @@ fn inference_needs_no_loss() {
     );
     sandbox.run("run net.toml").exits(2).says("no loss to train on");
 }
+
+/// The workspace of each named layer of `stock`, in KiB.
+fn workspaces<const N: usize>(layers: &str, names: [&str; N]) -> [u64; N] {
+    let stem = "{ op = 'conv2d', out = 16, kernel = 1, name = 'stem' }";
+    let sandbox =
+        with_net(&format!("input = [4, 16, 64, 64]\nlayers = [{stem}, {layers}]")).on_one_thread();
+    let found = sandbox.run("explain net.toml --backend flex --json").exits(0).json();
+    names.map(|name| {
+        let mut rows = found["layers"].as_array().unwrap().iter();
+        rows.find(|row| row["name"] == name).expect(name)["scratch_bytes"].as_u64().unwrap() >> 10
+    })
+}
+
+#[test]
+fn a_branch_has_its_own_backward_workspace() {
+    // A convolution's backward pass needs far more workspace than its forward pass.
+    let conv = "{ op = 'conv2d', from = 'stem', out = 16, kernel = 5, padding = 2, name = 'conv' }";
+    let negated = "{ op = 'mul', from = 'stem', value = -1.0, name = 'negated' }";
+    let [alone] = workspaces(conv, ["conv"]);
+    for (branches, first) in [([conv, negated], "conv"), ([negated, conv], "negated")] {
+        let layers = format!("{}, {{ op = 'add', with = '{first}' }}", branches.join(", "));
+        let [conv, negated] = workspaces(&layers, ["conv", "negated"]);
+        // Adding the branches' gradients takes one tensor of 1 MiB.
+        assert!(conv.abs_diff(alone) < 1100 && negated < 1100, "{conv} {negated}, alone {alone}");
+    }
+}

@@ -92,3 +92,27 @@ fn an_unfused_run_launches_more_kernels_and_says_so_in_its_row() {
     let launches = |row: usize| rows[row]["layers"][1]["launches"].as_u64().unwrap();
     assert!(rows[1]["backend"] == "wgpu:unfused" && launches(1) > 2 * launches(0), "{rows}");
 }
+
+#[test]
+fn layers_side_by_side_have_their_own_launches() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "net.toml",
+        "input = [2, 8]\nlayers = [
+          { op = 'embedding', count = 20, out = 8, name = 'words' },
+          { op = 'embedding', from = 'input', count = 20, out = 8, name = 'kinds' },
+          { op = 'add', with = 'words', name = 'sum' },
+          { op = 'linear', out = 8, name = 'query' },
+          { op = 'linear', from = 'sum', out = 8, name = 'key' },
+          { op = 'mul', with = 'query' },
+        ]",
+    );
+    let found = sandbox.run("explain net.toml --backend wgpu:unfused --json").exits(0).json();
+    let launches = |name: &str| {
+        let mut rows = found["layers"].as_array().unwrap().iter();
+        rows.find(|row| row["name"] == name).expect(name)["launches"].as_u64().unwrap()
+    };
+    assert_eq!(launches("words"), launches("kinds"));
+    // One of the two also adds up the gradients of their input.
+    assert!(launches("query").abs_diff(launches("key")) <= 1, "{}", found["layers"]);
+}

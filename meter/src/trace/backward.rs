@@ -1,7 +1,7 @@
 //! Burn has no gradient hook, so a layer is marked in the backward pass by an identity op.
 
 use super::node_edit::{NodeEdit, edit_node};
-use super::{Mark, mark, ordering};
+use super::{Mark, branches, mark, ordering};
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, unary};
@@ -17,6 +17,7 @@ impl<B: Backend> Backward<B, 1> for Marker {
     fn backward(self, ops: Ops<(), 1>, gradients: &mut Gradients, _: &mut Checkpointer) {
         mark(|| Mark::Backward { call: self.0 });
         ordering::restart();
+        branches::restart();
         unary::<B, _>(ops.parents, ops.node, gradients, |gradient| gradient);
     }
 }

@@ -59,6 +59,8 @@ pub struct Ledger {
     gradient_bytes: u64,
     /// What has come outside any phase since the last backward pass, as a loader's batch does.
     loaded: u64,
+    /// Whether layers' backward passes are interleaved, so that no layer has a time of its own.
+    has_branches: bool,
     /// Where rows may be padded.
     is_gpu: bool,
     pages: Option<Pages>,
@@ -341,6 +343,7 @@ impl Ledger {
                 self.held[EarlierGraphs] += moved;
             }
             Mark::OptimizerState { bytes } => *self.state_bytes.get_or_insert(0) += bytes,
+            Mark::Branch => self.has_branches = true,
             Mark::Skipped { steps } => self.skipped_steps += steps,
             Mark::Inputs { .. } | Mark::StepStart { .. } | Mark::Outside | Mark::Graph { .. } => {}
         }
@@ -396,6 +399,13 @@ impl Ledger {
         }
     }
 
+    /// Takes each layer's workspace and launches from a pass that took the layers one at a time.
+    pub fn adopt_workspace_and_launches(&mut self, ordered: &Self) {
+        for ((row, _), (ordered, _)) in self.rows.iter_mut().zip(&ordered.rows) {
+            (row.scratch_bytes, row.launches) = (ordered.scratch_bytes, ordered.launches);
+        }
+    }
+
     pub fn breakdown(&self) -> Option<Breakdown> {
         let (by_kind, at, pooled_bytes) =
             self.peak.clone().filter(|(peak, ..)| peak.total() > 0)?;
@@ -403,8 +413,8 @@ impl Ledger {
         let by_path = self.params_by_row();
         let row = |(at, (row, _)): (usize, &(LayerRow, u32))| LayerRow {
             params: by_path.get(&at).copied().filter(|_| row.params == 0).unwrap_or(row.params),
-            forward_ms: row.forward_ms.map(round),
-            backward_ms: row.backward_ms.map(round),
+            forward_ms: row.forward_ms.filter(|_| !self.has_branches).map(round),
+            backward_ms: row.backward_ms.filter(|_| !self.has_branches).map(round),
             ..row.clone()
         };
         let point = |span: &Span| {

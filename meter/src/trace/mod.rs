@@ -1,6 +1,7 @@
 //! Marks the borders of layers and phases, and works out from the memory between them what it holds.
 
 mod backward;
+pub(crate) mod branches;
 mod breakdown;
 mod ledger;
 mod node_edit;
@@ -44,6 +45,8 @@ pub enum Mark {
     Graph {
         is_tracked: bool,
     },
+    /// In a user's own loop: the next layer does not wait for the one before it.
+    Branch,
     /// The gradient of that call's output is complete.
     Backward {
         call: u64,

@@ -1,10 +1,10 @@
-//! Makes the backward pass go through the layers one at a time, so that each has a time of its own.
+//! Makes the backward pass go through the layers one at a time, so that each has figures of its own.
 //!
 //! Burn runs a graph's ops from the deepest to the shallowest, which interleaves parallel branches
 //! such as the projections of queries, keys and values. An op lies deeper than all its inputs, even
 //! than one without a gradient. So each layer's inputs are tied to the end of a chain of untracked
-//! ops that has grown past everything before it. The order decides the peak, so this is only for a
-//! pass that measures no memory.
+//! ops that has grown past everything before it. The order decides the peak, so the peak of such a
+//! pass is never reported.
 
 use super::node_edit::{NodeEdit, edit_node};
 use burn::backend::autodiff::NodeId;
@@ -35,9 +35,13 @@ pub(crate) fn switch(is_on: bool) {
     CHAIN.set(is_on.then(Chain::new));
 }
 
+pub fn is_ordered() -> bool {
+    CHAIN.with_borrow(Option::is_some)
+}
+
 /// The graph so far is being consumed, so the next one can start at the top again.
 pub(super) fn restart() {
-    switch(CHAIN.with_borrow(Option::is_some));
+    switch(is_ordered());
 }
 
 /// The identity of its first input.
@@ -81,7 +85,7 @@ impl NodeEdit for Deepen<'_> {
 }
 
 /// Puts whatever is computed from this tensor ahead of all earlier layers in the backward pass.
-pub(crate) fn after_earlier_layers<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+pub fn after_earlier_layers<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     CHAIN.with_borrow_mut(|chain| match chain {
         Some(chain) => edit_node(tensor, Deepen(chain)),
         None => tensor,

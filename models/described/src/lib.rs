@@ -95,8 +95,13 @@ impl Model for Described {
         Some(FORWARD_PASSES * net.graph.forward_work() * net.accumulate as f64)
     }
 
-    fn has_parallel_branches(&self, settings: &Settings) -> bool {
-        self.resolve(settings).is_ok_and(|net| net.graph.has_parallel_branches())
+    fn interleaves_backward_passes(&self, settings: &Settings) -> bool {
+        // A cast of a weight, or a product of adapters, is a branch that starts at the weight.
+        self.resolve(settings).is_ok_and(|net| {
+            net.graph.has_parallel_branches()
+                || net.autocast.is_some()
+                || net.graph.nodes.iter().any(|node| node.op.traits().is_adapter)
+        })
     }
 
     fn warnings(&self, settings: &Settings) -> Vec<String> {

@@ -90,27 +90,30 @@ impl Engine {
             });
             folds
         };
-        let [both, memory] = [Pass::Both, Pass::Memory].map(|pass| Round { pass, is_traced });
-        let [timed, by_layer] =
-            [false, true].map(|is_traced| Round { pass: Pass::Time, is_traced });
+        let [both, memory] =
+            [Pass::Both, Pass::Memory].map(|pass| Round { pass, is_traced, is_ordered: false });
+        let timed = Round { pass: Pass::Time, is_traced: false, is_ordered: false };
+        let ordered = |pass| Round { pass, is_traced: true, is_ordered: true };
+        let by_layer = ordered(Pass::Time);
+        let is_interleaved = is_traced && scenario.model.interleaves_backward_passes(&job.settings);
         match backend.kind() {
             Kind::BurnCpu if is_traced && exchange.is_some() => execute(&[by_layer]).remove(0),
             Kind::BurnCpu => {
                 let mut fold = execute(&[both]).remove(0);
-                // Burn interleaves the backward passes of branches, and only a pass without memory may part them.
-                if is_traced
-                    && fold.status() == Status::Ok
-                    && scenario.model.has_parallel_branches(&job.settings)
-                {
-                    let ordered = execute(&[by_layer]).remove(0);
-                    fold.adopt_times(&ordered, ..);
-                    fold.adopt_outcome(&ordered);
-                    fold.ledger.adopt_times(&ordered.ledger);
+                if is_interleaved && fold.status() == Status::Ok {
+                    let later = execute(&[ordered(Pass::Both)]).remove(0);
+                    if has_finished(&later, &mut fold) {
+                        fold.adopt_times(&later, ..);
+                        fold.ledger.adopt_times(&later.ledger);
+                        fold.ledger.adopt_workspace_and_launches(&later.ledger);
+                    }
                 }
                 fold
             }
             _ if skips_kernels => execute(&[memory]).remove(0),
-            _ if exchange.is_some() => execute(&[Round { is_traced, ..timed }]).remove(0),
+            _ if exchange.is_some() => {
+                execute(&[if is_traced { by_layer } else { timed }]).remove(0)
+            }
             Kind::PytorchCpu => {
                 // The profiler's memory would count toward the timed process.
                 let mut fold = execute(&[memory]).remove(0);
@@ -127,20 +130,43 @@ impl Engine {
                 warm_after_cold(execute(&[whole, whole, both][..2 + usize::from(is_traced)]))
             }
             // Timing layers waits for the device after each, which would distort the steps' times.
-            _ if is_traced => timed_after_probed(execute(&[both, timed, by_layer])),
-            _ => timed_after_probed(execute(&[both, timed])),
+            Kind::BurnGpu { .. } => {
+                let count = 2 + usize::from(is_traced) + usize::from(is_interleaved);
+                timed_after_probed(execute(
+                    &[both, timed, by_layer, ordered(Pass::Memory)][..count],
+                ))
+            }
         }
     }
 }
 
+/// Whether a round that took the layers one at a time has run to its end. Its order has a peak of
+/// its own, so if it runs out of memory, the run that it adds to has not failed.
+fn has_finished(ordered: &Fold, run: &mut Fold) -> bool {
+    match ordered.status() {
+        Status::Ok => return true,
+        Status::Oom => run.apply(&Event::Warning {
+            text: "the pass that takes the layers one at a time ran out of memory, so a layer's \
+                   backward figures may be missing, or count toward a layer in a parallel branch"
+                .to_owned(),
+        }),
+        _ => run.adopt_outcome(ordered),
+    }
+    false
+}
+
 /// The probe slows every launch, so steady times come from the round after it. The first step's
-/// time stays the probed round's, since only that one compiles and tunes.
+/// time stays the probed round's, since only that one compiles and tunes. Any further rounds have
+/// the layers' times, and then their workspace and launches.
 fn timed_after_probed(mut folds: Vec<Fold>) -> Fold {
     let mut fold = folds.remove(0);
     let no_times = Fold::new(RunRow::default());
     fold.adopt_times(folds.first().unwrap_or(&no_times), 2..);
-    folds.iter().for_each(|later| fold.adopt_outcome(later));
-    fold.ledger.adopt_times(&folds.get(1).unwrap_or(&no_times).ledger);
+    folds.first().inspect(|timed| fold.adopt_outcome(timed));
+    let [by_time, by_memory] =
+        [1, 2].map(|at| folds.get(at).filter(|ordered| has_finished(ordered, &mut fold)));
+    fold.ledger.adopt_times(&by_time.unwrap_or(&no_times).ledger);
+    by_memory.inspect(|ordered| fold.ledger.adopt_workspace_and_launches(&ordered.ledger));
     fold
 }
 

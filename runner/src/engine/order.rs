@@ -53,6 +53,8 @@ pub struct Work {
 pub struct Round {
     pub pass: Pass,
     pub is_traced: bool,
+    /// Whether Burn's backward pass takes the layers one at a time, as PyTorch's does.
+    pub is_ordered: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -8,8 +8,8 @@ pub const USUAL: Duration = Duration::from_secs(30 * 60);
 /// Multiply-adds in a second, on a slow device of each kind. The limit is there to end a run that hangs.
 const SLOW_CPU: f64 = 2e10;
 const SLOW_GPU: f64 = 2e12;
-/// A run goes through its steps up to three times: for memory, for time, and for each layer's time.
-const MOST_ROUNDS: f64 = 3.0;
+/// A run goes through its steps up to four times: for memory and for time, in all and by layer.
+const MOST_ROUNDS: f64 = 4.0;
 const MOST_HOURS: f64 = 24.0 * 365.0;
 
 /// The usual limit, or the whole hours that so much work may take. At the longest sequence that

@@ -82,7 +82,7 @@ fn execute(order: Order, opened: &mut Option<Device>) -> Result<()> {
 
     #[cfg(any(feature = "cuda", feature = "wgpu", feature = "rocm"))]
     let _skipping = work.skips_kernels.then(burn::cubecl::dry_run::DryRun::new);
-    for (done, Round { pass, is_traced }) in work.rounds.into_iter().enumerate() {
+    for (done, Round { pass, is_traced, is_ordered }) in work.rounds.into_iter().enumerate() {
         if done > 0 {
             release_graphs(&device);
         }
@@ -90,6 +90,7 @@ fn execute(order: Order, opened: &mut Option<Device>) -> Result<()> {
         let options = Options {
             pass,
             is_traced,
+            is_ordered,
             imitated_card,
             skips_convolution_tuning: reason_not_to_tune.is_some(),
             heap_limit: on_heap.into_iter().chain(order.host_available).min(),
