@@ -268,7 +268,7 @@ impl Walk {
         // autocast, a gate's two inputs may differ in type.
         let fuses_gates = style.autocast.is_none() && burn_lean::has_gpu_kernels(&self.device);
         while let Some(node) = graph.nodes[nodes.clone()].first() {
-            let is_faulty = style.avoids_faults && node.op.traits().has_known_fault;
+            let is_faulty = style.avoids_faults && graph.meets_known_fault(node);
             let lean = style
                 .lean
                 .filter(|_| !self.is_left_out[nodes.start])

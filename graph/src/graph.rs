@@ -188,11 +188,23 @@ impl Graph {
 
     pub(crate) fn lean<'a>(&self, node: &'a Node) -> Lean<'a> {
         let rank = self.rank(node);
-        if node.op.traits().follows_layout && !self.has_convolution[rank] {
+        let is_needed = node.inputs.first().is_none_or(|input| {
+            self.types.iter().any(|types| node.op.needs_lean_form(&types[*input].dims))
+        });
+        if !is_needed || node.op.traits().follows_layout && !self.has_convolution[rank] {
             Lean::Stock
         } else {
             node.op.lean(rank)
         }
+    }
+
+    /// Whether `lean` uses the library for this node even where it otherwise keeps Burn's own layers.
+    pub fn meets_known_fault(&self, node: &Node) -> bool {
+        let traits = node.op.traits();
+        // The gradient of a convolution's input is a convolution's output too, and here it has one channel.
+        let has_one_channel =
+            |input: Value| input >= self.inputs && self.types[0][input].dims[1] == 1;
+        traits.has_known_fault || traits.has_workspace && has_one_channel(node.inputs[0])
     }
 
     pub(crate) fn has_lean_form(&self, node: &Node) -> bool {

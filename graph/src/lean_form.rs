@@ -67,7 +67,7 @@ impl LeanForm {
     pub fn new(
         net: &Net,
         segments: &[Segment],
-        uses_library: &dyn Fn(&crate::graph::Node) -> bool,
+        uses_library: &dyn Fn(&Graph, &crate::graph::Node) -> bool,
         fuses_head: bool,
     ) -> Self {
         let (used, places) = (net.without_unused().graph, net.graph.used_nodes());
@@ -77,7 +77,7 @@ impl LeanForm {
         for (mut nodes, is_unread) in plain_stretches(segments, 0..end, false) {
             while let Some(node) = used.nodes[nodes.clone()].first() {
                 let (place, is_lean) =
-                    (places[nodes.start], uses_library(node) && used.has_lean_form(node));
+                    (places[nodes.start], uses_library(&used, node) && used.has_lean_form(node));
                 let group = if is_lean {
                     Group::find(&used, nodes.clone(), &last_uses, [net.autocast.is_none(), true])
                 } else {

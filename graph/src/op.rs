@@ -12,7 +12,7 @@ use burn::tensor::Device;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-/// Only `tuned` has a default, so an op that lacks a piece does not compile.
+/// Only `needs_lean_form` and `tuned` have defaults, so an op that lacks a piece does not compile.
 pub trait Op: Debug + Send + Sync {
     /// The types of its results, or why these inputs have none.
     fn outputs(&self, inputs: &[Operand]) -> Result<Vec<Type>, Error>;
@@ -27,6 +27,11 @@ pub trait Op: Debug + Send + Sync {
 
     /// For a first input of this rank.
     fn lean(&self, rank: usize) -> Lean<'_>;
+
+    /// For an op whose lean form is only worth having for some shapes of its first input.
+    fn needs_lean_form(&self, _input: &[usize]) -> bool {
+        true
+    }
 
     /// One Python expression, as a [template](crate::source).
     fn pytorch(&self, call: &mut Python) -> String;
@@ -189,7 +194,7 @@ pub struct Traits {
     pub converts: bool,
     /// On `[batch, tokens, width]` it treats each token by itself, and takes any number of them.
     pub is_per_token: bool,
-    /// On some backend, Burn's own op has a wrong result that `docs/burn-findings.md` lists.
+    /// On some backend, Burn's own op has a wrong result or a panic that `docs/burn-findings.md` lists.
     pub has_known_fault: bool,
 }
 

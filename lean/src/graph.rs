@@ -73,7 +73,11 @@ pub(crate) fn attach<const D: usize>(
     backward: impl FnOnce(Tensor<D>) -> Flow + Send + 'static,
 ) -> Tensor<D> {
     let backward = move |mut flow: Flow| match flow.pop().flatten() {
-        Some(gradient) => backward(Tensor::from_dispatch(gradient)),
+        Some(gradient) => {
+            let plain = |raw| device::with_plain_strides(any_rank(raw)).into_dispatch();
+            let gradients = backward(Tensor::from_dispatch(gradient));
+            gradients.into_iter().map(|own| own.map(plain)).collect()
+        }
         None => Vec::new(),
     };
     Tensor::from_dispatch(attach_many(inputs, vec![output.into_dispatch()], backward).remove(0))

@@ -17,6 +17,7 @@
 use crate::branches;
 use crate::raw::{DynTensor, any_rank};
 pub use crate::resample::Map;
+use crate::row_major::stored_row_major;
 use burn::tensor::{DType, Tensor};
 
 fn erased<const D: usize>(x: Tensor<D>) -> DynTensor {
@@ -126,6 +127,20 @@ pub fn slice<const D: usize>(x: Tensor<D>, ranges: [std::ops::Range<usize>; D]) 
 /// `Tensor::cast`.
 pub fn cast<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
     typed(branches::cast(erased(x), dtype))
+}
+
+/// `op(x)`, for an op that reduces or permutes. On a GPU, its input, its output and their gradients are stored row-major.
+///
+/// There, Burn's reductions can be wrong for a tensor of four or more axes that is stored in another order.
+/// The backward passes of sums, means and broadcasts are reductions too.
+pub fn row_major<const D: usize, const E: usize>(
+    x: Tensor<D>,
+    op: impl FnOnce(Tensor<D>) -> Tensor<E>,
+) -> Tensor<E> {
+    if x.shape().len() < 4 || !crate::has_gpu_kernels(&x.device()) {
+        return op(x);
+    }
+    stored_row_major(op(stored_row_major(x)))
 }
 
 /// An average pool or a resize to the shape `output`, with one of `maps` for each spatial axis.

@@ -56,6 +56,7 @@ mod recurrent;
 #[doc(hidden)]
 pub mod resample;
 mod rotary;
+mod row_major;
 mod shape;
 mod weight;
 

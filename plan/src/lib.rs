@@ -92,7 +92,7 @@ impl Prediction {
         });
         let lacking = self.lacks_an_op.then(|| {
             "this will crash whatever the memory: on a GPU, Burn has a backward pass only for \
-             upsampling by the nearest value"
+             upsampling by the nearest value. `lean` has one of its own"
                 .to_owned()
         });
         plain.into_iter().chain(unknown).chain(lacking).collect()

@@ -106,7 +106,10 @@ fn an_op_that_a_gpu_lacks_is_named() {
     let layers = "[{ op = 'conv2d', out = 2, kernel = 1 }, { op = 'upsample', mode = 'bilinear' }]";
     sandbox.write("net.toml", format!("input = [2, 2, 8, 8]\nlayers = {layers}"));
     sandbox.run("plan net.toml --backend cuda --by-rules").exits(0).says("will crash");
-    assert!(!sandbox.run("plan net.toml --backend flex").stdout.contains("will crash"));
+    for other in ["--backend flex", "--backend cuda --by-rules --variant lean"] {
+        let planned = sandbox.run(&format!("plan net.toml {other}"));
+        assert!(!planned.exits(0).stdout.contains("will crash"));
+    }
 }
 
 #[test]

@@ -49,6 +49,16 @@ fn lean_is_right_where_burn_has_a_known_fault() {
         include_str!("../../docs/findings/gpu-gelu.toml"),
         include_str!("../../docs/findings/gpu-one-channel.toml"),
         include_str!("../../docs/findings/gpu-strided-conv3d.toml"),
+        include_str!("../../docs/findings/gpu-mean-backward.toml"),
+        include_str!("../../docs/findings/gpu-repeat-backward.toml"),
+        include_str!("../../docs/findings/gpu-permuted-sum.toml"),
+        include_str!("../../docs/findings/gpu-bilinear-backward.toml"),
+        // The gradient of a broadcast is a sum, here of a permuted tensor.
+        "input = [4, 8, 8, 8]\nlayers = [{ op = 'parameter', shape = [1, 8, 8, 8] }, { op = 'add', with = 'input' }, { op = 'permute', axes = [0, 3, 2, 1] }, { op = 'linear', out = 8 }]",
+        // Fusion misreads some gradients that have axes of size 1.
+        "input = [1, 8, 1, 4]\nlayers = [{ op = 'linear', out = 4, name = 'x' }, { op = 'parameter', shape = [1, 8, 1, 4] }, { op = 'mul', with = 'x' }, { op = 'permute', axes = [3, 1, 0, 2] }, { op = 'permute', axes = [3, 1, 2, 0] }, { op = 'permute', axes = [2, 1, 0, 3] }, { op = 'linear', out = 4 }]",
+        "input = [6, 1, 8, 6]\nlayers = [{ op = 'linear', out = 4 }, { op = 'layer_norm' }, { op = 'softmax', axis = 2 }, { op = 'conv2d', out = 4, kernel = 1 }]",
+        "input = [2, 2, 3, 4, 5]\nlayers = [{ op = 'conv3d', out = 3, kernel = 1 }, { op = 'upsample', mode = 'trilinear', size = [3, 9, 4], align_corners = true }]",
         "input = [1, 1, 4, 4]\nlayers = [{ op = 'group_norm', groups = 1 }, { op = 'sin' }]",
     ] {
         sandbox.write("net.toml", text);
@@ -66,6 +76,9 @@ fn verify_names_the_layer_of_each_finding_and_whether_fusion_is_its_cause() {
         ("gpu-gelu", "2:gelu", false),
         ("gpu-strided-conv3d", "2:conv3d", false),
         ("gpu-mean", "loss", false),
+        ("gpu-mean-backward", "2:mean", false),
+        ("gpu-repeat-backward", "2:tile", false),
+        ("gpu-permuted-sum", "3:sum", false),
         ("gpu-one-channel", "1:conv2d", true),
         ("gpu-bilinear-backward", "2:upsample", false),
     ] {

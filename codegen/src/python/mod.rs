@@ -58,7 +58,7 @@ pub fn reference(net: &Net, steps: u32, cure: &Cure, names_layers: bool) -> Stri
 /// The net with a module for each block, and constants for the sizes. It defines `train(meter)`.
 pub fn export(net: &Net, steps: u32, cure: &Cure) -> String {
     let form = if cure.is_lean {
-        LeanForm::new(net, &cure.segments, &|_| false, cure.fuses_head)
+        LeanForm::new(net, &cure.segments, &|_, _| false, cure.fuses_head)
     } else {
         LeanForm::stock(net)
     };

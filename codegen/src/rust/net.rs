@@ -6,7 +6,7 @@ use crate::constants::Constants;
 use crate::input_name;
 use crate::template::mentions;
 use burn_repro_graph::source::by_shapes;
-use burn_repro_graph::{Draw, Labels, LeanForm, Loss, Net, Node, Segment, Size, product};
+use burn_repro_graph::{Draw, Graph, Labels, LeanForm, Loss, Net, Node, Segment, Size, product};
 use burn_repro_model::{LoopCode, Mode, ModelSource, Precision, Program, Training};
 
 /// What `lean` does in a job.
@@ -33,7 +33,8 @@ pub fn program(mut net: Net, steps: u32, lean: Option<Lean>, checks_gradients: b
     net.tracks_input &= !lacks_graph;
     let (schedule, form) = match &lean {
         Some(Lean { segments, is_plain, fuses_head, .. }) => {
-            let uses_library = |node: &Node| !is_plain || node.op.traits().has_known_fault;
+            let uses_library =
+                |graph: &Graph, node: &Node| !is_plain || graph.meets_known_fault(node);
             (
                 net.schedule(steps).corrected(),
                 LeanForm::new(&net, segments, &uses_library, *fuses_head),

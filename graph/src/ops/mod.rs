@@ -39,6 +39,7 @@ mod reduce;
 mod reshape;
 mod rms_norm;
 mod rotary;
+mod row_major;
 mod scalar;
 mod scatter;
 mod slice;

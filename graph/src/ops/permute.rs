@@ -1,6 +1,7 @@
 //! Puts the axes in another order.
 
 use super::prelude::*;
+use super::row_major;
 
 inventory::submit!(Kind { names: "permute", parse });
 
@@ -33,23 +34,36 @@ impl Op for Permute {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(0)
+        Traits { has_known_fault: true, ..Traits::keeping(0) }
     }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         vec![ranked!(call.input.len(), D => cast::<1, D>(call.floats()).permute(array::<_, D>(&self.axes))).into()]
     }
 
-    fn lean(&self, _: usize) -> Lean<'_> {
-        Lean::Stock
+    fn lean(&self, rank: usize) -> Lean<'_> {
+        row_major::lean(self, rank)
+    }
+
+    /// A GPU reduces these orders rightly, and they are too common to pay a copy for: the channels
+    /// first or last, and an attention's heads before its tokens.
+    fn needs_lean_form(&self, input: &[usize]) -> bool {
+        let last = input.len() - 1;
+        let channels_last = [0].into_iter().chain(2..=last).chain([1]);
+        let channels_first = [0, last].into_iter().chain(1..last);
+        let axes = || self.axes.iter().copied();
+        let is_usual =
+            axes().eq(channels_last) || axes().eq(channels_first) || self.axes == [0, 2, 1, 3];
+        // An axis of size 1 has the stride of its neighbour, so Burn may sort it to the wrong place.
+        !is_usual || axes().enumerate().any(|(to, from)| to != from && input[from] == 1)
     }
 
     fn pytorch(&self, call: &mut Python) -> String {
         format!("{}.permute({:?})", call.inputs[0], self.axes)
     }
 
-    fn rust(&self, _: &mut Rust) -> String {
-        format!("$0.permute({:?})", self.axes)
+    fn rust(&self, call: &mut Rust) -> String {
+        row_major::in_rust(call, format!("$0.permute({:?})", self.axes))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The sum, the mean or an extreme over some axes.
 
 use super::prelude::*;
+use super::row_major;
 
 inventory::submit!(Kind { names: "sum", parse: |layer| parse(Function::Sum, layer) });
 inventory::submit!(Kind { names: "mean", parse: |layer| parse(Function::Mean, layer) });
@@ -51,7 +52,17 @@ impl Op for Reduce {
         floats(if left.is_empty() { vec![1.into()] } else { left })
     }
 
-    bare!(Traits::keeping(0).in_full());
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { has_known_fault: true, ..Traits::keeping(0).in_full() }
+    }
+
+    fn lean(&self, rank: usize) -> Lean<'_> {
+        row_major::lean(self, rank)
+    }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         let reduced = ranked!(call.input.len(), D => self.axes.iter().rfold(cast::<1, D>(call.floats()), |x, &axis| match self.function {
@@ -78,11 +89,12 @@ impl Op for Reduce {
         let calls = String::from_iter(
             self.axes.iter().rev().map(|axis| format!(".{function}_dim({axis})")),
         );
-        match call.input(0).len() - self.axes.len() {
+        let stock = match call.input(0).len() - self.axes.len() {
             _ if self.keep => format!("$0{calls}"),
             0 => format!("$0{calls}.reshape([1])"),
             rank => format!("$0{calls}.squeeze_dims::<{rank}>(&{:?})", self.axes),
-        }
+        };
+        row_major::in_rust(call, stock)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Repeats a tensor along one axis. Unlike `expand`, it makes copies.
 
 use super::prelude::*;
+use super::row_major;
 
 inventory::submit!(Kind { names: "tile repeat_dim", parse });
 
@@ -22,7 +23,17 @@ impl Op for Tile {
         floats(y)
     }
 
-    bare!(Traits::keeping(0));
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { has_known_fault: true, ..Traits::keeping(0) }
+    }
+
+    fn lean(&self, rank: usize) -> Lean<'_> {
+        row_major::lean(self, rank)
+    }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         vec![ranked!(call.input.len(), D => cast::<1, D>(call.floats()).repeat_dim(self.axis, self.times.get())).into()]
@@ -34,8 +45,8 @@ impl Op for Tile {
         format!("{}.repeat({times:?})", call.inputs[0])
     }
 
-    fn rust(&self, _: &mut Rust) -> String {
-        format!("$0.repeat_dim({}, {})", self.axis, self.times)
+    fn rust(&self, call: &mut Rust) -> String {
+        row_major::in_rust(call, format!("$0.repeat_dim({}, {})", self.axis, self.times))
     }
 }
 

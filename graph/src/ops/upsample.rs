@@ -41,7 +41,7 @@ impl Op for Upsample {
     }
 
     fn traits(&self) -> Traits {
-        Traits::keeping(0)
+        Traits { has_known_fault: self.is_linear, ..Traits::keeping(0) }
     }
 
     fn stock(&self, call: Call) -> Vec<Any> {

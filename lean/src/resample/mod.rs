@@ -1,7 +1,8 @@
-//! Average pools and resizing as one CPU kernel, in the order that the input is stored in.
+//! Average pools and resizing as one CPU kernel, in the order that the input is stored in, and linear resizing that trains on a GPU.
 //! For burn-repro's scenario files, which fall back to Burn's own op. It is not part of the stable interface.
 
 mod cpu;
+mod portable;
 mod table;
 
 pub use table::Map;
@@ -15,12 +16,16 @@ use cpu::Resampling;
 
 const KERNELS: Kernels = Kernels::cpu_only("an average pool or a resize");
 
-/// Maps each spatial axis of `x`, to give the shape `output`. `Err` returns the input where there is no CPU
-/// kernel for it, or where it is small beside the workspace that the kernel would need.
+/// Maps each spatial axis of `x`, to give the shape `output`. `Err` returns the input where Burn's own op is to run:
+/// there is no kernel for it, or it is small beside the workspace that the kernel would need.
 #[expect(clippy::result_large_err, reason = "both are a tensor")]
 pub fn resample(x: DynTensor, maps: &[Map], output: &[usize]) -> Result<DynTensor, DynTensor> {
     let input = x.shape().to_vec();
     assert!(input[..2] == output[..2] && [input.len(), output.len()] == [maps.len() + 2; 2]);
+    let is_linear = maps.iter().all(|map| matches!(map, Map::Linear { .. }));
+    if is_linear && x.is_tracked() && device::has_gpu_kernels(&x.device()) {
+        return Ok(portable::interpolate(x, maps, output));
+    }
     let pass = Resampling {
         maps: three(maps, Map::Nearest),
         input: volume(&input),

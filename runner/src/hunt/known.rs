@@ -85,7 +85,15 @@ pub const ALL: &[Known] = &[
     },
     Known {
         name: "gpu-mean-backward",
-        is_shown_by: |fault| is_gpu_stock(fault) && is_wrong(fault, &["mean"], Sign::InputGradient),
+        is_shown_by: |fault| {
+            is_gpu_stock(fault) && is_wrong(fault, &["mean", "sum"], Sign::InputGradient)
+        },
+    },
+    Known {
+        name: "gpu-permuted-sum",
+        is_shown_by: |fault| {
+            is_gpu_stock(fault) && is_wrong(fault, &["sum", "mean", "max", "min"], Sign::Output)
+        },
     },
 ];
 

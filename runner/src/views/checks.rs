@@ -129,7 +129,7 @@ pub fn document(title: &str, followed: &[Followed], layers: &[Layer]) -> Documen
     if checks.iter().any(|check| !check.passed && check.error.is_none()) {
         document.paragraph(
             "The fault may be Burn's own: 0.22.1 has a wrong gradient for some grouped conv1d, and on a GPU an \
-             approximate one for gelu. `shrink --while mismatch` makes a small file that shows it.",
+             approximate one for gelu and wrong reductions of some permuted tensors. `shrink --while mismatch` makes a small file that shows it.",
         );
     }
     document
