@@ -279,14 +279,18 @@ impl Graph {
 
     /// Whether any trained weight lies on the way to the output.
     pub fn output_has_weights(&self) -> bool {
-        let mut has_weights = vec![false; self.inputs];
+        self.needing_gradients(false)[self.output]
+    }
+
+    /// For each value, whether it comes from a trained weight, or with `tracks_input` from the first input.
+    pub(crate) fn needing_gradients(&self, tracks_input: bool) -> Vec<bool> {
+        let mut needs = Vec::from_iter((0..self.inputs).map(|input| tracks_input && input == 0));
         for node in &self.nodes {
-            let has =
-                self.trained(node).is_some() || node.inputs.iter().any(|input| has_weights[*input]);
-            let has = has && !node.op.traits().stops_gradient;
-            has_weights.resize(node.outputs.end, has);
+            let is_tracked =
+                self.trained(node).is_some() || node.inputs.iter().any(|input| needs[*input]);
+            needs.resize(node.outputs.end, is_tracked && !node.op.traits().stops_gradient);
         }
-        has_weights[self.output]
+        needs
     }
 
     pub fn layer_names(&self) -> Vec<&str> {

@@ -72,6 +72,7 @@ impl LeanForm {
     ) -> Self {
         let (used, places) = (net.without_unused().graph, net.graph.used_nodes());
         let (mut graph, last_uses) = (Graph::clone(&net.graph), used.last_uses());
+        let segments = &with_gradients(segments, &used, net.tracks_input);
         let mut roles = vec![Role::Silent; graph.nodes.len()];
         let end = used.nodes.len() - usize::from(fuses_head);
         for (mut nodes, is_unread) in plain_stretches(segments, 0..end, false) {
@@ -118,4 +119,20 @@ impl LeanForm {
             segments,
         }
     }
+}
+
+/// Leaves out the segments that no gradient reaches. An exported checkpoint is given its whole module,
+/// whose other weights would make Burn track the segment's result, and save what follows it.
+fn with_gradients(segments: &[Segment], graph: &Graph, tracks_input: bool) -> Vec<Segment> {
+    let needs_gradient = graph.needing_gradients(tracks_input);
+    let is_reached = |segment: &Segment| {
+        let mut outputs =
+            graph.nodes[segment.nodes.clone()].iter().flat_map(|node| node.outputs.clone());
+        outputs.any(|value| needs_gradient[value])
+    };
+    // Chunks lower the peak of a forward pass too.
+    let has_chunks = |own: &Segment| {
+        Segment::all(std::slice::from_ref(own)).iter().any(|any| any.chunk.is_some())
+    };
+    segments.iter().filter(|own| is_reached(own) || has_chunks(own)).cloned().collect()
 }

@@ -218,3 +218,23 @@ fn a_size_changes_only_its_constant() {
         assert!(compared >= 15, "only {compared} sizes are constants in {to}");
     }
 }
+
+#[test]
+fn lean_tracks_nothing_that_needs_no_gradient() {
+    let sandbox = Sandbox::new();
+    let layers = "{ op = 'relu' }, { op = 'sin' }, { op = 'linear', out = 512 }";
+    sandbox.write("net.toml", format!("input = [4096, 512]\nlayers = [{layers}]"));
+    sandbox.run("export net.toml --variant lean --set checkpoints=1 --output project").exits(0);
+    let model = read(&sandbox, "project/src/model.rs");
+    assert!(!model.contains("checkpoint("), "{model}");
+
+    // The parameters are counted before they are frozen.
+    let layers = "{ op = 'batch_norm' }, { op = 'gelu' }";
+    sandbox.write(
+        "net.toml",
+        format!("input = [64, 8, 512]\nlayers = [{layers}]\nloop.mode = 'forward'"),
+    );
+    sandbox.run("export net.toml --variant lean --output forward").exits(0);
+    let main = read(&sandbox, "forward/src/main.rs");
+    assert!(main.split_once("model.visit(meter)").unwrap().1.contains("no_grad()"), "{main}");
+}

@@ -112,11 +112,11 @@ impl Writer<'_> {
         Some(members.fields.push_mut(Field { name, member, count }).clone())
     }
 
-    /// A tensor that is needed again.
-    fn copy(&self, value: Value, variable: &str) -> String {
+    /// A tensor that is needed again. As in `run`, it branches only if a later line needs it.
+    fn copy(&self, value: Value, variable: &str, outlives_the_line: bool) -> String {
         let of = &self.graph.types[0][value];
-        match self.branches && of.element == Element::Float && self.graph.branches_at(of.dims.len())
-        {
+        let branches = self.branches && outlives_the_line && of.element == Element::Float;
+        match branches && self.graph.branches_at(of.dims.len()) {
             true => format!("burn_lean::layout::branch(&mut {variable})"),
             false => format!("{variable}{}", self.language.copy),
         }
@@ -161,7 +161,10 @@ impl Writer<'_> {
             if step.code.is_empty() {
                 continue;
             }
+            let mut in_this_line = Self::readings(std::slice::from_ref(step), &Border::default());
             let mut read = |value: Value, may_move: bool| {
+                let here = in_this_line.entry(value).or_default();
+                *here = here.saturating_sub(1);
                 let left = left
                     .entry(value)
                     .and_modify(|left| *left = left.saturating_sub(1))
@@ -169,7 +172,7 @@ impl Writer<'_> {
                 if *left == 0 && may_move {
                     variables[&value].clone()
                 } else {
-                    self.copy(value, &variables[&value])
+                    self.copy(value, &variables[&value], *left > *here || !may_move)
                 }
             };
             let outputs = Vec::from_iter(step.outputs.iter().map(|value| variables[value].clone()));

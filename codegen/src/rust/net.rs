@@ -82,9 +82,8 @@ pub fn program(mut net: Net, steps: u32, lean: Option<Lean>, checks_gradients: b
         prepare: configure(net.dtype),
         batch: off_autodiff.to_owned() + &constants.fill(&draws),
         model: format!(
-            "let {}model = Net::new({model_device}){};",
-            if is_updated { "mut " } else { "" },
-            if lacks_graph { ".no_grad()" } else { "" }
+            "let {}model = Net::new({model_device});",
+            if is_updated { "mut " } else { "" }
         ),
         forward,
         loss: if net.loss == Loss::None {

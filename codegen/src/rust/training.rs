@@ -69,6 +69,7 @@ impl Printer<'_> {
                 when(schedule.rebuilds_model, "meter.params = 0;"),
                 "model.visit(meter);",
                 when(schedule.mode == Mode::Eval, "let model = model.valid();"),
+                when(schedule.mode == Mode::Forward && is_lean, "let model = model.no_grad();"),
             ]),
             Statement::BuildOptimizer(rule) => format!(
                 "let mut optimizer = {};",
