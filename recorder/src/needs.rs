@@ -19,6 +19,8 @@ pub enum Access {
     /// Any layout that stores each element.
     NotBroadcast,
     RowMajor,
+    /// Row-major, but its rows may be padded.
+    PaddedRows,
     /// The last axis must be contiguous.
     Lines,
     /// Row-major, or with three to five axes channels-last.

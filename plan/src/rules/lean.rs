@@ -17,6 +17,11 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
             Access::NotBroadcast => !is_broadcast(input),
             Access::RowMajor | Access::AsFirst => input.layout.is_contiguous(),
             Access::Packed => input.layout.is_contiguous() || has_channels_last(input),
+            Access::PaddedRows => {
+                let strides = input.layout.strides();
+                input.layout.is_contiguous()
+                    || strides.is_sorted_by(|a, b| a >= b) && strides.last() == Some(&1)
+            }
             Access::Lines => {
                 input.layout.strides().last() == Some(&1) || input.dims().last() == Some(&1)
             }
@@ -38,8 +43,11 @@ pub fn apply(needs: &Needs, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
             }
             let is_by_channel = *storage == Storage::ChannelsLast
                 || *storage == Storage::AsFirst && has_channels_side_by_side(first);
-            let is_stored_so =
-                if is_by_channel { first.is_channels_last() } else { first.layout.is_contiguous() };
+            let is_stored_so = match storage {
+                Storage::AsFirst => true,
+                Storage::ChannelsLast => first.is_channels_last(),
+                Storage::RowMajor => first.layout.is_contiguous(),
+            };
             let size = dtype.map_or(first.element_size, |dtype| dtype.size() as u64);
             let typed = || Tensor { element_size: size, ..first.clone() };
             match overwrites.iter().map(|at| &inputs[*at]).find(|input| is_writable(input)) {
