@@ -55,6 +55,10 @@ pub struct Graph {
     pub names: BTreeMap<Value, String>,
     /// By rank.
     pub(crate) has_convolution: [bool; MAX_RANK + 1],
+    /// For each value, whether any weights lie on the way to it.
+    pub(crate) comes_from_weights: Vec<bool>,
+    /// Whether a backward pass may sum a tensor of four axes over the first, as that of a broadcast does.
+    pub(crate) sums_over_batch: bool,
     pub output: Value,
 }
 
@@ -74,6 +78,8 @@ impl Graph {
         Self {
             nodes: Vec::new(),
             inputs: inputs[0].len(),
+            comes_from_weights: vec![false; inputs[0].len()],
+            sums_over_batch: false,
             types: inputs,
             weights: Vec::new(),
             names: BTreeMap::new(),
@@ -133,7 +139,22 @@ impl Graph {
         let rank = self.rank(&node);
         self.has_convolution[rank] |= node.op.traits().has_workspace;
         (node.outputs, self.output) = (first..self.types[0].len(), first);
+        self.sums_over_batch |= self.broadcasts_over_batch(&node);
+        let has_weights = node.weights.is_some()
+            || node.inputs.iter().any(|input| self.comes_from_weights[*input]);
+        self.comes_from_weights.resize(node.outputs.end, has_weights);
         Ok(self.nodes.push_mut(node))
+    }
+
+    fn broadcasts_over_batch(&self, node: &Node) -> bool {
+        let is_broadcast = |input: &Type, output: &Type| {
+            let lacks_batch = input.dims.len() < 4 || input.dims[0] < output.dims[0];
+            output.dims.len() == 4 && lacks_batch && input.elements() < output.elements()
+        };
+        let mut trained = node.inputs.iter().filter(|input| self.comes_from_weights[**input]);
+        trained.any(|input| {
+            self.types.iter().any(|types| is_broadcast(&types[*input], &types[node.outputs.start]))
+        })
     }
 
     /// Gives the linear layers adapters, or quantizes them. A net's last one stays as it is, unless it is the only one.
@@ -189,7 +210,8 @@ impl Graph {
     pub(crate) fn lean<'a>(&self, node: &'a Node) -> Lean<'a> {
         let rank = self.rank(node);
         let is_needed = node.inputs.first().is_none_or(|input| {
-            self.types.iter().any(|types| node.op.needs_lean_form(&types[*input].dims))
+            let mut shapes = self.types.iter().map(|types| &types[*input].dims);
+            shapes.any(|dims| node.op.needs_lean_form(dims, self.sums_over_batch))
         });
         if !is_needed || node.op.traits().follows_layout && !self.has_convolution[rank] {
             Lean::Stock

@@ -28,8 +28,9 @@ pub trait Op: Debug + Send + Sync {
     /// For a first input of this rank.
     fn lean(&self, rank: usize) -> Lean<'_>;
 
-    /// For an op whose lean form is only worth having for some shapes of its first input.
-    fn needs_lean_form(&self, _input: &[usize]) -> bool {
+    /// For an op whose lean form is only worth having for some shapes of its first input, or in a
+    /// net whose backward pass sums a tensor of four axes over the batch.
+    fn needs_lean_form(&self, _input: &[usize], _net_sums_over_batch: bool) -> bool {
         true
     }
 

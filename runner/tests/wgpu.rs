@@ -55,6 +55,9 @@ fn lean_is_right_where_burn_has_a_known_fault() {
         include_str!("../../docs/findings/gpu-bilinear-backward.toml"),
         // The gradient of a broadcast is a sum, here of a permuted tensor.
         "input = [4, 8, 8, 8]\nlayers = [{ op = 'parameter', shape = [1, 8, 8, 8] }, { op = 'add', with = 'input' }, { op = 'permute', axes = [0, 3, 2, 1] }, { op = 'linear', out = 8 }]",
+        // Two harmless orders, of a convolution and of attention heads, make a harmful one.
+        "input = [4, 8, 8, 8]\nlayers = [{ op = 'parameter', shape = [1, 8, 8, 8] }, { op = 'add', with = 'input' }, { op = 'permute', axes = [0, 2, 1, 3] }, { op = 'conv2d', out = 8, kernel = 1 }]",
+        "input = [4, 8, 8, 8]\nlayers = [{ op = 'conv2d', out = 8, kernel = 1 }, { op = 'permute', axes = [0, 2, 1, 3] }, { op = 'softmax', axis = 0 }, { op = 'linear', out = 8 }]",
         // Fusion misreads some gradients that have axes of size 1.
         "input = [1, 8, 1, 4]\nlayers = [{ op = 'linear', out = 4, name = 'x' }, { op = 'parameter', shape = [1, 8, 1, 4] }, { op = 'mul', with = 'x' }, { op = 'permute', axes = [3, 1, 0, 2] }, { op = 'permute', axes = [3, 1, 2, 0] }, { op = 'permute', axes = [2, 1, 0, 3] }, { op = 'linear', out = 4 }]",
         "input = [6, 1, 8, 6]\nlayers = [{ op = 'linear', out = 4 }, { op = 'layer_norm' }, { op = 'softmax', axis = 2 }, { op = 'conv2d', out = 4, kernel = 1 }]",

@@ -1,6 +1,7 @@
 //! Functions of all the values along one axis, which keep the shape.
 
 use super::prelude::*;
+use super::row_major;
 use burn::tensor::activation::{log_softmax, softmax};
 
 inventory::submit!(Kind {
@@ -31,7 +32,18 @@ impl Op for Along {
         floats(inputs[0].sizes)
     }
 
-    bare!(Traits::keeping(2).in_full());
+    fn weights(&self, _: &[Operand]) -> Option<WeightSpec> {
+        None
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { has_known_fault: self.1 == 0, ..Traits::keeping(2).in_full() }
+    }
+
+    /// The orders of storage that `lean` leaves as they are spoil only a reduction over the batch.
+    fn lean(&self, rank: usize) -> Lean<'_> {
+        if self.1 == 0 { row_major::lean(self, rank) } else { Lean::Stock }
+    }
 
     fn stock(&self, mut call: Call) -> Vec<Any> {
         vec![
@@ -56,14 +68,15 @@ impl Op for Along {
         format!("{}.{function}({})", call.inputs[0], self.1)
     }
 
-    fn rust(&self, _: &mut Rust) -> String {
-        match self.0 {
+    fn rust(&self, call: &mut Rust) -> String {
+        let stock = match self.0 {
             Function::Softmax => format!("burn::tensor::activation::softmax($0, {})", self.1),
             Function::LogSoftmax => {
                 format!("burn::tensor::activation::log_softmax($0, {})", self.1)
             }
             Function::Cumsum => format!("$0.cumsum({})", self.1),
-        }
+        };
+        row_major::in_rust(call, stock)
     }
 }
 

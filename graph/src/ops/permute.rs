@@ -46,14 +46,15 @@ impl Op for Permute {
     }
 
     /// A GPU reduces these orders rightly, and they are too common to pay a copy for: the channels
-    /// first or last, and an attention's heads before its tokens.
-    fn needs_lean_form(&self, input: &[usize]) -> bool {
+    /// first or last, and an attention's heads before its tokens. A mix of them spoils only a sum over the batch.
+    fn needs_lean_form(&self, input: &[usize], net_sums_over_batch: bool) -> bool {
         let last = input.len() - 1;
         let channels_last = [0].into_iter().chain(2..=last).chain([1]);
         let channels_first = [0, last].into_iter().chain(1..last);
         let axes = || self.axes.iter().copied();
-        let is_usual =
-            axes().eq(channels_last) || axes().eq(channels_first) || self.axes == [0, 2, 1, 3];
+        let is_usual = axes().eq(channels_last)
+            || axes().eq(channels_first)
+            || self.axes == [0, 2, 1, 3] && !net_sums_over_batch;
         // An axis of size 1 has the stride of its neighbour, so Burn may sort it to the wrong place.
         !is_usual || axes().enumerate().any(|(to, from)| to != from && input[from] == 1)
     }
