@@ -6,6 +6,8 @@ use std::io;
 
 /// A gradient this much smaller than the largest of its layer is zero but for rounding.
 const NEGLIGIBLE: f64 = 1e-3;
+/// Gradients below this come from a saturated softmax or the like, where `lean` gives exact zeros.
+const VANISHED: f64 = 1e-18;
 
 /// Relative L2 error by tensor name; infinite for a tensor that is missing or not finite.
 pub type Errors = BTreeMap<String, f64>;
@@ -32,7 +34,7 @@ pub fn in_layer<'a>(errors: &'a Errors, name: &'a str) -> impl Iterator<Item = f
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("the reference's gradients are all zero, so agreeing would prove nothing")]
+#[error("the reference's gradients are all zero or have vanished, so agreeing would prove nothing")]
 pub struct AllZero;
 
 pub struct Reference {
@@ -59,7 +61,7 @@ impl Reference {
             *largest = largest.max(*size);
         }
         let overall = by_layer.values().copied().reduce(f64::max);
-        if overall == Some(0.0) || sizes.is_empty() {
+        if overall.is_some_and(|size| size < VANISHED) || sizes.is_empty() {
             return Err(io::Error::other(AllZero));
         }
         // A bias before a batch norm has a true gradient of zero, so it is held against its layer's weight.

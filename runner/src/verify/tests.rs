@@ -91,6 +91,7 @@ fn a_missing_gradient_a_nan_and_another_optimizer_each_fail() {
 #[test]
 fn a_reference_without_gradients_proves_nothing() {
     assert!(verify(|_, x| x * 0.0, |_| Rule::Adam).unwrap_err().contains("all zero"));
+    assert!(verify(|_, x| x * 1e-25, |_| Rule::Adam).unwrap_err().contains("vanished"));
     assert!(verify(|_, x| x.sqrt(), |_| Rule::Adam).unwrap_err().contains("NaN"));
 }
 
